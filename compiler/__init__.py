@@ -1,0 +1,1 @@
+"""The IR, the frontends that produce it, and the back end that compiles it."""

@@ -1,0 +1,33 @@
+"""What every frontend is asked, and what it answers for a layer-by-layer check.
+
+A frontend package has two entry points:
+
+    import_model(source, options) -> Module
+    import_layers(source, options) -> tuple[Module, list[Tap]]
+
+The second module's default function returns the model's outputs, then one tensor for each tap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tosakit.compiler.tosa import Origin
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    example_inputs: Any = None
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    signature: str | None = None
+    gradients: bool = False
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One result of a source op. `key` is how the framework's reference runner knows it."""
+
+    key: str
+    origin: Origin

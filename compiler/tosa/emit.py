@@ -1,0 +1,131 @@
+"""Creating one TOSA op, or its value when every operand is a constant."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+from numpy.typing import ArrayLike, DTypeLike
+
+from tosakit.compiler.errors import BuildError
+from tosakit.compiler.tosa import types
+from tosakit.compiler.tosa.evaluate import EVALUATORS
+from tosakit.compiler.tosa.graph import Op, Tensor, TensorLike
+from tosakit.compiler.tosa.types import DType
+
+# Folding may grow a constant to this many elements. Beyond it, the op stays and runs instead.
+_FOLD_GROWTH_LIMIT = 1 << 22
+_ENUMS = {"rounding_mode": "rounding_mode", "mode": "resize_mode", "nan_mode": "nan_mode"}
+_SHAPE_OPERANDS = {"reshape": (1,), "slice": (1, 2), "pad": (1,), "tile": (1,), "resize": (1, 2, 3)}
+
+
+def const(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+    """A constant. Python floats default to float32 and Python ints to int32."""
+    if dtype is None and not isinstance(value, np.ndarray | np.generic):
+        dtype = {"f": np.float32, "i": np.int32}.get(np.asarray(value).dtype.kind)
+    with np.errstate(over="ignore"):
+        array = np.asarray(value, dtype)
+    if dtype is not None:
+        array = array.view(dtype)  # int64 and INT48 compare equal, so asarray keeps whichever it had
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    types.element_name(array.dtype)
+    return Tensor(array.view(types.signless(array.dtype)))
+
+
+def full(shape: Sequence[int], value: float, dtype: DTypeLike) -> Tensor:
+    return Tensor(np.broadcast_to(const(value, dtype).numpy(), tuple(shape)))
+
+
+def as_tensor(value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor as it is. Anything else becomes a constant, of `dtype` if given."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, np.ndarray | np.generic | float | int | list | tuple):
+        raise BuildError(f"expected a tensor, an array or a number, not {type(value).__name__}")
+    if dtype is not None and np.dtype(dtype).kind != "f" and np.any(np.mod(value, 1)):
+        raise BuildError(f"fractions do not fit a tensor of {np.dtype(dtype).name}; cast the tensor first")
+    return const(value, dtype)
+
+
+def emit(name: str, operands: Sequence[Tensor], shape: Sequence[int], dtype: DType, **attrs: Any) -> Tensor:
+    """Create `tosa.<name>` with one result, exactly as given."""
+    shape = tuple(int(size) for size in shape)
+    if 0 in shape:
+        return Tensor(np.zeros(shape, dtype))
+    if name in EVALUATORS and all(operand.constant is not None for operand in operands):
+        arrays = [operand.numpy() for operand in operands]
+        if math.prod(shape) <= max(_FOLD_GROWTH_LIMIT, 2 * sum(array.size for array in arrays)):
+            with np.errstate(all="ignore"):
+                value = EVALUATORS[name](*arrays, dtype=dtype, **attrs)
+                return Tensor(np.asarray(value).astype(dtype, copy=False).view(dtype).reshape(shape))
+    return create(name, operands, [(shape, dtype)], **attrs).result
+
+
+def create(
+    name: str,
+    operands: Sequence[Tensor],
+    results: Sequence[tuple[Sequence[int], DType]],
+    /,
+    regions: int = 0,
+    **attrs: Any,
+) -> Op:
+    """Create `tosa.<name>` with any number of results. Nothing is folded."""
+    shapes = _SHAPE_OPERANDS.get(name, ())
+    values = [_const_shape(operand) if i in shapes else operand.mlir for i, operand in enumerate(operands)]
+    result_types = [types.tensor_type(shape, dtype) for shape, dtype in results]
+    attributes = {key: _to_attribute(key, value, results) for key, value in attrs.items()}
+    return Op(ir.Operation.create(f"tosa.{name}", result_types, values, attributes, regions=regions))
+
+
+def rebuild(op: Op, operands: Sequence[Tensor], shape: Sequence[int] | None = None) -> Tensor:
+    """The same op with the same attributes on other operands. The result keeps its shape unless one is given."""
+    result = op.result
+    return emit(
+        op.name.removeprefix("tosa."), operands, result.shape if shape is None else shape, result.dtype, **op.attrs
+    )
+
+
+def shape_operand(values: Sequence[int]) -> Tensor:
+    return Tensor(np.array(values, np.int64).reshape(-1))
+
+
+def scalar_operand(value: float, dtype: DType) -> Tensor:
+    """A zero point, shift or pad value, which TOSA wants as a tensor of one element."""
+    return const([value], dtype)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise BuildError(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+def _const_shape(operand: Tensor) -> ir.Value:
+    sizes = np.ascontiguousarray(operand.numpy(), np.int64)
+    values = ir.DenseElementsAttr.get(sizes, type=ir.IndexType.get(), shape=[sizes.size])
+    result = ir.Type.parse(f"!tosa.shape<{sizes.size}>")
+    return ir.Operation.create("tosa.const_shape", [result], attributes={"values": values}).result
+
+
+def _to_attribute(key: str, value: Any, results: Sequence[tuple[Sequence[int], DType]]) -> ir.Attribute:
+    if isinstance(value, ir.Attribute):
+        return value
+    if key in _ENUMS:
+        return ir.Attribute.parse(f"#tosa.{_ENUMS[key]}<{value}>")
+    if key in ("min_val", "max_val"):
+        dtype = results[0][1]
+        element = types.element_type(dtype)
+        return ir.FloatAttr.get(element, value) if dtype.kind == "f" else ir.IntegerAttr.get(element, int(value))
+    if isinstance(value, bool | np.bool_):
+        return ir.BoolAttr.get(bool(value))
+    if isinstance(value, int | np.integer):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(32), int(value))
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    if isinstance(value, np.dtype):
+        return ir.TypeAttr.get(types.element_type(value))
+    return (ir.DenseI32ArrayAttr if key == "perms" else ir.DenseI64ArrayAttr).get([int(item) for item in value])

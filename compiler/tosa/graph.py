@@ -1,0 +1,279 @@
+"""Typed handles on MLIR's values and ops. They hold no graph of their own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from iree.compiler import ir
+from numpy.typing import DTypeLike
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import BuildError, UnsupportedError
+from tosakit.compiler.tosa import types
+from tosakit.compiler.tosa.origin import Origin
+from tosakit.compiler.tosa.types import Array, DType, Shape
+
+
+class Tensor:
+    """A tensor in a function, with NumPy's operators and broadcasting.
+
+    A constant made by the builder stays a NumPy array until an op needs it, so arithmetic on
+    constants happens at compile time and leaves nothing in the module. `==` asks whether two
+    handles are the same value; `tosa.equal` compares elements.
+    """
+
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+
+    def __init__(self, source: ir.Value | Array) -> None:
+        self._array = source if isinstance(source, np.ndarray) else None
+        self._value = None if isinstance(source, np.ndarray) else source
+
+    @cached_property
+    def shape(self) -> Shape:
+        if self._value is None or str(self._value.type).startswith("!tosa.shape"):
+            return self.numpy().shape
+        kind = self._value.type
+        if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
+            raise UnsupportedError(f"{kind} has no static shape; give every input a fixed shape")
+        return tuple(kind.shape)
+
+    @cached_property
+    def dtype(self) -> DType:
+        if self._value is None or not isinstance(self._value.type, ir.ShapedType):
+            return self.numpy().dtype
+        return types.dtype_of(self._value.type.element_type)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def constant(self) -> Array | None:
+        """The elements, read-only, if they are known at compile time."""
+        if self._value is None:
+            return self._array
+        producer = self.producer
+        if producer is None or producer.name not in ("tosa.const", "tosa.const_shape"):
+            return None
+        return types.from_elements(producer.mlir.attributes["values"])
+
+    def numpy(self) -> Array:
+        """As `constant`, for a tensor that has to be one."""
+        if self.constant is None:
+            raise UnsupportedError("a value that must be known at compile time depends on the model's inputs")
+        return self.constant
+
+    @property
+    def producer(self) -> Op | None:
+        """None for an argument, and for a constant that is not in the module yet."""
+        if self._value is None or isinstance(self._value.owner, ir.Block):
+            return None
+        return Op(self._value.owner)
+
+    @property
+    def users(self) -> list[Op]:
+        """Each op that reads this tensor, once. `func.return` is one."""
+        return [] if self._value is None else list(dict.fromkeys(Op(use.owner) for use in self._value.uses))
+
+    @property
+    def mlir(self) -> ir.Value:
+        """The MLIR value. A pending constant is written at the current insertion point."""
+        if self._value is not None:
+            return self._value
+        result = types.tensor_type(self.shape, self.dtype)
+        return ir.Operation.create("tosa.const", [result], attributes={"values": self._elements}).result
+
+    @cached_property
+    def _elements(self) -> ir.Attribute:
+        return types.to_elements(self.numpy())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Tensor) or self._value is None or other._value is None:
+            return self is other
+        return bool(self._value == other._value)
+
+    def __hash__(self) -> int:
+        return id(self) if self._value is None else hash(self._value)
+
+    def __bool__(self) -> bool:
+        raise BuildError("a tensor has no truth value; use `is None`, `.constant` or `tosa.select`")
+
+    def __repr__(self) -> str:
+        return f"{types.element_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        return tosa.reshape(self, _flatten(shape))
+
+    def transpose(self, *perms: int | Sequence[int]) -> Tensor:
+        return tosa.transpose(self, _flatten(perms))
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        """As NumPy converts: floats are truncated towards zero. `tosa.cast` rounds instead."""
+        to_integer = self.dtype.kind == "f" and np.dtype(dtype).kind in "iu"
+        return tosa.cast(tosa.trunc(self) if to_integer else self, dtype)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return tosa.index(self, key)
+
+    def __add__(self, other: TensorLike) -> Tensor:
+        return tosa.add(self, other)
+
+    def __radd__(self, other: TensorLike) -> Tensor:
+        return tosa.add(other, self)
+
+    def __sub__(self, other: TensorLike) -> Tensor:
+        return tosa.sub(self, other)
+
+    def __rsub__(self, other: TensorLike) -> Tensor:
+        return tosa.sub(other, self)
+
+    def __mul__(self, other: TensorLike) -> Tensor:
+        return tosa.mul(self, other)
+
+    def __rmul__(self, other: TensorLike) -> Tensor:
+        return tosa.mul(other, self)
+
+    def __truediv__(self, other: TensorLike) -> Tensor:
+        return tosa.divide(self, other)
+
+    def __rtruediv__(self, other: TensorLike) -> Tensor:
+        return tosa.divide(other, self)
+
+    def __pow__(self, other: TensorLike) -> Tensor:
+        return tosa.power(self, other)
+
+    def __matmul__(self, other: TensorLike) -> Tensor:
+        return tosa.matmul(self, other)
+
+    def __neg__(self) -> Tensor:
+        return tosa.negate(self)
+
+    def __abs__(self) -> Tensor:
+        return tosa.abs(self)
+
+    def __gt__(self, other: TensorLike) -> Tensor:
+        return tosa.greater(self, other)
+
+    def __ge__(self, other: TensorLike) -> Tensor:
+        return tosa.greater_equal(self, other)
+
+    def __lt__(self, other: TensorLike) -> Tensor:
+        return tosa.greater(other, self)
+
+    def __le__(self, other: TensorLike) -> Tensor:
+        return tosa.greater_equal(other, self)
+
+    def __and__(self, other: TensorLike) -> Tensor:
+        return (tosa.logical_and if self.dtype.kind == "b" else tosa.bitwise_and)(self, other)
+
+    def __or__(self, other: TensorLike) -> Tensor:
+        return (tosa.logical_or if self.dtype.kind == "b" else tosa.bitwise_or)(self, other)
+
+    def __xor__(self, other: TensorLike) -> Tensor:
+        return (tosa.logical_xor if self.dtype.kind == "b" else tosa.bitwise_xor)(self, other)
+
+    def __invert__(self) -> Tensor:
+        return (tosa.logical_not if self.dtype.kind == "b" else tosa.bitwise_not)(self)
+
+    def __lshift__(self, other: TensorLike) -> Tensor:
+        return tosa.logical_left_shift(self, other)
+
+    def __rshift__(self, other: TensorLike) -> Tensor:
+        return tosa.arithmetic_right_shift(self, other)
+
+
+TensorLike: TypeAlias = Tensor | Array | np.generic | float | int | bool
+
+
+def _flatten(items: Sequence[int | Sequence[int]]) -> list[int]:
+    return [int(size) for item in items for size in np.ravel(item)]
+
+
+class Op:
+    """An op in a module. It matches as `Op("tosa.add", [left, right])`."""
+
+    __match_args__ = ("name", "operands")
+
+    def __init__(self, operation: ir.Operation) -> None:
+        self.mlir = operation.operation
+        self.name: str = self.mlir.name
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """In TOSA's order. Shapes, zero points and shifts are constant tensors among them."""
+        return [Tensor(value) for value in self.mlir.operands]
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [Tensor(value) for value in self.mlir.results]
+
+    @property
+    def result(self) -> Tensor:
+        return Tensor(self.mlir.results[0])
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Arrays as tuples, enums as their upper-case names, types as dtypes."""
+        attributes = self.mlir.attributes
+        return {name: _to_python(attributes[name]) for name in attributes}
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.of(self.mlir.location)
+
+    @property
+    def regions(self) -> list[Block]:
+        return [Block(block) for region in self.mlir.regions for block in region.blocks]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and bool(self.mlir == other.mlir)
+
+    def __hash__(self) -> int:
+        return hash(self.mlir)
+
+    def __repr__(self) -> str:
+        return f"{self.name} of {self.origin}"
+
+
+class Block:
+    """The body of a function, or a region of a loop or a conditional."""
+
+    def __init__(self, block: ir.Block) -> None:
+        self.mlir = block
+
+    @property
+    def arguments(self) -> list[Tensor]:
+        return [Tensor(value) for value in self.mlir.arguments]
+
+    @property
+    def ops(self) -> list[Op]:
+        """In order, ending with the `func.return` or `tosa.yield`."""
+        return [Op(operation) for operation in self.mlir.operations]
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, nested ones included, parents first."""
+        for op in self.ops:
+            yield op
+            for block in op.regions:
+                yield from block.walk()
+
+
+def _to_python(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr | ir.FlatSymbolRefAttr):
+        return attribute.value
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
+        return tuple(attribute)
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return types.from_elements(attribute)
+    if isinstance(attribute, ir.TypeAttr) and isinstance(attribute.value, ir.IntegerType | ir.FloatType):
+        return types.dtype_of(attribute.value)
+    text = str(attribute)
+    return text[text.index("<") + 1 : -1] if text.startswith("#tosa.") else attribute

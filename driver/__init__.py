@@ -1,0 +1,1 @@
+"""Import models to TOSA, rewrite them in Python, and compile them with IREE."""

@@ -1,0 +1,1 @@
+"""Rewrites on TOSA, written in Python."""
