@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -151,6 +152,12 @@ class Module:
         except ir.MLIRError as error:
             first = error.error_diagnostics[0]
             raise BuildError(f"invalid TOSA from {Origin.of(first.location)}: {first.message}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write MLIR text (`.mlir`), MLIR bytecode (`.mlirbc`) or TOSA's flatbuffer (`.tosa`)."""
+        from tosakit.compiler.formats import write_module  # which imports this file
+
+        write_module(self, path)
 
     def bytecode(self) -> bytes:
         buffer = io.BytesIO()
