@@ -1,0 +1,25 @@
+"""Fixtures that every test may use."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compile_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache, and neither do their child processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOSAKIT_CACHE_DIR", str(tmp_path_factory.mktemp("compile-cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of published models and inputs, with `models/` and `inputs/` inside."""
+    folder = os.environ.get("TOSAKIT_CORPUS")
+    if not folder:
+        pytest.skip("set TOSAKIT_CORPUS to test on published models")
+    if not Path(folder, "models").is_dir():
+        pytest.fail(f"TOSAKIT_CORPUS is {folder}, which has no models/ folder")
+    return Path(folder).resolve()

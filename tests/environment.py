@@ -1,0 +1,23 @@
+"""Where the project's files are, and the outside programs that some tests need."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+SAMPLES = ROOT / "samples"
+DIGITS = SAMPLES / "digits.tflite"
+
+
+def unavailable(reason):
+    """Skip the test, except in CI, which installs everything and must not pass by skipping."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def require_tool(name):
+    """The path of a program on PATH."""
+    return shutil.which(name) or unavailable(f"{name} is not on PATH")
