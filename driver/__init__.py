@@ -1,1 +1,60 @@
 """Import models to TOSA, rewrite them in Python, and compile them with IREE."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tosakit.compiler.errors import Error
+
+if TYPE_CHECKING:
+    from tosakit.benchmarking import benchmark
+    from tosakit.comparing import compare
+    from tosakit.compiler.module import Module
+    from tosakit.compiling import compile, load_executable
+    from tosakit.costing import cost
+    from tosakit.pipeline import optimize
+    from tosakit.runtime import Executable
+    from tosakit.sources import load
+    from tosakit.verifying import verify
+
+__all__ = [
+    "Error",
+    "Executable",
+    "Module",
+    "benchmark",
+    "compare",
+    "compile",
+    "cost",
+    "load",
+    "load_executable",
+    "optimize",
+    "verify",
+]
+
+# Each name is imported on first use, so that `tosakit --help` loads neither NumPy nor MLIR.
+_HOMES = {
+    "Executable": "runtime",
+    "Module": "compiler.module",
+    "benchmark": "benchmarking",
+    "compare": "comparing",
+    "compile": "compiling",
+    "cost": "costing",
+    "load": "sources",
+    "load_executable": "compiling",
+    "optimize": "pipeline",
+    "verify": "verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("tosakit.compiler.versions").version_of("tosakit")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tosakit' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"tosakit.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

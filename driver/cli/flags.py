@@ -1,0 +1,89 @@
+"""The flags that several commands share, and what they turn into."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tosakit.sources import Source
+
+SCHEMA_VERSION = 1
+
+
+def add_model(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
+    """MODEL, `--input-shape` and `--signature`, which `source` reads."""
+    kinds = "a .tflite, .keras, .h5, .pt2, .mlir, .mlirbc or .tosa file, or a SavedModel folder"
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, help=kinds)  # type: ignore[arg-type]
+    parser.add_argument(
+        "--input-shape",
+        metavar="NAME=8x224x224x3",
+        type=_input_shape,
+        action="append",
+        default=[],
+        help="fix an input's shape; repeat it for several inputs (default: a dynamic batch is 1)",
+    )
+    parser.add_argument("--signature", metavar="NAME", help="which of the model's signatures (default: the first)")
+
+
+def add_build(parser: argparse.ArgumentParser) -> None:
+    """`--target`, `--backend` and `--threads`."""
+    parser.add_argument("--target", default="host", help="a CPU such as x86-64-v3 or aarch64, or a GPU (default: host)")
+    parser.add_argument(
+        "--backend", choices=["tuned", "iree"], default="tuned", help="tosakit's CPU kernels (default), or IREE's"
+    )
+    add_threads(parser)
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", metavar="N", type=positive(int), help="CPU threads (default: the cores available)")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def source(args: argparse.Namespace, model: str | None = None) -> Source:
+    """The model that `add_model`'s flags name. `model` picks one where the command takes several."""
+    from tosakit.sources import Source
+
+    return Source.of(model or args.model, input_shapes=dict(args.input_shape), signature=args.signature)
+
+
+def print_json(command: str, fields: Mapping[str, Any]) -> None:
+    """One strict JSON object, headed by its schema's name and version."""
+    print(json.dumps({"schema": f"tosakit.{command}", "version": SCHEMA_VERSION, **_strict(fields)}, indent=2))
+
+
+def positive(kind: type[int] | type[float]) -> Any:
+    """An argparse type for a finite number above zero."""
+
+    def parse(text: str) -> float:
+        try:
+            if 0 < (value := kind(text)) < math.inf:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive {'integer' if kind is int else 'number'}")
+
+    return parse
+
+
+def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    if not name or not re.fullmatch(r"[1-9]\d{0,17}([x×,][1-9]\d{0,17})*", sizes, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=8x224x224x3")
+    return name, tuple(map(int, re.split("[x×,]", sizes)))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
