@@ -9,7 +9,7 @@ from tosakit.compiler.errors import Error
 
 if TYPE_CHECKING:
     from tosakit.benchmarking import benchmark
-    from tosakit.comparing import compare
+    from tosakit.comparison import compare
     from tosakit.compiler.module import Module
     from tosakit.compiling import compile, load_executable
     from tosakit.costing import cost
@@ -37,7 +37,7 @@ _HOMES = {
     "Executable": "runtime",
     "Module": "compiler.module",
     "benchmark": "benchmarking",
-    "compare": "comparing",
+    "compare": "comparison",
     "compile": "compiling",
     "cost": "costing",
     "load": "sources",

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from tosakit import progress
+from tosakit.compiler import formats
 from tosakit.compiler.errors import FileError, UsageError
 from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.module import Module
@@ -81,7 +82,7 @@ class Source:
             return self.model
         with progress.step(f"Importing {self.name}"):
             if self.kind == "tosa":
-                return importlib.import_module("tosakit.compiler.formats").read_module(self.model)
+                return formats.read_module(self.model, self.options)
             return self._frontend().import_model(self._contents(), self.options)
 
     def load_layers(self) -> tuple[Module, list[Tap]]:
