@@ -1,0 +1,50 @@
+"""The TFLite frontend: a .tflite flatbuffer to TOSA, op by op."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from tosakit.compiler.errors import BuildError, FileError, UnsupportedError, UsageError
+from tosakit.compiler.frontends.options import ImportOptions, Tap
+from tosakit.compiler.frontends.tflite.entry_points import entry_points
+from tosakit.compiler.frontends.tflite.importer import Importer
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.reader import read_model
+from tosakit.compiler.frontends.tflite.registry import custom_op, has_user_lowerings
+from tosakit.compiler.module import Module
+
+__all__ = ["Node", "custom_op", "has_user_lowerings", "import_layers", "import_model"]
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+def import_model(source: Source, options: ImportOptions) -> Module:
+    """Each signature becomes a function, unless `options.signature` picks one."""
+    return _import(source, options, tapped=False)[0]
+
+
+def import_layers(source: Source, options: ImportOptions) -> tuple[Module, list[Tap]]:
+    """A tap's key is the index of its tensor. A loop, a conditional or a composite counts as one op."""
+    return _import(source, options, tapped=True)
+
+
+def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Module, list[Tap]]:
+    if options.gradients:
+        raise UsageError("gradients=True needs a PyTorch model; a .tflite holds only the forward pass")
+    subject = os.fspath(source) if isinstance(source, str | os.PathLike) else "the .tflite"
+    try:
+        model = read_model(Path(source).read_bytes() if isinstance(source, str | os.PathLike) else bytes(source))
+        first, *others = entry_points(model, options.signature, options.input_shapes)
+        importer = Importer(model)
+        importer.refuse_unknown_ops([first, *others])
+        taps = importer.export(first, tapped=tapped)
+        for entry in [] if tapped else others:
+            importer.export(entry)
+        importer.module.verify()
+    except OSError as error:
+        raise FileError(f"cannot read {subject}: {error.strerror or error}") from None
+    except (FileError, UnsupportedError, BuildError) as error:
+        kind = FileError if isinstance(error, FileError) else UnsupportedError
+        raise kind(f"cannot import {subject}: {error}") from error.__cause__
+    return importer.module, taps

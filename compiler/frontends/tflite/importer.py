@@ -1,0 +1,180 @@
+"""The loop that lowers a model's ops in order. It sets locations, checks results and names the op that fails."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import BuildError, Error, FileError, UnsupportedError
+from tosakit.compiler.frontends.options import Tap
+from tosakit.compiler.frontends.tflite import limits, registry, values
+from tosakit.compiler.frontends.tflite.entry_points import EntryPoint
+from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Model, Operator, Subgraph, TensorInfo
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.state import State
+from tosakit.compiler.frontends.tflite.structure import reachable
+from tosakit.compiler.frontends.tflite.values import Complex, Resource, Value
+from tosakit.compiler.module import Module
+from tosakit.compiler.signature import TensorSpec
+from tosakit.compiler.tosa import Origin, Tensor
+
+_NOT_NUMERIC = ("uint16", "uint32", "uint64", "complex64", "complex128", "resource")
+# How Python reports the ranks, counts and sizes that a lowering takes for granted, when a file has others.
+_MISFITS = (BuildError, ValueError, IndexError, KeyError, TypeError, ArithmeticError, MemoryError)
+_LAYERS_LISTED = 3
+
+
+class Importer:
+    def __init__(self, model: Model) -> None:
+        self.module = Module()
+        self.state = State(self.module)
+        self._model = model
+        self._indices = count()
+
+    def refuse_unknown_ops(self, entries: Sequence[EntryPoint]) -> None:
+        """One error for all of them, so that nobody has to find them one at a time."""
+        layers = defaultdict(list)
+        for index in reachable(self._model, [entry.subgraph for entry in entries]):
+            subgraph = self._model.subgraphs[index]
+            for operator in subgraph.operators:
+                if registry.find(operator.name, operator.is_custom) is None:
+                    layers[operator.name, operator.is_custom].append(subgraph.layer_name(operator))
+        if layers:
+            raise UnsupportedError(_describe_unknown(layers))
+
+    def export(self, entry: EntryPoint, *, tapped: bool = False) -> list[Tap]:
+        """Add the entry point's function. If `tapped`, it also returns the result of every op."""
+        subgraph = self._model.subgraphs[entry.subgraph]
+        infos = [subgraph.tensors[index] for index in subgraph.inputs]
+        inputs = list(map(_spec, entry.input_names, infos, entry.input_shapes))
+        with self.module.function(entry.name, inputs) as function:
+            arguments = list(map(_across_boundary, function.arguments, inputs, infos))
+            results, computed = self._run(subgraph, arguments)
+            outputs = list(zip(entry.output_names, subgraph.outputs, results, strict=True))
+            taps = []
+            for origin, index, value in computed if tapped else []:
+                if isinstance(value, Tensor) and value.size and subgraph.tensors[index].decode is None:
+                    taps.append(Tap(str(index), origin))
+                    outputs.append((f"tap_{len(taps)}", index, value))
+            tensors, specs = [], []
+            for name, index, value in outputs:
+                info = subgraph.tensors[index]
+                if not isinstance(value, Tensor):
+                    raise UnsupportedError(f"output {name!r} has the type {info.type}, which cannot be returned")
+                specs.append(_spec(name, info, value.shape))
+                tensors.append(_across_boundary(value, specs[-1], info))
+            with Origin("outputs", "OUTPUT", next(self._indices)).location():
+                function.returns(tensors, specs)
+        return taps
+
+    def call(self, subgraph: int, arguments: Sequence[Value]) -> list[Value]:
+        callee = self._model.subgraphs[subgraph]
+        if len(arguments) != len(callee.inputs):
+            raise FileError(f"subgraph {subgraph} takes {len(callee.inputs)} inputs, but is given {len(arguments)}")
+        for index, argument in zip(callee.inputs, arguments, strict=True):
+            _check(argument, callee.tensors[index])
+        return self._run(callee, arguments)[0]
+
+    def _run(
+        self, subgraph: Subgraph, arguments: Sequence[Value]
+    ) -> tuple[list[Value], list[tuple[Origin, int, Value]]]:
+        """The subgraph's outputs, and every result on the way with its op and its tensor's index."""
+        known = dict(zip(subgraph.inputs, arguments, strict=True))
+        computed = []
+        for operator in subgraph.operators:
+            origin = Origin(subgraph.layer_name(operator), operator.name, next(self._indices))
+            try:
+                with origin.location():
+                    inputs = [
+                        None if i < 0 else self._value(subgraph.tensors[i], known.get(i)) for i in operator.inputs
+                    ]
+                    results = self._lower(operator, subgraph, inputs)
+            except (FileError, UnsupportedError) as error:
+                raise type(error)(f"{origin}: {error}") from None
+            except _MISFITS as error:
+                cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+                raise UnsupportedError(f"{origin}: its inputs or options do not fit it ({cause})") from error
+            known.update(zip(operator.outputs, results, strict=True))
+            computed += [(origin, index, known[index]) for index in operator.outputs]
+        return [self._value(subgraph.tensors[i], known.get(i)) for i in subgraph.outputs], computed
+
+    def _value(self, info: TensorInfo, computed: Value | None) -> Value:
+        if computed is not None:
+            return computed
+        if 0 in info.shape:
+            return values.constant(np.zeros(info.shape, info.source_dtype))
+        if info.is_variable:
+            return self.state.tensor(info).read()
+        if info.data is None:
+            raise FileError(f"tensor {info.name!r} has no data, and no op computes it; were the weights stripped?")
+        return values.constant(info.data)
+
+    def _lower(self, operator: Operator, subgraph: Subgraph, inputs: Sequence[Value | None]) -> list[Value]:
+        lowering = registry.find(operator.name, operator.is_custom)
+        assert lowering is not None
+        if lowering.types == "moved" and any(isinstance(value, Complex) for value in inputs):
+            real = self._lower(operator, subgraph, [x.real if isinstance(x, Complex) else x for x in inputs])
+            imag = self._lower(operator, subgraph, [x.imag if isinstance(x, Complex) else x for x in inputs])
+            return [
+                Complex(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) and "complex" in info.type else a
+                for a, b, info in zip(real, imag, (subgraph.tensors[i] for i in operator.outputs), strict=True)
+            ]
+        node = Node(operator, subgraph, inputs, self)
+        for info in (*node.input_infos, *node.outputs):
+            if lowering.types == "numeric" and info is not None and info.type in _NOT_NUMERIC:
+                raise UnsupportedError(f"tensors of type {info.type} are not supported here")
+        returned = lowering.function(node)
+        node.options.refuse_unread(lowering.ignores)
+        results = list(returned) if isinstance(returned, Sequence) else [returned]
+        if len(results) != len(node.outputs):
+            raise FileError(f"it gives {len(results)} results, but the file lists {len(node.outputs)}")
+        for result, info in zip(results, node.outputs, strict=True):
+            _check(result, info)
+        return results
+
+
+def _check(value: Value, info: TensorInfo) -> None:
+    tensor = value.real if isinstance(value, Complex) else value
+    if isinstance(tensor, Resource) and info.type == "resource":
+        return
+    if not isinstance(tensor, Tensor) or tensor.dtype != info.dtype:
+        raise UnsupportedError(f"tensor {info.name!r} is declared as {info.type}, but comes out as {value}")
+    limits.check_shape(tensor.shape)
+
+
+def _spec(name: str, info: TensorInfo, shape: Sequence[int]) -> TensorSpec:
+    dtype, quantization = info.source_dtype, info.quantization
+    if dtype.name != info.type or dtype.kind == "c":
+        raise UnsupportedError(f"{name!r} has the type {info.type}, which cannot be an input or an output")
+    if 0 in shape:
+        raise UnsupportedError(f"{name!r} has the shape {list(shape)}, and an input or an output cannot be empty")
+    if quantization is None or quantization.per_channel:
+        return TensorSpec(name, tuple(shape), dtype)
+    zero_point = quantization.zero_point + UINT8_OFFSET * (info.type == "uint8")
+    return TensorSpec(name, tuple(shape), dtype, quantization.scale, zero_point)
+
+
+def _across_boundary(x: Tensor, spec: TensorSpec, info: TensorInfo) -> Tensor:
+    if info.type != "uint8":
+        return x
+    with tosa.Origin(spec.name).location():
+        return values.flip_unsigned(x)
+
+
+def _describe_unknown(layers: dict[tuple[str, bool], list[str]]) -> str:
+    names = [name for name, _ in layers]
+    if "edgetpu-custom-op" in names:
+        return "it is compiled for the Edge TPU (edgetpu-custom-op); use the .tflite that edgetpu_compiler was given"
+    lines = [f"the model has {len(layers)} unsupported op{'s' * (len(layers) > 1)}:"]
+    for (name, is_custom), where in layers.items():
+        listed = ", ".join(map(repr, where[:_LAYERS_LISTED])) + ", ..." * (len(where) > _LAYERS_LISTED)
+        lines.append(f"  {name}{' (custom)' * is_custom} x{len(where)}, in {listed}")
+    if any(name.startswith("Flex") for name in names):
+        lines.append("Flex ops need TensorFlow at run time; convert the model without SELECT_TF_OPS.")
+    if any(is_custom for _, is_custom in layers):
+        lines.append("You can lower a custom op yourself with @tosakit.custom_op; see docs/ops.md.")
+    return "\n".join([*lines, "`tosakit ops` lists the supported ops."])

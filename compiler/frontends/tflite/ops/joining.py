@@ -1,0 +1,45 @@
+"""Ops that join tensors, or take them apart."""
+
+from __future__ import annotations
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.tosa import Tensor
+
+
+@lowering("CONCATENATION", types="moved")
+def concatenation(node: Node) -> Tensor:
+    wanted = node.output.quantization
+    if wanted is not None and not all(wanted.same_as(x.quantization) for x in node.inputs):
+        raise UnsupportedError("its inputs have other scales than its output")
+    return tosa.concat(node.inputs, node.options.axis)
+
+
+@lowering("PACK", ignores=["values_count"], types="moved")
+def pack(node: Node) -> Tensor:
+    return tosa.stack(node.inputs, node.options.axis)
+
+
+@lowering("UNPACK", ignores=["num"], types="moved")
+def unpack(node: Node) -> list[Tensor]:
+    x, axis = node.input(0), node.options.axis
+    shape = list(x.shape)
+    if shape.pop(axis) != len(node.outputs):
+        raise UnsupportedError(f"it has {len(node.outputs)} outputs for axis {axis} of {x}")
+    return [part.reshape(shape) for part in tosa.split(x, len(node.outputs), axis)]
+
+
+@lowering("SPLIT", ignores=["num_splits"], types="moved")
+def split(node: Node) -> list[Tensor]:
+    (axis,) = node.ints(0, "axis")
+    return tosa.split(node.input(1), len(node.outputs), axis)
+
+
+@lowering("SPLIT_V", ignores=["num_splits"], types="moved")
+def split_v(node: Node) -> list[Tensor]:
+    x, sizes, (axis,) = node.input(0), node.ints(1, "sizes"), node.ints(2, "axis")
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+    return tosa.split(x, sizes, axis)

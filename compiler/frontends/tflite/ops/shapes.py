@@ -1,0 +1,65 @@
+"""Ops that change only a tensor's shape, or report it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import FileError
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.emit import normalize_axis
+
+
+@lowering("RESHAPE", ignores=["new_shape"], types="moved")
+def reshape(node: Node) -> Tensor:
+    x, sizes = node.input(0), node.optional(1)
+    if sizes is not None and sizes.rank == 1:
+        shape = node.ints(1, "shape")
+    else:
+        shape = node.options.new_shape or []
+        shape = [] if shape == [0] and x.size else shape  # how old files spell a scalar
+    if not x.size and -1 in shape:  # zeros on both sides cancel
+        shape[shape.index(-1)] = _nonzero_product(x.shape) // -_nonzero_product(shape) if 0 in shape else 0
+    return tosa.reshape(x, shape)
+
+
+def _nonzero_product(sizes: tuple[int, ...] | list[int]) -> int:
+    return int(np.prod([size for size in sizes if size]))
+
+
+@lowering("SQUEEZE", types="moved")
+def squeeze(node: Node) -> Tensor:
+    x = node.input(0)
+    named = {normalize_axis(axis, x.rank) for axis in node.options.squeeze_dims or []}
+    if any(x.shape[axis] != 1 for axis in named):
+        raise FileError(f"it cannot drop the axes {sorted(named)} of {x}")
+    return x.reshape([size for axis, size in enumerate(x.shape) if (axis not in named if named else size != 1)])
+
+
+@lowering("EXPAND_DIMS", types="moved")
+def expand_dims(node: Node) -> Tensor:
+    (axis,) = node.ints(1, "axis")
+    return tosa.expand_dims(node.input(0), axis)
+
+
+@lowering("SHAPE", ignores=["out_type"], types="moved", note="evaluated at compile time")
+def shape(node: Node) -> Tensor:
+    return tosa.const(np.array(node.input(0).shape, node.output.dtype))
+
+
+@lowering("RANK", types="moved", note="evaluated at compile time")
+def rank(node: Node) -> Tensor:
+    return tosa.const(node.input(0).rank, np.int32)
+
+
+@lowering("BROADCAST_ARGS", note="evaluated at compile time")
+def broadcast_args(node: Node) -> Tensor:
+    shape = np.broadcast_shapes(tuple(node.ints(0, "first shape")), tuple(node.ints(1, "second shape")))
+    return tosa.const(np.array(shape, node.output.dtype))
+
+
+@lowering("DENSIFY", note="evaluated at compile time")
+def densify(node: Node) -> Tensor:
+    return node.input(0)  # the reader has already made it dense

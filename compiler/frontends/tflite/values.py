@@ -1,0 +1,54 @@
+"""What flows between ops during import, and how the file's own types map to it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization, TensorInfo
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.types import Array
+
+
+class Operand(Tensor):
+    """An op's input: a tensor for the builder that also knows what the file says of it."""
+
+    def __init__(self, tensor: Tensor, info: TensorInfo) -> None:
+        super().__init__(tensor.mlir if tensor.constant is None else tensor.constant)
+        self.info = info
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.info.quantization
+
+
+@dataclass(frozen=True)
+class Complex:
+    """TOSA has no complex type, so the two parts travel side by side."""
+
+    real: Tensor
+    imag: Tensor
+
+
+@dataclass(frozen=True)
+class Resource:
+    """The handle of a resource variable. It exists only during import."""
+
+    name: str
+
+
+Value: TypeAlias = Tensor | Complex | Resource
+
+
+def constant(array: Array) -> Value:
+    if array.dtype.kind == "c":
+        return Complex(tosa.const(array.real), tosa.const(array.imag))
+    return flip_unsigned(tosa.const(array)) if array.dtype == np.uint8 else tosa.const(array)
+
+
+def flip_unsigned(x: Tensor) -> Tensor:
+    """Between the bits of a uint8 and the int8 that stands for it in the graph, in either direction."""
+    return x ^ -UINT8_OFFSET

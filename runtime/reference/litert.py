@@ -1,0 +1,101 @@
+"""A .tflite run by LiteRT's interpreter."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from numpy.typing import NDArray
+
+from tosakit.compiler.errors import UnsupportedError, UsageError
+
+_RESOLVERS = {
+    "reference": OpResolverType.BUILTIN_REF,
+    "optimized": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    "xnnpack": OpResolverType.AUTO,
+}
+
+
+class LiteRTReference:
+    """Inputs and outputs are in the order of the subgraph: the signature's, or else the first."""
+
+    def __init__(
+        self,
+        model_bytes: bytes,
+        *,
+        kernels: str = "reference",
+        threads: int = 1,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        signature: str | None = None,
+    ) -> None:
+        if kernels not in _RESOLVERS:
+            raise UsageError(f"LiteRT has no {kernels!r} kernels; choose from {', '.join(_RESOLVERS)}")
+        self.name = f"LiteRT ({kernels} kernels)"
+        self._model = bytes(model_bytes)
+        self._settings = {"num_threads": threads, "experimental_op_resolver_type": _RESOLVERS[kernels]}
+        root = schema.Model.GetRootAs(self._model, 0)
+        signatures = [
+            schema.SignatureDefT.InitFromObj(root.SignatureDefs(i)) for i in range(root.SignatureDefsLength())
+        ]
+        named = [entry for entry in signatures if signature is not None and entry.signatureKey == signature.encode()]
+        if not named and signature not in (None, "main"):
+            raise UsageError(f"the model has no signature {signature!r}")
+        self._subgraph = named[0].subgraphIndex if named else 0
+        graph = root.Subgraphs(self._subgraph)
+        self._inputs = [graph.Inputs(i) for i in range(graph.InputsLength())]
+        self._outputs = [graph.Outputs(i) for i in range(graph.OutputsLength())]
+        names = [(graph.Tensors(index).Name(), index) for index in self._inputs]
+        for entry in named or [entry for entry in signatures if entry.subgraphIndex == 0][:1]:
+            names += [(alias.name, alias.tensorIndex) for alias in entry.inputs or []]
+        indices = {(name or b"").decode(errors="replace"): index for name, index in names}
+        self._input_shapes = {indices[name]: shape for name, shape in (input_shapes or {}).items() if name in indices}
+        self.reset()
+
+    def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
+        with self._explained():
+            self._invoke(self._interpreter, arrays)
+            return [self._interpreter.get_tensor(index, self._subgraph) for index in self._outputs]
+
+    def reset(self) -> None:
+        """A new interpreter: resetting the old one would leave its resource variables as they are."""
+        with self._explained():
+            self._interpreter = self._start()
+
+    def layers(self, arrays: Sequence[NDArray[Any]], keys: Sequence[str]) -> dict[str, NDArray[Any]]:
+        """A key is a tensor's index. The run starts from the initial state, and leaves the current one alone."""
+        with self._explained(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that keeping every tensor costs memory
+            interpreter = self._start(experimental_preserve_all_tensors=True)
+            self._invoke(interpreter, arrays)
+        found = {}
+        for key in keys:
+            try:
+                found[key] = interpreter.get_tensor(int(key), self._subgraph)
+            except ValueError:  # a delegate kept it to itself
+                continue
+        return found
+
+    def _start(self, **settings: Any) -> Any:
+        interpreter = Interpreter(model_content=self._model, **self._settings, **settings)
+        # The public methods reach only the first subgraph, or a signature's tensors by name.
+        for index, shape in self._input_shapes.items():
+            interpreter._interpreter.ResizeInputTensor(index, np.array(shape, np.int32), False, self._subgraph)
+        interpreter._interpreter.AllocateTensors(self._subgraph)
+        return interpreter
+
+    def _invoke(self, interpreter: Any, arrays: Sequence[NDArray[Any]]) -> None:
+        for index, array in zip(self._inputs, arrays, strict=True):
+            interpreter._interpreter.SetTensor(index, array, self._subgraph)
+        interpreter._interpreter.Invoke(self._subgraph)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            raise UnsupportedError(f"{self.name} cannot run the model: {' '.join(str(error).split())}") from None

@@ -1,0 +1,154 @@
+"""Table-driven op tests: many cases share one model and one compile, and each is compared with LiteRT."""
+
+import zlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytest
+
+from tests.compiler.frontends.tflite.flatbuffer import Const, Graph, Input, Output, State, as_array
+from tosakit.compiler.backend import compile_module
+from tosakit.compiler.errors import Error
+from tosakit.compiler.frontends.options import ImportOptions
+from tosakit.compiler.frontends.tflite import import_model
+from tosakit.runtime import Executable
+from tosakit.runtime.reference.litert import LiteRTReference
+
+__all__ = ["Case", "Const", "Graph", "Input", "Output", "State", "Suite", "load", "rand", "refusal"]
+
+_CALLS = 2  # so that state counts
+
+
+def rand(shape, dtype="float32", low=None, high=None, seed=0):
+    """Seeded values: floats in [-2, 2], narrow integers over their whole range, wide ones in [-100, 100]."""
+    dtype = np.dtype(dtype)
+    random = np.random.default_rng(zlib.crc32(repr((shape, dtype.name, low, high, seed)).encode()))
+    if dtype.kind == "b":
+        return np.asarray(random.random(shape) < 0.5)
+    if dtype.kind == "f":
+        return np.asarray(random.uniform(-2 if low is None else low, 2 if high is None else high, shape), dtype)
+    limits = np.iinfo(dtype)
+    least, most = (limits.min, limits.max) if dtype.itemsize <= 2 else (max(limits.min, -100), 100)
+    low, high = least if low is None else low, most if high is None else high
+    return np.asarray(random.integers(low, high, shape, dtype, endpoint=True))
+
+
+def load(model, **options):
+    return import_model(model if isinstance(model, bytes) else model.to_bytes(), ImportOptions(**options))
+
+
+@dataclass
+class Case:
+    """One op. Without `outputs`, it has one that is typed and quantized like its first input.
+
+    Integers must be equal, and floats within `tolerance` of the larger of 1 and their range.
+    `expected` stands in for LiteRT where it has no kernel.
+    """
+
+    op: str
+    inputs: list
+    outputs: list | None = None
+    options: Any = None
+    tolerance: float = 1e-5
+    version: int = 1
+    intermediates: list = field(default_factory=list)
+    custom_options: bytes | None = None
+    expected: list | None = None
+
+    def __call__(self, graph):
+        first = self.inputs[0] if isinstance(self.inputs[0], Const) else Const(self.inputs[0])
+        like_first = Output(as_array(first.value).dtype, first.scale, first.zero_point)
+        extras = {"custom_options": self.custom_options, "intermediates": self.intermediates, "version": self.version}
+        return graph.op(self.op, self.inputs, self.outputs or [like_first], self.options, **extras)
+
+
+def graph_of(*cases):
+    """A model of these cases, and how many outputs each has."""
+    graph, counts = Graph(), []
+    for case in cases:
+        outputs = case(graph)
+        graph.returns(*outputs)
+        counts.append(len(outputs))
+    return graph, counts
+
+
+def refusal(case):
+    """The message with which importing fails."""
+    with pytest.raises(Error) as caught:
+        load(case if isinstance(case, Graph | bytes) else graph_of(case)[0])
+    return str(caught.value)
+
+
+def assert_agree(got, expected, tolerance=1e-5):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind != "f":
+        np.testing.assert_array_equal(got, expected)
+        return
+    extent = float(np.abs(expected[np.isfinite(expected)]).max(initial=1))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * extent)
+
+
+def compiled(model, backend="tuned", **options):
+    """A function from inputs to the list of outputs."""
+    executable = Executable(compile_module(load(model, **options), backend=backend), threads=1)
+
+    def call(*arrays):
+        outputs = executable(*arrays)
+        return [np.array(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
+
+    call.executable = executable
+    return call
+
+
+class Suite:
+    """Use as `test_op = Suite(CASES).test`. A case is a `Case`, or a function that adds ops to a `Graph`."""
+
+    def __init__(self, cases, kernels="reference", backend="tuned"):
+        self.cases, self.kernels, self.backend = cases, kernels, backend
+
+    @cached_property
+    def _results(self):
+        """By case, the outputs of each call. A case that does not import is left out, to fail alone."""
+        names = [name for name, case in self.cases.items() if _imports(case)]
+        graph, counts = graph_of(*(self.cases[name] for name in names))
+        try:
+            run = compiled(graph, self.backend)
+        except Error as error:
+            return error
+        calls = [run(*graph.feeds) for _ in range(_CALLS)]
+        ends = np.cumsum(counts)
+        return {
+            name: [outputs[end - count : end] for outputs in calls]
+            for name, count, end in zip(names, counts, ends, strict=True)
+        }
+
+    def check(self, name):
+        case = self.cases[name]
+        graph, _ = graph_of(case)
+        if isinstance(self._results, Error):
+            raise self._results
+        if name not in self._results:
+            load(graph)
+        known = getattr(case, "expected", None)
+        reference = None if known else LiteRTReference(graph.to_bytes(), kernels=self.kernels)
+        for outputs in self._results[name]:
+            for got, expected in zip(outputs, known or reference(*graph.feeds), strict=True):
+                assert_agree(got, as_array(expected), getattr(case, "tolerance", 1e-5))
+
+    @property
+    def test(self):
+        @pytest.mark.parametrize("name", self.cases)
+        def test(name):
+            self.check(name)
+
+        return test
+
+
+def _imports(case):
+    try:
+        load(graph_of(case)[0])
+    except Error:
+        return False
+    return True
