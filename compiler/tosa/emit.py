@@ -81,12 +81,10 @@ def create(
     return Op(ir.Operation.create(f"tosa.{name}", result_types, values, attributes, regions=regions))
 
 
-def rebuild(op: Op, operands: Sequence[Tensor], shape: Sequence[int] | None = None) -> Tensor:
-    """The same op with the same attributes on other operands. The result keeps its shape unless one is given."""
-    result = op.result
-    return emit(
-        op.name.removeprefix("tosa."), operands, result.shape if shape is None else shape, result.dtype, **op.attrs
-    )
+def rebuild(op: Op, operands: Sequence[Tensor], shape: Sequence[int] | None = None, **attrs: Any) -> Tensor:
+    """The same op on other operands. It keeps its result's shape and its attributes, but for those given."""
+    result, name = op.result, op.name.removeprefix("tosa.")
+    return emit(name, operands, result.shape if shape is None else shape, result.dtype, **op.attrs | attrs)
 
 
 def shape_operand(values: Sequence[int]) -> Tensor:

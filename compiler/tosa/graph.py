@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -16,6 +18,8 @@ from tosakit.compiler.errors import BuildError, UnsupportedError
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.origin import Origin
 from tosakit.compiler.tosa.types import Array, DType, Shape
+
+_borrowed: ContextVar[list[Tensor | Op] | None] = ContextVar("borrowed", default=None)
 
 
 class Tensor:
@@ -31,6 +35,9 @@ class Tensor:
     def __init__(self, source: ir.Value | Array) -> None:
         self._array = source if isinstance(source, np.ndarray) else None
         self._value = None if isinstance(source, np.ndarray) else source
+        self._elements: ir.Attribute | None = None
+        if self._value is not None and (handles := _borrowed.get()) is not None:
+            handles.append(self)
 
     @cached_property
     def shape(self) -> Shape:
@@ -87,13 +94,11 @@ class Tensor:
     def mlir(self) -> ir.Value:
         """The MLIR value. A pending constant is written at the current insertion point."""
         if self._value is not None:
-            return self._value
+            return self._value.maybe_downcast()  # raises if the handle has expired
         result = types.tensor_type(self.shape, self.dtype)
+        if self._elements is None or self._elements.context is not result.context:
+            self._elements = types.to_elements(self.numpy())
         return ir.Operation.create("tosa.const", [result], attributes={"values": self._elements}).result
-
-    @cached_property
-    def _elements(self) -> ir.Attribute:
-        return types.to_elements(self.numpy())
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Tensor) or self._value is None or other._value is None:
@@ -205,6 +210,8 @@ class Op:
     def __init__(self, operation: ir.Operation) -> None:
         self.mlir = operation.operation
         self.name: str = self.mlir.name
+        if (handles := _borrowed.get()) is not None:
+            handles.append(self)
 
     @property
     def operands(self) -> list[Tensor]:
@@ -264,6 +271,25 @@ class Block:
             yield op
             for block in op.regions:
                 yield from block.walk()
+
+
+class _Expired:
+    def __getattr__(self, name: str) -> Any:
+        raise BuildError("an op or a tensor was kept after its rule returned; keep its name, shape or origin instead")
+
+
+@contextmanager
+def borrowed_handles() -> Iterator[None]:
+    """Handles made inside stop working at the end. Their ops may be erased then, and using one would crash."""
+    handles: list[Tensor | Op] = []
+    token = _borrowed.set(handles)
+    try:
+        yield
+    finally:
+        _borrowed.reset(token)
+        expired = _Expired()
+        for handle in handles:
+            setattr(handle, "mlir" if isinstance(handle, Op) else "_value", expired)
 
 
 def _to_python(attribute: ir.Attribute) -> Any:

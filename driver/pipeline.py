@@ -1,0 +1,121 @@
+"""Running a pipeline of passes on a module."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from numpy.typing import ArrayLike
+
+from tosakit.compiler.errors import PassError, UsageError
+from tosakit.compiler.module import Module
+from tosakit.passes import Pass
+from tosakit.passes.engine.base import Decline, count_ops, describe, is_built_in, run_pass
+from tosakit.passes.engine.catalog import Catalog
+from tosakit.passes.engine.structure import structure_of
+from tosakit.pipeline_spec import Passes, resolve
+
+Plugins: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class PassReport:
+    """What one pass did. `hits` is None for MLIR's passes; `op_changes` maps op names to the change in their count."""
+
+    name: str
+    hits: int | None
+    seconds: float
+    op_changes: dict[str, int]
+    declines: list[Decline]
+
+
+def optimize(
+    module: Module,
+    passes: Passes = "default",
+    *,
+    plugins: Plugins = (),
+    verify_each: bool | Sequence[ArrayLike] = False,
+    on_pass: Callable[[PassReport, Module], object] | None = None,
+) -> Module:
+    """A new module: `module` after `passes`, which is text such as "default,my-rule" or a list of names and rules.
+
+    `plugins` are Python files whose passes may be named. `verify_each` runs the model after each
+    pass that changed it, on random inputs or on the arrays given, and raises `MismatchError` at the
+    first that changes the results. `on_pass` gets each pass's report, and the module as it then is.
+    """
+    if not isinstance(module, Module):
+        raise UsageError(f"optimize takes a module, not {type(module).__name__}; get one from tosakit.load")
+    steps = resolve(passes, catalog_with(plugins))
+    result = module.clone()
+    for report in run_steps(result, steps, verify_each=verify_each, explain=lambda _: on_pass is not None):
+        if on_pass is not None:
+            on_pass(report, result.clone())
+    return result
+
+
+def catalog_with(plugins: Plugins) -> Catalog:
+    return Catalog([plugins] if isinstance(plugins, str | os.PathLike) else plugins)
+
+
+def is_builtin(passes: Passes) -> bool:
+    """Whether `passes` is text that names no user's code, so that it and tosakit's version decide the result."""
+    return isinstance(passes, str) and all(map(is_built_in, resolve(passes, Catalog())))
+
+
+def run_steps(
+    module: Module,
+    steps: Sequence[Pass],
+    *,
+    verify_each: bool | Sequence[ArrayLike] = False,
+    explain: Callable[[Pass], bool],
+) -> Iterator[PassReport]:
+    """Change `module` in place, with a report after each pass."""
+    checker = None
+    if verify_each is not False:
+        from tosakit.pipeline_check import NumericsChecker  # the runtime and the back end are slow to import
+
+        checker = NumericsChecker(module, None if verify_each is True else verify_each)
+    undoing = _UndoDetector(module, steps)
+    counts = count_ops(module)
+    for position, step in enumerate(steps):
+        started = time.perf_counter()
+        outcome = run_pass(step, module, explain=explain(step))
+        seconds = time.perf_counter() - started
+        before, counts = counts, count_ops(module)
+        yield PassReport(str(step), outcome.hits, seconds, _changes(before, counts), outcome.declines)
+        undoing.check(position)
+        if checker is not None:
+            checker.check(module, step)
+
+
+def _changes(before: Counter[str], after: Counter[str]) -> dict[str, int]:
+    return {name: after[name] - before[name] for name in sorted(before | after) if after[name] != before[name]}
+
+
+class _UndoDetector:
+    """Finds a user's pass that does nothing but take back what the one before it did."""
+
+    def __init__(self, module: Module, steps: Sequence[Pass]) -> None:
+        self._module, self._steps = module, steps
+        self._states: dict[int, object] = {}
+        self.check(-1)
+
+    def check(self, position: int) -> None:
+        if not any(self._is_pair(first) for first in (position - 1, position, position + 1)):
+            return
+        states = self._states
+        states[position] = structure_of(self._module)
+        if self._is_pair(position - 1) and states[position] == states[position - 2] != states[position - 1]:
+            first, second = self._steps[position - 1 : position + 1]
+            if first._functions != second._functions:
+                raise PassError(
+                    f"the passes {describe(first)} and {describe(second)} undo each other: "
+                    "after both, the module is as it was before them; drop one"
+                )
+
+    def _is_pair(self, first: int) -> bool:
+        return 0 <= first < len(self._steps) - 1 and not any(map(is_built_in, self._steps[first : first + 2]))

@@ -1,0 +1,125 @@
+"""Showing what passes did: statistics, reasons for declining, and the IR after each."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from tosakit.compiler.errors import FileError, UsageError
+from tosakit.compiler.files import atomic_write
+from tosakit.compiler.module import Module
+from tosakit.passes import Pass
+from tosakit.passes.engine.catalog import Catalog
+from tosakit.pipeline import PassReport
+
+_ELEMENTS_SHOWN = 16
+_PLACES_SHOWN = 10
+_VALUE_NAME = re.compile(r"%(?!arg\d)[\w.$-]+")
+_COLOURS = {"-": "\x1b[31m", "+": "\x1b[32m", "@": "\x1b[36m"}
+
+
+def explained_passes(names: Sequence[str], steps: Sequence[Pass]) -> set[str]:
+    """The steps that `--explain` names, as their reports will call them."""
+    explained = set()
+    for name in (part.strip() for names_given in names for part in names_given.split(",")):
+        found = {str(step) for step in steps if {name, name.replace("_", "-")} & {step.name, *step.name.split("+")}}
+        if not found:
+            raise UsageError(f"--explain {name}: the pipeline has no such pass; add it to --passes")
+        explained |= found
+    return explained
+
+
+def unused_plugins(catalog: Catalog, steps: Sequence[Pass]) -> Iterator[str]:
+    running = [function for step in steps for function in step._functions]
+    for source in dict.fromkeys(entry.source for entry in catalog.from_plugins):
+        offered = [entry.step for entry in catalog.from_plugins if entry.source == source]
+        if not any(function in running for step in offered for function in step._functions):
+            yield f"no pass of {source} runs; name one, as in --passes default,{offered[0].name}"
+
+
+class Viewer:
+    """Follows a module through a pipeline."""
+
+    def __init__(
+        self, module: Module, out: TextIO, *, explained: Collection[str], dump_ir: str | None, diff: bool
+    ) -> None:
+        self._module, self._out, self._explained, self._diff = module, out, explained, diff
+        self._folder = None if dump_ir is None else Path(dump_ir)
+        self._reports: list[PassReport] = []
+        self._text = self._snapshot("input")
+
+    def show(self, report: PassReport) -> None:
+        self._reports.append(report)
+        if report.name in self._explained:
+            self._print(_explanation(report))
+        before, self._text = self._text, self._snapshot(report.name)
+        if self._diff:
+            coloured = self._out.isatty() and not os.environ.get("NO_COLOR")
+            self._print(iter([f"=== {report.name}"]))
+            self._print(_difference(before, self._text), coloured)
+
+    def show_statistics(self) -> None:
+        width = max((len(report.name) for report in self._reports), default=0)
+        lines = [f"{'pass':<{width}}  {'hits':>6}  {'ms':>8}  ops"]
+        for report in self._reports:
+            changes = {name: n for name, n in report.op_changes.items() if not name.startswith("tosa.const")}
+            ops = ", ".join(f"{count:+} {name.removeprefix('tosa.')}" for name, count in changes.items())
+            hits = "-" if report.hits is None else report.hits
+            lines.append(f"{report.name:<{width}}  {hits:>6}  {report.seconds * 1e3:>8.1f}  {ops}".rstrip())
+        self._print(iter(lines))
+
+    def _print(self, lines: Iterator[str], coloured: bool = False) -> None:
+        for line in lines:
+            colour = _COLOURS.get(line[:1]) if coloured else None
+            print(f"{colour}{line}\x1b[0m" if colour else line, file=self._out)
+
+    def _snapshot(self, name: str) -> str:
+        if self._folder is None and not self._diff:
+            return ""
+        text = str(self._module.mlir.operation.get_asm(large_elements_limit=_ELEMENTS_SHOWN))
+        if self._folder is not None:
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise FileError(f"cannot make the folder {self._folder} for --dump-ir: {error.strerror}") from None
+            stem = re.sub(r"[^\w+-]", "_", name.partition("{")[0])[:80]
+            with atomic_write(self._folder / f"{len(self._reports):02}-{stem}.mlir") as file:
+                file.write(text.encode())
+        return text
+
+
+def _explanation(report: PassReport) -> Iterator[str]:
+    if report.hits is None:
+        yield f"{report.name} is one of MLIR's passes, which give no reasons"
+        return
+    yield f"{report.name}: {report.hits} rewritten, {len(report.declines)} declined"
+    if not report.hits and not report.declines:
+        yield "  the module has no op for it to look at"
+    by_reason = defaultdict(list)
+    for declined in report.declines:
+        by_reason[declined.reason].append(f"{declined.op} of {declined.origin}")
+    for reason, places in by_reason.items():
+        yield f"  {reason}"
+        yield from (f"    {place}" for place in places[:_PLACES_SHOWN])
+        if len(places) > _PLACES_SHOWN:
+            yield f"    and {len(places) - _PLACES_SHOWN} more"
+
+
+def _difference(before: str, after: str) -> Iterator[str]:
+    """A unified diff that overlooks the renumbering of values, which would otherwise mark every later line."""
+    old, new = before.splitlines(), after.splitlines()
+    matcher = difflib.SequenceMatcher(None, *([_VALUE_NAME.sub("%", line) for line in lines] for lines in (old, new)))
+    hunks = list(matcher.get_grouped_opcodes(1))
+    if not hunks:
+        yield "no change" if before == after else "the same ops, connected differently"
+    for hunk in hunks:
+        yield f"@@ -{hunk[0][1] + 1},{hunk[-1][2] - hunk[0][1]} +{hunk[0][3] + 1},{hunk[-1][4] - hunk[0][3]} @@"
+        for tag, old_start, old_end, new_start, new_end in hunk:
+            if tag != "equal":
+                yield from (f"-{line}" for line in old[old_start:old_end])
+            yield from (f"{' ' if tag == 'equal' else '+'}{line}" for line in new[new_start:new_end])

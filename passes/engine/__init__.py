@@ -1,0 +1,1 @@
+"""What finds, runs and checks passes. The untyped MLIR bindings stay in here."""

@@ -1,0 +1,142 @@
+"""What every kind of pass has in common."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import traceback
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from iree.compiler import ir
+
+from tosakit.compiler import errors
+from tosakit.compiler.errors import PassError, UsageError
+from tosakit.compiler.module import Module
+from tosakit.compiler.tosa import Origin
+
+
+@dataclass(frozen=True)
+class Decline:
+    """An op that a rule looked at and left alone."""
+
+    op: str
+    origin: Origin
+    reason: str
+
+
+@dataclass
+class Outcome:
+    """What one run of a pass did. MLIR's own passes count no hits."""
+
+    hits: int | None = 0
+    declines: list[Decline] = field(default_factory=list)
+
+
+class Pass(ABC):
+    """A step of a pipeline. `rule`, `group` and `module_pass` make one."""
+
+    def __init__(self, name: str, doc: str, defaults: dict[str, Any]) -> None:
+        self.name = name
+        self.doc = inspect.cleandoc(doc)
+        self.options = dict(defaults)
+        self._defaults = defaults
+
+    def with_options(self, **options: Any) -> Self:
+        """The same pass with other values for its keyword arguments."""
+        if unknown := sorted(options.keys() - self.options.keys()):
+            offered = f"its options are {', '.join(self.options)}" if self.options else "it takes none"
+            raise UsageError(f"the pass {self.name} has no option {unknown[0]!r}; {offered}")
+        changed = copy.copy(self)
+        changed.options = self.options | options
+        return changed
+
+    @abstractmethod
+    def _run(self, module: Module, *, explain: bool) -> Outcome:
+        """Change `module` in place. After an error it is in no state to be used."""
+
+    @property
+    def _functions(self) -> list[Callable[..., Any]]:
+        """The Python code behind the pass."""
+        return []
+
+    def __str__(self) -> str:
+        """As it is written in a pipeline."""
+        changed = [f"{key}={value}" for key, value in self.options.items() if value is not self._defaults[key]]
+        return f"{self.name}{{{' '.join(changed)}}}" if changed else self.name
+
+    def __repr__(self) -> str:
+        return f"<pass {self}>"
+
+
+def run_pass(step: Pass, module: Module, *, explain: bool = False) -> Outcome:
+    """Run one pass in place, and check that it leaves valid IR."""
+    if missing := [key for key, value in step.options.items() if value is inspect.Parameter.empty]:
+        raise UsageError(f"the pass {step.name} needs a value for {missing[0]}; write {step.name}{{{missing[0]}=...}}")
+    with module.mlir.context, ir.Location.unknown():
+        outcome = step._run(module, explain=explain)
+    try:
+        module.verify()
+    except errors.BuildError as error:
+        raise PassError(f"the pass {describe(step)} left {error}") from None
+    return outcome
+
+
+def is_built_in(step: Pass) -> bool:
+    return all(getattr(function, "__module__", "").startswith("tosakit.passes.") for function in step._functions)
+
+
+def describe(step: Pass) -> str:
+    """The pass's name, and where a user defined it."""
+    return step.name if is_built_in(step) else f"{step.name} ({', '.join(map(definition_of, step._functions))})"
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__).strip("_").replace("_", "-")
+
+
+def options_of(function: Callable[..., Any], subject: str) -> dict[str, Any]:
+    """Every parameter after the first is an option."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind_partial(subject)
+    except TypeError:
+        raise PassError(f"{name_of(function)} ({definition_of(function)}) must take the {subject} first") from None
+    named = [p for p in list(signature.parameters.values())[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return {parameter.name: parameter.default for parameter in named}
+
+
+def definition_of(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
+
+
+def line_of(error: BaseException, file: str | None) -> str:
+    """The innermost line of `file` that led to `error`, with its text."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if frame.filename == file), frames[-1])
+    return f"{frame.filename}:{frame.lineno}: {frame.line or ''}".removesuffix(": ")
+
+
+def file_of(function: Callable[..., Any]) -> str | None:
+    return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
+
+
+def summarize(error: BaseException) -> str:
+    return str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def count_ops(module: Module) -> Counter[str]:
+    """How many ops of each name the module holds."""
+    counts: Counter[str] = Counter()
+    advance = ir.WalkResult.ADVANCE
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        counts[operation.name] += 1
+        return advance
+
+    module.mlir.operation.walk(visit)
+    return counts

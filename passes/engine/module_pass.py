@@ -1,0 +1,125 @@
+"""Passes that see the whole module at once: Python functions, and MLIR's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
+
+from tosakit.compiler.errors import PassError
+from tosakit.compiler.module import Module, new_context
+from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.graph import borrowed_handles
+from tosakit.passes.engine.base import (
+    Decline,
+    Outcome,
+    Pass,
+    definition_of,
+    file_of,
+    line_of,
+    name_of,
+    options_of,
+    summarize,
+)
+from tosakit.passes.engine.edit import Editor
+from tosakit.passes.engine.rules import Rule, apply_rules
+
+
+@dataclass
+class _Running:
+    name: str
+    explain: bool
+    editor: Editor = field(default_factory=Editor)
+    hits: int = 0
+    declines: list[Decline] = field(default_factory=list)
+
+
+_running: ContextVar[_Running | None] = ContextVar("running", default=None)
+
+
+class ModulePass(Pass):
+    def __init__(self, function: Callable[..., None]) -> None:
+        super().__init__(name_of(function), function.__doc__ or "", options_of(function, "module"))
+        self._function = function
+
+    @property
+    def _functions(self) -> list[Callable[..., Any]]:
+        return [self._function]
+
+    def _run(self, module: Module, *, explain: bool) -> Outcome:
+        running = _Running(self.name, explain)
+        token = _running.set(running)
+        try:
+            with borrowed_handles():
+                answer: object = self._function(module, **self.options)
+        except PassError:
+            raise
+        except (Exception, SystemExit) as error:
+            where = line_of(error, file_of(self._function))
+            raise PassError(f"the pass {self.name} failed: {summarize(error)}\n  {where}") from error
+        finally:
+            _running.reset(token)
+        if answer is not None and answer is not module:
+            raise PassError(
+                f"the pass {self.name} returned a value of type {type(answer).__name__}; change the module with "
+                f"`rewrite`, and return nothing\n  {definition_of(self._function)}"
+            )
+        apply_rules(module, [])
+        return Outcome(running.hits, running.declines)
+
+
+def module_pass(function: Callable[..., None]) -> Pass:
+    """Make a pass of a function that is given the module once, and changes it with `rewrite`.
+
+    The function's other parameters are the pass's options. Unused ops are erased when it returns.
+    """
+    return ModulePass(function)
+
+
+def rewrite(op: Op, function: Callable[[Op], Any]) -> bool:
+    """Within a module pass, apply a rule or a function like one to this op, once. False if it declines."""
+    running = _running.get()
+    if running is None:
+        raise PassError("`rewrite` is for a @module_pass; a rule returns its replacement instead")
+    body, options = (function._function, function.options) if isinstance(function, Rule) else (function, {})
+    token = _running.set(None)
+    try:
+        edit = running.editor.attempt(running.name, body, options, op.mlir, trace=running.explain)
+    finally:
+        _running.reset(token)
+    if isinstance(edit, str):
+        if running.explain:
+            running.declines.append(Decline(op.name, op.origin, edit))
+        return False
+    # The op itself stays until the pass ends, so that the handles which the pass holds remain good.
+    for result, value in zip(edit.target.results, edit.values, strict=True):
+        result.replace_all_uses_with(value)
+    running.hits += 1
+    return True
+
+
+class MlirPass(Pass):
+    """A pass of MLIR or IREE, in MLIR's own notation."""
+
+    def __init__(self, text: str) -> None:
+        """Raises ValueError, with MLIR's message, if there is no such pass."""
+        super().__init__(text, "", {})
+        self._manager(new_context())
+
+    def _manager(self, context: ir.Context) -> PassManager:
+        try:
+            return PassManager.parse(f"builtin.module({self.name})", context)
+        except ValueError:
+            return PassManager.parse(f"builtin.module(func.func({self.name}))", context)
+
+    def _run(self, module: Module, *, explain: bool) -> Outcome:
+        try:
+            self._manager(module.mlir.context).run(module.mlir.operation)
+        except ir.MLIRError as error:
+            cause = error.error_diagnostics[0].message if error.error_diagnostics else error.message
+            raise PassError(f"MLIR's pass {self.name} failed: {cause}") from None
+        return Outcome(hits=None)

@@ -1,0 +1,111 @@
+"""Questions about the graph that several built-in passes ask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tosakit.passes import Op, Tensor, tosa
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(f"tosa.{name}" for name in text.split())
+
+
+_WITH_PARAMETERS = {"tosa.mul": 2, "tosa.negate": 1, "tosa.rescale": 1, "tosa.table": 1}
+ELEMENTWISE = (
+    *_WITH_PARAMETERS,
+    *_names(
+        "abs add arithmetic_right_shift bitwise_and bitwise_not bitwise_or bitwise_xor cast ceil clamp clz cos equal "
+        "erf exp floor greater greater_equal identity intdiv log logical_and logical_left_shift logical_not logical_or "
+        "logical_right_shift logical_xor maximum minimum pow reciprocal rsqrt select sigmoid sin sub tanh"
+    ),
+)
+REDUCTIONS = _names("reduce_all reduce_any reduce_max reduce_min reduce_product reduce_sum")
+CONVOLUTIONS = _names("conv2d conv3d depthwise_conv2d transpose_conv2d")
+VIEWS = _names("reshape transpose")
+
+# A context never frees a constant, so passes think twice before they copy one with more elements than this.
+LARGE_CONSTANT = 1 << 20
+
+
+def split_operands(op: Op) -> tuple[list[Tensor], list[Tensor]]:
+    """An elementwise op's data, which broadcasts, and its parameters: shifts, zero points, scales or a table."""
+    operands = op.operands
+    count = _WITH_PARAMETERS.get(op.name, len(operands))
+    return operands[:count], operands[count:]
+
+
+def is_per_channel(op: Op) -> bool:
+    """Whether an elementwise op cares which axis is last."""
+    return op.name == "tosa.rescale" and op.attrs["per_channel"]
+
+
+def made_by(x: Tensor, *names: str) -> Op | None:
+    producer = x.producer
+    return producer if producer is not None and producer.name in names else None
+
+
+def only_user(x: Tensor) -> Op | None:
+    users = x.users
+    return users[0] if len(users) == 1 else None
+
+
+def weights_of(x: Tensor) -> NDArray[Any] | None:
+    """The elements of a constant, which may lie behind reshapes and transposes."""
+    views = []
+    while view := made_by(x, *VIEWS):
+        views.append(view)
+        x = view.operands[0]
+    array = x.constant
+    for view in reversed(views):
+        if array is not None:
+            array = array.reshape(view.result.shape) if view.name == "tosa.reshape" else array.transpose(perms(view))
+    return array
+
+
+def is_large_and_shared(x: Tensor) -> bool:
+    """Whether a rewritten copy of these weights would be stored beside the original, as with a tied embedding."""
+    while x.size > LARGE_CONSTANT:
+        if len(x.users) > 1:
+            return True
+        if not (view := made_by(x, *VIEWS)):
+            break
+        x = view.operands[0]
+    return False
+
+
+def perms(transpose: Op) -> tuple[int, ...]:
+    return tuple(transpose.attrs["perms"])
+
+
+def uniform_value(x: Tensor) -> Any:
+    """The one value of all the elements of a constant, to the bit, or None."""
+    array = x.constant
+    if array is None:
+        return None
+    bits = array.view(f"u{array.itemsize}")
+    return array.flat[0] if bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all() else None
+
+
+def channel_values(x: Tensor, result: Tensor, channels: int) -> NDArray[Any] | None:
+    """One value for each channel, if `x` is a constant that varies only along `result`'s last axis."""
+    array = x.constant
+    if array is None or (array.size > 1 and not array.size == array.shape[-1] == result.shape[-1] == channels):
+        return None
+    return np.broadcast_to(array.reshape(-1), channels)
+
+
+def other_operand(op: Op, x: Tensor) -> Tensor:
+    left, right = op.operands[:2]
+    return right if left == x else left
+
+
+def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x.reshape(shape)` as at most one op."""
+    while reshape := made_by(x, "tosa.reshape"):
+        x = reshape.operands[0]
+    return tosa.reshape(x, shape)
