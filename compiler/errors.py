@@ -31,3 +31,7 @@ class CompileError(Error):
 
 class MismatchError(Error):
     """Two results that should agree do not."""
+
+
+class RunError(Error):
+    """IREE could not load or run a compiled model."""

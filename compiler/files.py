@@ -1,13 +1,16 @@
-"""Writing a file so that it is either whole or untouched."""
+"""Reading files, and writing them so that they are either whole or untouched."""
 
+import io
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from tosakit.compiler.errors import FileError
+
+Buffer = TypeVar("Buffer")
 
 
 @contextmanager
@@ -30,3 +33,21 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise FileError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
+
+
+def read_file(path: str | os.PathLike[str], allocate: Callable[[int], Buffer]) -> Buffer:
+    """The contents of a file, in memory from `allocate`."""
+    with open_file(path) as file:
+        contents = allocate(os.fstat(file.fileno()).st_size)
+        file.readinto(contents)  # type: ignore[arg-type]
+        return contents
+
+
+@contextmanager
+def open_file(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
+    """Yield a file to read, and report a failure as a `FileError`."""
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error

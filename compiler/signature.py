@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tosakit.compiler.errors import UsageError
+
+
+def type_name(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+    """As in `float32[1, 4]`."""
+    return f"{dtype.name}{list(shape)}"
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,28 @@ class TensorSpec:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        return f"{self.name}: {type_name(self.dtype, self.shape)}"
+
+    def quantize(self, values: ArrayLike) -> NDArray[Any]:
+        """Real values as this tensor's integers: ties round away from zero, and the ends saturate."""
+        steps = np.asarray(values, np.float64) / self._known_scale()
+        if np.isnan(steps).any():
+            raise UsageError(f"cannot quantize NaN for {self.name!r}")
+        limits = np.iinfo(self.dtype)
+        rounded = np.trunc(steps + np.copysign(0.5, steps)) + self.zero_point
+        return np.asarray(np.clip(rounded, limits.min, limits.max), self.dtype)
+
+    def dequantize(self, values: ArrayLike) -> NDArray[np.float32]:
+        """This tensor's integers as the real values that they stand for."""
+        return np.asarray((np.asarray(values, np.float64) - self.zero_point) * self._known_scale(), np.float32)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"dtype": self.dtype.name}
+
+    def _known_scale(self) -> float:
+        if not self.scale or self.dtype.kind not in "iu":
+            raise UsageError(f"{self.name!r} is not quantized, so its values need no conversion")
+        return self.scale
 
 
 @dataclass(frozen=True)
@@ -36,14 +64,11 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 
-    def to_json(self) -> str:
-        def specs(items: tuple[TensorSpec, ...]) -> list[dict[str, Any]]:
-            return [vars(spec) | {"dtype": spec.dtype.name} for spec in items]
-
-        return json.dumps(vars(self) | {"inputs": specs(self.inputs), "outputs": specs(self.outputs)})
+    def to_dict(self) -> dict[str, Any]:
+        sides = {side: [spec.to_dict() for spec in getattr(self, side)] for side in ("inputs", "outputs")}
+        return vars(self) | sides
 
     @classmethod
-    def from_json(cls, text: str) -> Signature:
-        fields = json.loads(text)
+    def from_dict(cls, fields: dict[str, Any]) -> Signature:
         inputs, outputs = (tuple(TensorSpec(**spec) for spec in fields[side]) for side in ("inputs", "outputs"))
         return cls(fields["function"], fields["name"], inputs, outputs)

@@ -27,7 +27,7 @@ def compile(
 
         module = optimize(module, passes)
     with progress.step("Compiling"):
-        return Executable(compile_module(module, target=target, backend=backend), threads=threads)
+        return Executable(compile_module(module, target=target, backend=backend, threads=threads), threads)
 
 
 def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Executable:

@@ -1,25 +1,190 @@
 """A compiled model, ready to call."""
 
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
 
-from tosakit.compiler.signature import Signature
+from tosakit.compiler import host
+from tosakit.compiler.errors import FileError, RunError, UnsupportedError
+from tosakit.compiler.files import atomic_write, read_file
+from tosakit.compiler.manifest import Manifest
+from tosakit.compiler.signature import Signature, TensorSpec
+from tosakit.compiler.versions import version_of
+from tosakit.runtime import arguments, devices
+from tosakit.runtime.session import Array, Invoker, Session, aligned_bytes
 
 
-class Executable:
-    def __init__(self, vmfb: bytes, threads: int | None = None) -> None:
-        self._vmfb = vmfb
-        self.reset()
+class Entry:
+    """One signature of an executable. Call it with arrays, by position or by name."""
+
+    def __init__(self, program: _Program, signature: Signature) -> None:
+        self._program = program
+        self._signature = signature
+        self._types = [(spec.shape, spec.dtype) for spec in signature.inputs]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._signature.outputs
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        """One array for a model with one output, and otherwise a tuple. The results are the caller's to keep."""
+        checked: Sequence[Array] = arrays
+        if named or [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays] != self._types:
+            values = arguments.in_order(self.inputs, arrays, named)
+            checked = list(map(arguments.conform, values, self.inputs))
+        program = self._program
+        with program.lock:
+            invoker = program.invokers.get(self._signature.function) or program.prepare(self._signature)
+            try:
+                outputs = invoker(checked)
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise RunError(f"the model failed while running: {devices.cause_of(error)}") from error
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        return f"<{type(self).__name__} ({inputs}) -> ({outputs})>"
+
+
+class Executable(Entry):
+    """A compiled model. Calling it runs its first signature; calls from several threads take turns.
+
+    It is loaded on its device at the first call, so one for another machine can still be saved.
+    """
+
+    def __init__(self, vmfb: bytes | Array, threads: int | None = None, *, name: str = "the executable") -> None:
+        program = _Program(vmfb, threads, name)
+        super().__init__(program, program.manifest.signatures[0])
+        self._entries = {signature.name: Entry(program, signature) for signature in program.manifest.signatures}
+
+    @property
+    def signatures(self) -> Mapping[str, Entry]:
+        """Every signature by name. They share the model's state."""
+        return MappingProxyType(self._entries)
+
+    @property
+    def threads(self) -> int:
+        """How many threads a call uses: one, whatever was asked, for a model too small to gain from more."""
+        return self._program.threads
 
     def reset(self) -> None:
-        self._module = rt.load_vm_flatbuffer(self._vmfb, driver="local-sync")
+        """Restore the initial state of a stateful model."""
+        with self._program.lock:
+            if self._program.manifest.stateful:
+                self._program.close()
 
-    def __call__(self, *arrays: Any) -> Any:
-        function = self._module["main"]
-        signature = Signature.from_json(function.vm_function.reflection["tosakit.signature"])
-        results = function(*(np.array(x, order="C") for x in arrays))
-        results = results if isinstance(results, tuple | list) else [results]
-        outputs = tuple(np.array(y).view(spec.dtype) for y, spec in zip(results, signature.outputs, strict=True))
-        return outputs[0] if len(outputs) == 1 else outputs
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with atomic_write(path) as file:
+            file.write(self._program.vmfb.data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts from the initial state."""
+        return type(self), (self._program.vmfb.tobytes(), self.threads)
+
+    @property
+    def _device(self) -> rt.HalDevice:
+        return self._program.device()
+
+
+def open_executable(path: str | os.PathLike[str], threads: int | None = None) -> Executable:
+    """Read a .vmfb straight into the memory that it runs from."""
+    return Executable(read_file(path, aligned_bytes), threads, name=os.fspath(path))
+
+
+def manifest_of(executable: Executable) -> Manifest:
+    return executable._program.manifest
+
+
+def check_runnable(executable: Executable) -> None:
+    executable._program.device()
+
+
+class _Program:
+    """What the signatures of an executable share."""
+
+    def __init__(self, vmfb: bytes | Array, threads: int | None, name: str) -> None:
+        if not isinstance(vmfb, np.ndarray):
+            contents, vmfb = vmfb, aligned_bytes(len(vmfb))
+            vmfb.data[:] = contents
+        self.vmfb = vmfb
+        self.name = name
+        self.manifest = Manifest.read(vmfb.data, name)
+        wanted = host.thread_count(threads)
+        single = not self.manifest.parallel or (threads is None and self.manifest.threads == 1)
+        self.threads = 1 if single else wanted
+        self.lock = threading.Lock()
+        self.invokers: dict[str, Invoker] = {}
+        self._session: Session | None = None
+        self._lost_state = False
+        _programs.add(self)
+
+    def device(self) -> rt.HalDevice:
+        _check_machine(self.manifest, self.name)
+        return devices.device_for(self.manifest.device, self.threads)
+
+    def prepare(self, signature: Signature) -> Invoker:
+        if self._lost_state:
+            raise RunError("the model's state did not survive fork(); call reset() in the child first")
+        try:
+            if self._session is None:
+                device = self.device()
+                self._session = Session(self.vmfb, self.manifest, device)
+                if self.manifest.device == "cpu":
+                    weakref.finalize(self._session, device.allocator.trim).atexit = False
+            invoker = self.invokers[signature.function] = self._session.invoker(signature)
+        except (RuntimeError, ValueError) as error:
+            raise RunError(f"IREE cannot load {self.name}: {devices.cause_of(error)}") from error
+        return invoker
+
+    def close(self) -> None:
+        self.invokers.clear()
+        self._session, self._lost_state = None, False
+
+    def after_fork(self) -> None:
+        """Worker threads do not follow a fork, so the child loads the module again."""
+        self.lock = threading.Lock()
+        if self._session and (self.threads > 1 or self.manifest.device != "cpu"):
+            _abandoned.append((self._session, dict(self.invokers)))  # closing it would wait for those threads
+            self.close()
+            self._lost_state = self.manifest.stateful
+
+
+def _check_machine(manifest: Manifest, name: str) -> None:
+    installed = version_of("iree-base-runtime")
+    if manifest.iree_version.split(".")[:2] != installed.split(".")[:2]:
+        raise FileError(
+            f"{name} was compiled by IREE {manifest.iree_version}, and the runtime here is {installed}; "
+            "compile the model again"
+        )
+    if manifest.device != "cpu":
+        return
+    remedy = "run it on such a machine, or compile the model here with --target host"
+    if manifest.architecture != host.architecture():
+        raise UnsupportedError(f"{name} is for {manifest.architecture}, and this is {host.architecture()}; {remedy}")
+    if missing := [feature for feature in manifest.features if not host.features().get(feature, True)]:
+        raise UnsupportedError(f"{name} needs a CPU with {', '.join(missing)}, which this one lacks; {remedy}")
+
+
+_programs: weakref.WeakSet[_Program] = weakref.WeakSet()
+_abandoned: list[object] = []
+
+
+def _after_fork() -> None:
+    for program in _programs:
+        program.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

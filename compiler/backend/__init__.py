@@ -1,30 +1,112 @@
 """From a TOSA module to an IREE .vmfb."""
 
-import subprocess
+from __future__ import annotations
 
-from iree.compiler import ir
-from iree.compiler.tools.binaries import find_tool
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
 
-from tosakit.compiler.errors import CompileError
+from tosakit.compiler import host
+from tosakit.compiler.backend import invocation
+from tosakit.compiler.backend.parallelism import gains_from_threads
+from tosakit.compiler.backend.targets import gpu_for
+from tosakit.compiler.errors import UsageError
+from tosakit.compiler.manifest import Manifest
 from tosakit.compiler.module import Module
+from tosakit.compiler.tosa import Block
+from tosakit.compiler.versions import version_of
 
-_FLAGS = [
-    "--iree-hal-target-device=local",
-    "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=host",
-    "--iree-input-demote-f64-to-f32=false",
+_BACKENDS = ("tuned", "iree")
+_FLAGS = (
     "--iree-input-type=tosa",
-]
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",  # it compiles and runs a second module; what is left is computed on loading
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--mlir-print-debuginfo",  # so that an error names its layer
+    "--mlir-elide-elementsattrs-if-larger=16",
+    "--mlir-elide-resource-strings-if-larger=16",
+)
+_CPU_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 
 
-def compile_module(module: Module, *, target: str = "host", backend: str = "tuned") -> bytes:
-    """The .vmfb. Each exported function carries its signature as the reflection attribute `tosakit.signature`."""
-    module = module.clone()
-    with module.mlir.context:
-        for function in module.functions:
-            signature = ir.StringAttr.get(function.signature.to_json())
-            function.operation.attributes["iree.reflection"] = ir.DictAttr.get({"tosakit.signature": signature})
-    done = subprocess.run([find_tool("iree-compile"), *_FLAGS, "-"], input=module.bytecode(), capture_output=True)
-    if done.returncode:
-        raise CompileError(done.stderr.decode(errors="replace")[:4000])
-    return done.stdout
+@dataclass(frozen=True)
+class BuildOptions:
+    target: str = "host"
+    backend: str = "tuned"
+    threads: int | None = None
+    tune_seconds: float = 0.0
+    winograd: bool = True
+
+    def __post_init__(self) -> None:
+        if self.backend not in _BACKENDS:
+            raise UsageError(f"there is no back end {self.backend!r}; choose {' or '.join(map(repr, _BACKENDS))}")
+        if not isinstance(self.target, str):
+            raise UsageError(f"the target must be a name such as 'host', not {self.target!r}")
+        object.__setattr__(self, "threads", host.thread_count(self.threads))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What iree-compile is given."""
+
+    module: Module
+    flags: tuple[str, ...]
+    kernels: Any
+    manifest: Manifest
+
+
+def compile_module(module: Module, **options: Any) -> bytes:
+    """The .vmfb. `options` are the fields of `BuildOptions`."""
+    prepared = prepare(module, BuildOptions(**options))
+    with invocation.job() as job:
+        job.write(prepared.module)
+        with open(job.run(prepared.flags), "r+b") as file:
+            prepared.manifest.append_to(file)
+            file.seek(0)
+            return file.read()
+
+
+def prepare(module: Module, options: BuildOptions) -> Prepared:
+    """Lower a copy of `module` to what IREE can compile for the target."""
+    signatures = tuple(module.signatures)
+    if not signatures:
+        raise UsageError("the module has no public function to compile")
+    gpu = gpu_for(options.target)
+    parallel = gpu is None and gains_from_threads(module)
+    threads = host.thread_count(options.threads) if parallel else 1
+    stateful = any(op.name == "tosa.variable" for op in Block(module.mlir.body).ops)
+    module, kernels = module.clone(), []
+    features: set[str] = set()
+    architecture = ""
+    if gpu:
+        flags = gpu.iree_flags
+    elif not importlib.util.find_spec("tosakit.compiler.cpu"):  # TEMPORARY
+        flags, architecture = [*_CPU_FLAGS, "--iree-llvmcpu-target-cpu=host"], host.architecture()
+    else:
+        cpu = importlib.import_module("tosakit.compiler.cpu")
+        machine = cpu.machine_for(options.target)
+        flags, architecture, features = [*_CPU_FLAGS, *machine.iree_flags], machine.architecture, set(machine.features)
+        flags = list(dict.fromkeys(flags))
+        if options.target == "host":
+            features |= {name for name, present in host.features().items() if present}
+        if options.backend == "tuned":
+            kernels = cpu.lower(
+                module, machine, threads=threads, tune_seconds=options.tune_seconds, winograd=options.winograd
+            )
+    if importlib.util.find_spec("tosakit.compiler.backend.legalize"):  # TEMPORARY
+        importlib.import_module("tosakit.compiler.backend.legalize").legalize(module)
+    manifest = Manifest(
+        signatures=signatures,
+        stateful=stateful,
+        target=options.target,
+        device=gpu.driver if gpu else "cpu",
+        architecture=architecture,
+        features=tuple(sorted(features)),
+        threads=threads,
+        parallel=parallel,
+        iree_version=version_of("iree-base-compiler"),
+        tosakit_version=version_of("tosakit"),
+    )
+    return Prepared(module, (*_FLAGS, *flags), kernels, manifest)

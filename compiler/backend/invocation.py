@@ -1,0 +1,107 @@
+"""Running iree-compile in a child, so that its crashes and its memory are not ours."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from iree.compiler.tools.binaries import find_tool
+
+from tosakit.compiler.errors import CompileError, FileError
+from tosakit.compiler.module import Module
+from tosakit.compiler.tosa import Origin
+
+_INPUT, _OUTPUT, _LOG = "input.mlirbc", "output.vmfb", "log.txt"
+_CAUSE_LENGTH = 300
+_ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
+_ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
+
+
+class Job:
+    """One run of the compiler, whose input and output are files, so that weights are never piped or doubled."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, module: Module) -> None:
+        with open(self._folder / _INPUT, "wb") as file:
+            module.mlir.operation.write_bytecode(file)
+
+    def run(self, flags: Sequence[str]) -> Path:
+        """Compile what was written, and return the output's path."""
+        command = [find_tool("iree-compile"), _INPUT, "-o", _OUTPUT, *flags]
+        scratch = {"TMPDIR": str(self._folder), "LLVM_DISABLE_SYMBOLIZATION": "1"}  # the linker's files go with ours
+        with open(self._folder / _LOG, "wb") as log:
+            child = subprocess.Popen(
+                command, cwd=self._folder, env=os.environ | scratch, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+            try:
+                status = child.wait()
+            finally:
+                child.kill()
+                child.wait()
+        if status == -signal.SIGINT:  # Ctrl-C reached the child first
+            raise KeyboardInterrupt
+        if status != 0:
+            raise self._failure(status, command)
+        return self._folder / _OUTPUT
+
+    def _failure(self, status: int, command: Sequence[str]) -> Exception:
+        with open(self._folder / _LOG, errors="replace") as file:
+            log = file.read(1 << 20)
+        if status == -signal.SIGXFSZ or "No space left on device" in log or "File too large" in log:
+            return _no_room(self._folder, "the disk is full")
+        kept = Path(tempfile.mkdtemp(prefix="tosakit-failure-"))
+        for name in (_INPUT, _LOG):
+            shutil.move(self._folder / name, kept / name)
+        (kept / "reproduce.sh").write_text(f'cd "$(dirname "$0")" && {shlex.join(command)}\n')
+        return CompileError(f"{_explain(log, status)}\nTo see it again, run: sh {shlex.quote(f'{kept}/reproduce.sh')}")
+
+
+@contextmanager
+def job() -> Iterator[Job]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tosakit-", ignore_cleanup_errors=True) as folder:
+            yield Job(Path(folder).absolute())
+    except OSError as error:
+        raise _no_room(Path(tempfile.tempdir or "."), error.strerror or str(error)) from error
+
+
+def iree_compile(module: Module, flags: Sequence[str]) -> bytes:
+    with job() as compilation:
+        compilation.write(module)
+        return compilation.run(flags).read_bytes()
+
+
+def _no_room(folder: Path, cause: str) -> FileError:
+    return FileError(f"cannot compile in {folder}: {cause}; free some space, or set TMPDIR to another folder")
+
+
+def _explain(log: str, status: int) -> str:
+    """The layer and the first error of a log that may run to thousands of lines."""
+    if status == -signal.SIGKILL:
+        return "IREE's compiler was killed, most likely for want of memory"
+    where, marker, rest = log.partition("error: ")
+    if not marker:
+        assertion = re.search(r"(Assertion `.*' failed|LLVM ERROR: .*)", log)
+        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        cause = assertion[1] if assertion else log.strip().partition("\n")[0] if status > 0 else ""
+        return f"IREE's compiler crashed ({how})" + (cause and f": {cause[:_CAUSE_LENGTH]}")
+    cause = re.sub(r"^loc\(.*?\): ", "", rest.partition("\n")[0])
+    found = _ORIGIN.search(where.rpartition("\n")[2] + rest)
+    subject = Origin(_unescape(found[1]), _unescape(found[2]), int(found[3])) if found else "the module"
+    return f"IREE cannot compile {subject}: {cause[:_CAUSE_LENGTH]}"
+
+
+def _unescape(literal: str) -> str:
+    """MLIR prints a string's other bytes as a backslash and two hexadecimal digits."""
+    raw = _ESCAPE.sub(lambda m: bytes.fromhex(m[1].decode()) if len(m[1]) == 2 else m[1], literal.encode())
+    return raw.decode(errors="replace")

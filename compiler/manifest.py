@@ -1,0 +1,61 @@
+"""What tosakit appends to IREE's .vmfb: what the module takes and needs, and a checksum.
+
+    IREE's bytes | manifest as JSON | its length | CRC-32 of all before it | magic
+
+IREE ignores the extra bytes. We read them first, so IREE never sees a file that is damaged or foreign.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from tosakit.compiler.errors import FileError
+from tosakit.compiler.signature import Signature
+
+_FORMAT = 1
+_MAGIC = b"tosakit\0"
+_FOOTER = struct.Struct("<II8s")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    signatures: tuple[Signature, ...]  # the first is the default
+    stateful: bool
+    target: str
+    device: str  # "cpu", or the name of IREE's driver for a GPU
+    architecture: str
+    features: tuple[str, ...]
+    threads: int  # what the kernels were divided for
+    parallel: bool  # False where waking a second thread would cost more than it saves
+    iree_version: str
+    tosakit_version: str
+
+    def append_to(self, file: BinaryIO) -> None:
+        """Seal an open .vmfb."""
+        fields = vars(self) | {"format": _FORMAT, "signatures": [signature.to_dict() for signature in self.signatures]}
+        text = json.dumps(fields).encode()
+        checksum = 0
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+        file.write(text + _FOOTER.pack(len(text), zlib.crc32(text, checksum), _MAGIC))
+
+    @classmethod
+    def read(cls, vmfb: bytes | memoryview, name: str = "the .vmfb") -> Manifest:
+        body, footer = memoryview(vmfb)[: -_FOOTER.size], bytes(vmfb[-_FOOTER.size :])
+        if len(footer) < _FOOTER.size or not footer.endswith(_MAGIC):
+            raise FileError(f"{name} is cut short, or tosakit did not write it; make it again with `tosakit compile`")
+        length, checksum, _ = _FOOTER.unpack(footer)
+        try:
+            if zlib.crc32(body) != checksum or not 0 < length < len(body):
+                raise ValueError("its checksum is wrong")
+            fields = json.loads(bytes(body[-length:]))
+            if fields.pop("format") != _FORMAT:
+                raise FileError(f"{name} was written by a newer tosakit; upgrade, or compile the model again")
+            signatures = tuple(map(Signature.from_dict, fields["signatures"]))
+            return cls(**fields | {"signatures": signatures, "features": tuple(fields["features"])})
+        except (ValueError, KeyError, TypeError) as error:
+            raise FileError(f"{name} is damaged ({error}); copy it in binary mode, or compile it again") from None

@@ -1,0 +1,109 @@
+"""A .vmfb loaded on a device, and the path of a call into it. Nothing here checks inputs or takes a lock."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
+
+from tosakit.compiler.manifest import Manifest
+from tosakit.compiler.signature import Signature, TensorSpec
+
+Array: TypeAlias = NDArray[Any]
+Invoker: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+
+_ALIGNMENT = 64  # what IREE's kernels assume of every buffer
+_LARGE_BYTES = 16 << 10  # a smaller result is cheaper to copy than to prove unshared
+_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
+_USAGE = int(rt.BufferUsage.DEFAULT)
+_instance = rt.VmInstance()
+
+
+def aligned_bytes(count: int) -> NDArray[np.uint8]:
+    """Zeroed memory, in huge pages where NumPy can get them."""
+    storage = np.zeros(count + 2 * _ALIGNMENT, np.uint8)
+    start = -storage.ctypes.data % _ALIGNMENT
+    return storage[start : start + count]
+
+
+class Session:
+    """The module's state lives as long as this does."""
+
+    def __init__(self, vmfb: Array, manifest: Manifest, device: rt.HalDevice) -> None:
+        self._manifest = manifest
+        self._device = device
+        self._module = rt.VmModule.wrap_buffer(_instance, vmfb)
+        self._context = rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module])
+
+    def invoker(self, signature: Signature) -> Invoker:
+        function = self._module.lookup_function(signature.function)
+        if self._manifest.device == "cpu":
+            return self._cpu_invoker(function, signature)
+        return self._gpu_invoker(function, signature)
+
+    def _cpu_invoker(self, function: rt.VmFunction, signature: Signature) -> Invoker:
+        """Everything that a call does not change is built here, once: each step through the bindings is 1 to 5 µs."""
+        staged = [_empty(spec) for spec in signature.inputs]
+        arguments, results = rt.VmVariantList(len(staged)), rt.VmVariantList(len(signature.outputs))
+        for array in staged:
+            memory = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+            buffer = self._device.allocator.import_host_allocation(array.reshape(-1).view(np.uint8), memory, _USAGE)
+            arguments.push_ref(rt.HalBufferView(buffer, array.shape, _element_type(array.dtype)))
+        # A result of a stateful module may be the state itself, which the next call overwrites.
+        layouts = [
+            (position, spec.shape, spec.dtype, self._manifest.stateful or _byte_count(spec) < _LARGE_BYTES)
+            for position, spec in enumerate(signature.outputs)
+        ]
+        invoke, fetch, view_type, ndarray = self._context.invoke, results.get_as_object, rt.HalBufferView, np.ndarray
+
+        def call(arrays: Sequence[Array]) -> list[Array]:
+            for position, array in enumerate(arrays):
+                staged[position][...] = array
+            invoke(function, arguments, results)
+            outputs: list[Array] = []
+            for position, shape, dtype, copied in layouts:
+                output = ndarray(shape, dtype, fetch(position, view_type).map())
+                outputs.append(output.copy() if copied or _is_shared(output, staged + outputs) else output)
+            return outputs
+
+        return call
+
+    def _gpu_invoker(self, function: rt.VmFunction, signature: Signature) -> Invoker:
+        device, invoke = self._device, self._context.invoke
+
+        def call(arrays: Sequence[Array]) -> list[Array]:
+            arguments, results = rt.VmVariantList(len(arrays)), rt.VmVariantList(len(signature.outputs))
+            for array in arrays:
+                dense = np.array(array, order="C")
+                element = _element_type(dense.dtype)
+                arguments.push_ref(device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, device, dense, element))
+            invoke(function, arguments, results)
+            views = [results.get_as_object(position, rt.HalBufferView) for position in range(len(results))]
+            return [
+                np.array(rt.DeviceArray(device, view).to_host()).view(spec.dtype)
+                for view, spec in zip(views, signature.outputs, strict=True)
+            ]
+
+        return call
+
+
+def _is_shared(output: Array, others: Sequence[Array]) -> bool:
+    """IREE returns an input or an earlier result as it is when the function does."""
+    return not output.flags.writeable or any(np.may_share_memory(output, other) for other in others)
+
+
+def _byte_count(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+def _empty(spec: TensorSpec) -> Array:
+    return aligned_bytes(_byte_count(spec)).view(spec.dtype).reshape(spec.shape)
+
+
+def _element_type(dtype: np.dtype[Any]) -> rt.HalElementType:
+    kind = {"b": "BOOL", "f": "FLOAT"}.get(dtype.kind, "INT")
+    return getattr(rt.HalElementType, f"{kind}_{dtype.itemsize * 8}")
