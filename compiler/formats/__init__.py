@@ -1,31 +1,80 @@
-"""TOSA in files: MLIR text, MLIR bytecode, and TOSA's own flatbuffer."""
+"""TOSA in files: MLIR text (.mlir), MLIR bytecode (.mlirbc), and TOSA's own flatbuffer (.tosa).
+
+Reading never relies on the installed TOSA dialect's syntax or bytecode, which change between LLVM versions. A file is
+parsed into opaque ops (`parsing`), and those are built again as today's (`importer`, `upgrade`).
+"""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from iree.compiler import ir
 
-from tosakit.compiler.errors import FileError, UsageError
+from tosakit.compiler import sniff
+from tosakit.compiler.errors import BuildError, Error, FileError, UsageError
 from tosakit.compiler.files import atomic_write
-from tosakit.compiler.frontends.options import ImportOptions
-from tosakit.compiler.module import Module, new_context
+from tosakit.compiler.formats import bytecode, flatbuffer, importer, parsing, stamp
+from tosakit.compiler.module import Module
+
+if TYPE_CHECKING:
+    from tosakit.compiler.frontends.options import ImportOptions
 
 SUFFIXES = (".mlir", ".mlirbc", ".tosa")
 
 
 def read_module(path: str | os.PathLike[str], options: ImportOptions | None = None) -> Module:
+    """The contents decide the format, whatever the file is called."""
     try:
-        return Module(ir.Module.parse(Path(path).read_bytes(), new_context()))
-    except (OSError, ir.MLIRError) as error:
-        raise FileError(f"cannot read {os.fspath(path)}: {error}") from None
+        if options and options.gradients:
+            raise UsageError("gradients need a PyTorch model")
+        data = Path(path).read_bytes()
+        stamp.refuse_newer(data)
+        input_shapes, signature = (options.input_shapes, options.signature) if options else ({}, None)
+        module = importer.rebuild(_parse(data), Path(path).name, input_shapes, signature)
+        parsing.verify_safely(module)
+    except OSError as error:
+        raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from None
+    except Error as error:
+        kind = FileError if isinstance(error, FileError | BuildError) else type(error)
+        raise kind(f"cannot read {os.fspath(path)}: {error}") from None
+    return module
 
 
 def write_module(module: Module, path: str | os.PathLike[str]) -> None:
-    suffix = Path(path).suffix.lower()
-    if suffix not in (".mlir", ".mlirbc"):
-        raise UsageError(f"cannot save TOSA as {os.fspath(path)}: end the name in .mlir or .mlirbc")
+    """The suffix decides the format."""
+    try:
+        data = _serialize(module, Path(path).suffix.lower())
+    except OSError as error:  # from the temporary files of Arm's tools
+        raise FileError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from None
+    except Error as error:
+        raise type(error)(f"cannot write {os.fspath(path)}: {error}") from None
     with atomic_write(path) as file:
-        text = suffix == ".mlir"
-        file.write(module.mlir.operation.get_asm(binary=True, enable_debug_info=True) if text else module.bytecode())
+        file.write(data)
+
+
+def _parse(data: bytes) -> ir.Module:
+    is_bytecode = data.startswith(bytecode.MAGIC)
+    is_flatbuffer = data[4:8] == flatbuffer.IDENTIFIER and b"\0" in data[:4]
+    try:
+        if is_bytecode or is_flatbuffer:
+            return parsing.parse_bytecode(data) if is_bytecode else flatbuffer.parse(data)
+        return parsing.parse_text(data)
+    except FileError:
+        expected = is_bytecode or is_flatbuffer or re.search(rb"tosa\.\w|func\.func", data)
+        if (not expected or sniff.line_endings_converted(data)) and (description := sniff.describe(data)):
+            raise FileError(f"it holds no TOSA: it is {description}") from None
+        raise
+
+
+def _serialize(module: Module, suffix: str) -> bytes:
+    if suffix not in SUFFIXES:
+        raise UsageError(f"the name must end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}")
+    module.verify()
+    module = module.clone()
+    module.mlir.operation.attributes[stamp.ATTRIBUTE] = ir.StringAttr.get(stamp.current(), module.mlir.context)
+    if suffix == ".mlir":
+        return bytes(module.mlir.operation.get_asm(binary=True, enable_debug_info=True))
+    return bytecode.write_stable(module.mlir) if suffix == ".mlirbc" else flatbuffer.serialize(module)
