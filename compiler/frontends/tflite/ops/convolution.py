@@ -1,0 +1,156 @@
+"""Convolutions, in float and in integers."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import FileError, UnsupportedError
+from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.frontends.tflite.values import Operand
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.window import Padding
+
+# It takes the input, the weights, the bias and the two zero points, and returns the accumulator.
+Convolve = Callable[..., Tensor]
+
+_MEDIAPIPE_SAME = 1
+
+
+def window_padding(node: Node) -> Padding:
+    return "same" if node.options.padding == schema.Padding.SAME else 0
+
+
+def _window(node: Node) -> dict[str, Padding]:
+    options = node.options
+    stride, dilation = (options.stride_h, options.stride_w), (options.dilation_h_factor, options.dilation_w_factor)
+    return {"stride": stride, "dilation": dilation, "pad": window_padding(node)}
+
+
+def _convolve(
+    node: Node, convolve: Convolve, x: Operand, weight: Operand, bias: Operand | None, channel_axis: int = 0
+) -> Tensor:
+    if x.dtype.kind == "f":
+        return activate(node, convolve(x, float_weights(weight, x), None if bias is None else float_weights(bias, x)))
+    source, target = affine(x.info), affine(node.output)
+    scales = channel_scales(weight, channel_axis)
+    if weight.dtype != np.int8 or (x.dtype == np.int16 and source.zero_point):
+        raise UnsupportedError("integer convolutions need weights of 8 bits or fewer, and no zero point on int16")
+    if x.info.type == "uint8":  # only this kernel has a zero point for the weights, and a product in float32
+        products, weight_zp = np.float64(source.scale * np.float32(scales)), weight.info.zero_point
+    else:
+        products, weight_zp = np.float64(source.scale) * scales, 0
+    wide_bias = bias if bias is None or x.dtype == np.int8 else tosa.const(bias.numpy(), tosa.INT48)
+    total = convolve(x, weight, wide_bias, input_zp=source.zero_point, weight_zp=weight_zp)
+    if x.dtype == np.int16 and _accumulates_in_int32(node, bias):
+        total = multiply(total, Multiplier.of(1))
+    multiplier = Multiplier.of(products / np.float64(target.scale))
+    return activate(node, multiply(total, multiplier, target.dtype, output_zp=target.zero_point))
+
+
+def _accumulates_in_int32(node: Node, bias: Operand | None) -> bool:
+    declared = getattr(node.options, "quantized_bias_type", None) == schema.TensorType.INT32
+    return declared or (bias is not None and bias.dtype == np.int32)
+
+
+@lowering("CONV_2D", ignores=["quantized_bias_type"], note="Grouped too.")
+def conv_2d(node: Node) -> Tensor:
+    x, weight_ohwi = node.input(0), node.input(1)
+    convolve = partial(tosa.conv2d, groups=x.shape[3] // weight_ohwi.shape[3])
+    return _convolve(node, partial(convolve, **_window(node)), x, weight_ohwi, node.optional(2))
+
+
+@lowering("DEPTHWISE_CONV_2D", ignores=["depth_multiplier"])  # the shapes give the multiplier, as in LiteRT
+def depthwise_conv_2d(node: Node) -> Tensor:
+    def convolve(x: Tensor, weight_1hwo: Tensor, bias: Tensor | None, **zero_points: int) -> Tensor:
+        weight_hwcm = weight_1hwo.reshape(*weight_1hwo.shape[1:3], x.shape[3], -1)
+        return partial(tosa.depthwise_conv2d, **_window(node))(x, weight_hwcm, bias, **zero_points)
+
+    return _convolve(node, convolve, node.input(0), node.input(1), node.optional(2), channel_axis=3)
+
+
+def _output_padding(
+    sizes: Sequence[int], wanted: Sequence[int], spans: Sequence[int], strides: Sequence[int], *, same: bool
+) -> list[tuple[int, int]]:
+    """What to add on each side of a full transposed convolution to leave the `wanted` sizes."""
+    amounts = []
+    for size, count, span, stride in zip(sizes, wanted, spans, strides, strict=True):
+        if size != (count + stride - (1 if same else span)) // stride:
+            raise FileError(f"an output of {list(wanted)} does not follow from an input of {list(sizes)}")
+        before = tosa.same_padding(count, span, stride)[0] if same else 0
+        amounts.append((-before, count + before - (size - 1) * stride - span))
+    return amounts
+
+
+@lowering("TRANSPOSE_CONV", ignores=["quantized_bias_type"])
+def transpose_conv(node: Node) -> Tensor:
+    weight_ohwi, x = node.input(1), node.input(2)
+    stride, same = (node.options.stride_h, node.options.stride_w), node.options.padding == schema.Padding.SAME
+    wanted = node.ints(0, "output shape")[1:3]
+    rows, columns = _output_padding(x.shape[1:3], wanted, weight_ohwi.shape[1:3], stride, same=same)
+    convolve = partial(tosa.transpose_conv2d, stride=stride, out_pad=(*rows, *columns))
+    return _convolve(node, convolve, x, weight_ohwi, node.optional(3))
+
+
+@lowering("Convolution2DTransposeBias", custom=True, note="MediaPipe's.")
+def convolution_2d_transpose_bias(node: Node) -> Tensor:
+    x, weight_ohwi = node.input(0), node.input(1)
+    if len(node.custom_options) < 12:
+        raise FileError("its options do not hold a padding and two strides")
+    padding, stride_w, stride_h = struct.unpack_from("<3i", node.custom_options)
+    sizes, kernel, stride = x.shape[1:3], weight_ohwi.shape[1:3], (stride_h, stride_w)
+    same = padding == _MEDIAPIPE_SAME
+    wanted = np.multiply(sizes, stride) + (0 if same else np.subtract(kernel, stride))
+    rows, columns = _output_padding(sizes, wanted.tolist(), kernel, stride, same=same)
+    weight, bias = float_weights(weight_ohwi, x), float_weights(node.input(2), x)
+    return tosa.transpose_conv2d(x, weight, bias, stride=stride, out_pad=(*rows, *columns))
+
+
+def _steps_3d(node: Node) -> tuple[list[int], list[int]]:
+    """The strides and the dilations."""
+    return (
+        [getattr(node.options, f"stride_{axis}") for axis in "dhw"],
+        [getattr(node.options, f"dilation_{axis}_factor") for axis in "dhw"],
+    )
+
+
+@lowering("CONV_3D")
+def conv_3d(node: Node) -> Tensor:
+    stride, dilation = _steps_3d(node)
+
+    def convolve(x: Tensor, weight_dhwio: Tensor, bias: Tensor | None, **zero_points: int) -> Tensor:
+        weight = tosa.move_axis(weight_dhwio, 4, 0)
+        return tosa.conv3d(x, weight, bias, stride=stride, dilation=dilation, pad=window_padding(node), **zero_points)
+
+    return _convolve(node, convolve, node.input(0), node.input(1), node.optional(2), channel_axis=4)
+
+
+@lowering("CONV_3D_TRANSPOSE")
+def conv_3d_transpose(node: Node) -> Tensor:
+    """TOSA has none: it is a convolution with the mirrored kernel over the input spread out by zeros."""
+    x: Tensor = node.input(2)
+    if x.dtype.kind != "f":
+        raise UnsupportedError("only floats are supported")
+    weight_dhwoi, (strides, dilations) = float_weights(node.input(1), x), _steps_3d(node)
+    spans = (np.array(weight_dhwoi.shape[:3]) - 1) * dilations + 1
+    wanted, same = node.ints(0, "output shape")[1:4], node.options.padding == schema.Padding.SAME
+    amounts = np.array(_output_padding(x.shape[1:4], wanted, spans.tolist(), strides, same=same)) + spans[:, None] - 1
+    for axis, stride in enumerate(strides, 1):
+        x = _spread(x, axis, stride)
+        amounts[axis - 1, 1] -= stride - 1
+    weight = tosa.move_axis(weight_dhwoi[::-1, ::-1, ::-1], 3, 0)
+    return activate(node, tosa.conv3d(x, weight, node.optional(3), dilation=dilations, pad=amounts.ravel().tolist()))
+
+
+def _spread(x: Tensor, axis: int, stride: int) -> Tensor:
+    """Put `stride - 1` zeros after each element of an axis."""
+    rows = x.reshape(int(np.prod(x.shape[: axis + 1])), 1, -1)
+    return tosa.pad(rows, [(0, 0), (0, stride - 1), (0, 0)]).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])

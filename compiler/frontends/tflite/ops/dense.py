@@ -1,0 +1,70 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.frontends.tflite.arithmetic import precise
+from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.frontends.tflite.values import Operand
+from tosakit.compiler.tosa import Tensor
+
+
+@lowering("FULLY_CONNECTED", ignores=["asymmetric_quantize_inputs", "quantized_bias_type"])
+def fully_connected(node: Node) -> Tensor:
+    x, weight_oi, bias = node.input(0), node.input(1), node.optional(2)
+    units, depth = weight_oi.shape
+    rows = x.reshape(1, -1, depth)
+    if x.dtype.kind == "f":
+        y = rows @ float_weights(weight_oi, x).transpose(1, 0)
+        y = y if bias is None else y + float_weights(bias, x).reshape(-1)
+    else:
+        y = _integer_dense(node, rows, weight_oi, bias)
+    return activate(node, y).reshape(*(x.shape[:-1] if node.options.keep_num_dims else [-1]), units)
+
+
+def _integer_dense(node: Node, rows: Tensor, weight_oi: Operand, bias: Operand | None) -> Tensor:
+    source, target = affine(node.input(0).info), affine(node.output)
+    if weight_oi.dtype != np.int8 or (rows.dtype == np.int16 and source.zero_point):
+        raise UnsupportedError("integer dense layers need weights of 8 bits or fewer, and no zero point on int16")
+    weight_scales = channel_scales(weight_oi, 0)
+    scales = np.nan_to_num(np.float64(source.scale) * weight_scales / np.float64(target.scale), posinf=0)
+    weight, weight_zp = weight_oi.transpose(1, 0), weight_oi.info.zero_point if weight_scales.size == 1 else 0
+    if rows.dtype == np.int8:
+        total = tosa.matmul(rows, weight, a_zp=source.zero_point, b_zp=weight_zp)
+        total = total if bias is None else total + bias.reshape(-1)
+        bound = np.array(2**31 - 1)
+        if weight.constant is not None and (bias is None or bias.constant is not None):
+            bound = 255 * np.abs(weight.constant.astype(np.int16) - weight_zp).sum(0)
+            bound = np.minimum(bound + (0 if bias is None else np.abs(bias.numpy().ravel())), 2**31 - 1)
+        return precise.scale_accumulator(total, scales, bound, target)
+    # TOSA can do nothing with a 48-bit sum but rescale it coarsely, so each byte of the input gets its own.
+    high = tosa.matmul(tosa.cast(rows >> 8, np.int8), weight, b_zp=weight_zp)
+    low = tosa.matmul(tosa.cast(rows ^ 128, np.int8), weight, a_zp=-128, b_zp=weight_zp)
+    if bias is not None:
+        high, low = high + tosa.cast(bias.reshape(-1) >> 8, np.int32), low + tosa.cast(bias.reshape(-1) & 255, np.int32)
+    return precise.scale_wide(high + (low >> 8), low & 255, scales, target)
+
+
+def _matrices(x: Tensor, *, transposed: bool) -> Tensor:
+    return tosa.move_axis(x, -1, -2) if transposed else x
+
+
+@lowering("BATCH_MATMUL", ignores=["asymmetric_quantize_inputs"])
+def batch_matmul(node: Node) -> Tensor:
+    a, b = node.input(0), node.input(1)
+    left = _matrices(a, transposed=node.options.adj_x)
+    right = _matrices(float_weights(b, a) if a.dtype.kind == "f" else b, transposed=node.options.adj_y)
+    if a.dtype.kind == "f" or node.output.dtype == np.int32:
+        return left @ right
+    first, second, target = affine(a.info), affine(b.info), affine(node.output)
+    if a.dtype == np.int16 and (first.zero_point or second.zero_point):
+        raise UnsupportedError("a product of int16 matrices can have no zero points")
+    total = tosa.matmul(left, tosa.cast(right, a.dtype), a_zp=first.zero_point, b_zp=second.zero_point)
+    multiplier = Multiplier.of(np.float64(first.scale * second.scale) / target.scale)
+    return multiply(total, multiplier, target.dtype, output_zp=target.zero_point)
