@@ -111,7 +111,7 @@ def stored(y: Tensor, info: TensorInfo) -> Tensor:
 
 def concat_requantize(x: Operand, output: TensorInfo) -> Tensor:
     """An input of CONCATENATION in the output's quantization. For uint8, LiteRT converts in float32."""
-    if x.quantization is None or output.quantization is None or x.quantization.same_as(output.quantization):
+    if x.quantization is None or not is_quantized(output) or x.quantization.same_as(output.quantization):
         return x
     source, target = affine(x.info), affine(output)
     if output.type != "uint8":
