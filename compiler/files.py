@@ -3,6 +3,7 @@
 import io
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,11 @@ Buffer = TypeVar("Buffer")
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` only when the block ends without an exception."""
+def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` only when the block ends without an exception.
+
+    A `durable` file is on the disk by then, so a power cut cannot empty it.
+    """
     target = Path(os.path.realpath(path))
     partial = target.parent / f".tosakit-{secrets.token_hex(6)}.partial"
     try:
@@ -27,7 +31,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             with open(partial, "xb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, partial)
             os.replace(partial, target)
         finally:
             partial.unlink(missing_ok=True)
@@ -51,3 +58,10 @@ def open_file(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
             yield file
     except OSError as error:
         raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
+
+
+def cache_folder() -> Path | None:
+    """Where results are kept between runs, or None if TOSAKIT_CACHE_DIR is set to nothing."""
+    if (chosen := os.environ.get("TOSAKIT_CACHE_DIR")) is not None:
+        return Path(chosen) if chosen else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tosakit")

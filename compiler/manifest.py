@@ -13,6 +13,7 @@ import zlib
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from tosakit.compiler import sniff
 from tosakit.compiler.errors import FileError
 from tosakit.compiler.signature import Signature
 
@@ -47,7 +48,10 @@ class Manifest:
     def read(cls, vmfb: bytes | memoryview, name: str = "the .vmfb") -> Manifest:
         body, footer = memoryview(vmfb)[: -_FOOTER.size], bytes(vmfb[-_FOOTER.size :])
         if len(footer) < _FOOTER.size or not footer.endswith(_MAGIC):
-            raise FileError(f"{name} is cut short, or tosakit did not write it; make it again with `tosakit compile`")
+            head = bytes(vmfb[:4096])
+            found = None if head.startswith(b"PK") else sniff.describe(head)  # IREE's bytes are also a zip archive
+            ours = "cut short, or tosakit did not write it; make it again with `tosakit compile`"
+            raise FileError(f"{name} is {found or ours}")
         length, checksum, _ = _FOOTER.unpack(footer)
         try:
             if zlib.crc32(body) != checksum or not 0 < length < len(body):

@@ -10,6 +10,7 @@ from tosakit.compiler.errors import Error
 if TYPE_CHECKING:
     from tosakit.benchmarking import benchmark
     from tosakit.comparison import compare
+    from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.module import Module
     from tosakit.compiling import compile, load_executable
     from tosakit.costing import cost
@@ -26,6 +27,7 @@ __all__ = [
     "compare",
     "compile",
     "cost",
+    "custom_op",
     "load",
     "load_executable",
     "optimize",
@@ -40,6 +42,7 @@ _HOMES = {
     "compare": "comparison",
     "compile": "compiling",
     "cost": "costing",
+    "custom_op": "compiler.frontends.tflite",
     "load": "sources",
     "load_executable": "compiling",
     "optimize": "pipeline",

@@ -2,34 +2,93 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from tosakit import progress
-from tosakit.compiler.backend import compile_module
-from tosakit.runtime import Executable
+from tosakit import cache, pipeline, progress
+from tosakit.compiler.backend import BuildOptions, invocation, stage
+from tosakit.compiler.errors import UsageError
+from tosakit.compiler.files import cache_folder
+from tosakit.compiler.module import Module
+from tosakit.pipeline_spec import Passes
+from tosakit.runtime.executable import Entry, Executable, check_runnable, open_executable
 from tosakit.sources import Source
 
 
 def compile(
     source: Any,
     example_inputs: Any = None,
-    passes: Any = "default",
+    passes: Passes = "default",
     target: str = "host",
     backend: str = "tuned",
     threads: int | None = None,
+    *,
+    tune: float = 0.0,
+    winograd: bool = True,
 ) -> Executable:
-    """Compile a module, or any source that `load` takes."""
-    module = Source.of(source, example_inputs).load()
-    if passes != "none":
-        from tosakit.pipeline import optimize
+    """Compile a module, or any source that `load` takes.
 
-        module = optimize(module, passes)
-    with progress.step("Compiling"):
-        return Executable(compile_module(module, target=target, backend=backend, threads=threads), threads)
+    `backend="iree"` uses IREE's kernels in place of tosakit's. `threads` defaults to the cores that this process
+    may use. `tune` is the seconds to spend timing schedules. `winograd=False` computes 3x3 convolutions directly.
+    """
+    options = BuildOptions(target, backend, threads, tune, winograd)
+    return Recipe.of(passes, options).build(Source.of(source, example_inputs))
 
 
 def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Executable:
-    """Open a .vmfb that tosakit saved."""
-    return Executable(Path(path).read_bytes(), threads=threads)
+    """Open a .vmfb that tosakit saved, and check that this machine can run it."""
+    executable = open_executable(path, threads)
+    check_runnable(executable)
+    return executable
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to compile. `builtin_passes` names what `optimize` runs, if that is nothing but tosakit's own code."""
+
+    optimize: Callable[[Module], Module]
+    builtin_passes: str | None
+    options: BuildOptions
+    cached: bool = True
+
+    @classmethod
+    def of(cls, passes: Passes, options: BuildOptions) -> Recipe:
+        builtin = str(passes) if pipeline.is_builtin(passes) else None
+        return cls(lambda module: pipeline.optimize(module, passes), builtin, options)
+
+    def entry(self, source: Source) -> Entry:
+        """The signature that `source` names, where the source may be a .vmfb already."""
+        if source.kind != "vmfb":
+            return self.build(source)
+        options = self.options
+        if source.options.input_shapes or self.builtin_passes != "default" or options.backend != "tuned":
+            raise UsageError(f"{source.model} is already compiled, so its shapes, passes and back end cannot change")
+        executable, name = load_executable(source.model, options.threads), source.options.signature
+        if name is not None and name not in executable.signatures:
+            raise UsageError(f"{source.model} has no signature {name!r}; it has {list(executable.signatures)}")
+        return executable if name is None else executable.signatures[name]
+
+    def build(self, source: Source) -> Executable:
+        options = self.options
+        cached = self.cached and not options.tune_seconds and cache_folder() is not None and source.kind != "vmfb"
+        key = cache.key_of_source(source, self.builtin_passes, options) if cached and self.builtin_passes else None
+        if key and (executable := cache.fetch(key, options.threads)):
+            return executable
+        module = self.optimize(source.load())
+        if cached and not key:
+            key = cache.key_of_module(module, options)
+            if executable := cache.fetch(key, options.threads):
+                return executable
+        with invocation.job() as job:
+            with progress.step("Tuning kernels" if options.tune_seconds else "Generating kernels"):
+                stage(job, module, options)
+            del module
+            gc.collect(1)  # the weights can go before IREE needs its own memory
+            with progress.step("Compiling with IREE"):
+                vmfb = job.run()
+            if key:
+                cache.store(key, vmfb)
+            return open_executable(vmfb, options.threads, "the executable")

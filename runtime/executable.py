@@ -38,6 +38,11 @@ class Entry:
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self._signature.outputs
 
+    @property
+    def threads(self) -> int:
+        """How many threads a call uses: one, whatever was asked, for a model too small to gain from more."""
+        return self._program.threads
+
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """One array for a model with one output, and otherwise a tuple. The results are the caller's to keep."""
         checked: Sequence[Array] = arrays
@@ -74,11 +79,6 @@ class Executable(Entry):
         """Every signature by name. They share the model's state."""
         return MappingProxyType(self._entries)
 
-    @property
-    def threads(self) -> int:
-        """How many threads a call uses: one, whatever was asked, for a model too small to gain from more."""
-        return self._program.threads
-
     def reset(self) -> None:
         """Restore the initial state of a stateful model."""
         with self._program.lock:
@@ -98,13 +98,19 @@ class Executable(Entry):
         return self._program.device()
 
 
-def open_executable(path: str | os.PathLike[str], threads: int | None = None) -> Executable:
+def open_executable(path: str | os.PathLike[str], threads: int | None = None, name: str = "") -> Executable:
     """Read a .vmfb straight into the memory that it runs from."""
-    return Executable(read_file(path, aligned_bytes), threads, name=os.fspath(path))
+    return Executable(read_file(path, aligned_bytes), threads, name=name or os.fspath(path))
 
 
-def manifest_of(executable: Executable) -> Manifest:
-    return executable._program.manifest
+def results_of(entry: Entry, arrays: Sequence[Any]) -> list[Array]:
+    """The outputs as a list, however many there are."""
+    results = entry(*arrays)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def manifest_of(entry: Entry) -> Manifest:
+    return entry._program.manifest
 
 
 def check_runnable(executable: Executable) -> None:

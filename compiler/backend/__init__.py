@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from tosakit.compiler import host
 from tosakit.compiler.backend import invocation
+from tosakit.compiler.backend.legalize import legalize
 from tosakit.compiler.backend.parallelism import gains_from_threads
 from tosakit.compiler.backend.targets import gpu_for
 from tosakit.compiler.errors import UsageError
@@ -44,7 +46,13 @@ class BuildOptions:
             raise UsageError(f"there is no back end {self.backend!r}; choose {' or '.join(map(repr, _BACKENDS))}")
         if not isinstance(self.target, str):
             raise UsageError(f"the target must be a name such as 'host', not {self.target!r}")
-        object.__setattr__(self, "threads", host.thread_count(self.threads))
+        if not isinstance(self.tune_seconds, int | float) or not 0 <= self.tune_seconds < math.inf:
+            raise UsageError(f"the time for tuning must be a number of seconds, not {self.tune_seconds!r}")
+        if self.tune_seconds and (self.backend, self.target) != ("tuned", "host"):
+            raise UsageError(
+                "tuning times tosakit's kernels on this machine, so it needs the default target and back end"
+            )
+        host.thread_count(self.threads)
 
 
 @dataclass(frozen=True)
@@ -59,13 +67,15 @@ class Prepared:
 
 def compile_module(module: Module, **options: Any) -> bytes:
     """The .vmfb. `options` are the fields of `BuildOptions`."""
-    prepared = prepare(module, BuildOptions(**options))
     with invocation.job() as job:
-        job.write(prepared.module)
-        with open(job.run(prepared.flags), "r+b") as file:
-            prepared.manifest.append_to(file)
-            file.seek(0)
-            return file.read()
+        stage(job, module, BuildOptions(**options))
+        return job.run().read_bytes()
+
+
+def stage(job: invocation.Job, module: Module, options: BuildOptions) -> None:
+    """Give `job` all that it needs, so that the module's memory can be freed before it runs."""
+    prepared = prepare(module, options)
+    job.write(prepared.module, prepared.flags, prepared.manifest)
 
 
 def prepare(module: Module, options: BuildOptions) -> Prepared:
@@ -95,8 +105,7 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
             kernels = cpu.lower(
                 module, machine, threads=threads, tune_seconds=options.tune_seconds, winograd=options.winograd
             )
-    if importlib.util.find_spec("tosakit.compiler.backend.legalize"):  # TEMPORARY
-        importlib.import_module("tosakit.compiler.backend.legalize").legalize(module)
+    legalize(module)
     manifest = Manifest(
         signatures=signatures,
         stateful=stateful,

@@ -16,6 +16,7 @@ from pathlib import Path
 from iree.compiler.tools.binaries import find_tool
 
 from tosakit.compiler.errors import CompileError, FileError
+from tosakit.compiler.manifest import Manifest
 from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Origin
 
@@ -30,14 +31,17 @@ class Job:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._flags: Sequence[str] = ()
+        self._manifest: Manifest | None = None
 
-    def write(self, module: Module) -> None:
+    def write(self, module: Module, flags: Sequence[str], manifest: Manifest | None = None) -> None:
+        self._flags, self._manifest = flags, manifest
         with open(self._folder / _INPUT, "wb") as file:
             module.mlir.operation.write_bytecode(file)
 
-    def run(self, flags: Sequence[str]) -> Path:
+    def run(self) -> Path:
         """Compile what was written, and return the output's path."""
-        command = [find_tool("iree-compile"), _INPUT, "-o", _OUTPUT, *flags]
+        command = [find_tool("iree-compile"), _INPUT, "-o", _OUTPUT, *self._flags]
         scratch = {"TMPDIR": str(self._folder), "LLVM_DISABLE_SYMBOLIZATION": "1"}  # the linker's files go with ours
         with open(self._folder / _LOG, "wb") as log:
             child = subprocess.Popen(
@@ -52,6 +56,9 @@ class Job:
             raise KeyboardInterrupt
         if status != 0:
             raise self._failure(status, command)
+        if self._manifest:
+            with open(self._folder / _OUTPUT, "r+b") as file:
+                self._manifest.append_to(file)
         return self._folder / _OUTPUT
 
     def _failure(self, status: int, command: Sequence[str]) -> Exception:
@@ -77,8 +84,8 @@ def job() -> Iterator[Job]:
 
 def iree_compile(module: Module, flags: Sequence[str]) -> bytes:
     with job() as compilation:
-        compilation.write(module)
-        return compilation.run(flags).read_bytes()
+        compilation.write(module, flags)
+        return compilation.run().read_bytes()
 
 
 def _no_room(folder: Path, cause: str) -> FileError:

@@ -12,11 +12,14 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from tosakit import progress
@@ -43,8 +46,10 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else list(argv)
     args = build_parser(arguments[:1]).parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     try:
-        with progress.shown_on(sys.stderr), warnings.catch_warnings():
+        with progress.shown_on(sys.stderr), warnings.catch_warnings(), _tidy_on_termination():
             warnings.showwarning = lambda message, *_, **__: report("warning", message)
             status = args.run(args) or 0
             sys.stdout.flush()
@@ -61,6 +66,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `tosakit ops | head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + 13
+    except OSError as error:  # stdout is a full disk, say
+        report("error", error)
+        return EXIT_REFUSED
+
+
+@contextmanager
+def _tidy_on_termination() -> Iterator[None]:
+    """`kill` unwinds the stack as Ctrl-C does, so that no child and no partial file is left."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def report(severity: str, message: object) -> None:

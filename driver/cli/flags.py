@@ -5,19 +5,24 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from tosakit.cli import pipeline_flags
+from tosakit.compiler.errors import FileError, UsageError
+
 if TYPE_CHECKING:
+    from tosakit.compiling import Recipe
     from tosakit.sources import Source
 
 SCHEMA_VERSION = 1
 
 
-def add_model(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
+def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, compiled: bool = False) -> None:
     """MODEL, `--input-shape` and `--signature`, which `source` reads."""
-    kinds = "a .tflite, .keras, .h5, .pt2, .mlir, .mlirbc or .tosa file, or a SavedModel folder"
+    kinds = f"a {'.vmfb, ' * compiled}.tflite, .keras, .h5, .pt2, .mlir, .mlirbc or .tosa file, or a SavedModel folder"
     parser.add_argument("model", metavar="MODEL", nargs=nargs, help=kinds)  # type: ignore[arg-type]
     parser.add_argument(
         "--input-shape",
@@ -39,6 +44,14 @@ def add_build(parser: argparse.ArgumentParser) -> None:
     add_threads(parser)
 
 
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    """Every flag that decides how a model is compiled, which `recipe` reads."""
+    add_build(parser)
+    parser.add_argument("--no-winograd", action="store_true", help="compute 3x3 convolutions directly")
+    parser.add_argument("--no-cache", action="store_true", help="neither read nor fill the compile cache")
+    pipeline_flags.add_pipeline(parser)
+
+
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", metavar="N", type=positive(int), help="CPU threads (default: the cores available)")
 
@@ -52,6 +65,33 @@ def source(args: argparse.Namespace, model: str | None = None) -> Source:
     from tosakit.sources import Source
 
     return Source.of(model or args.model, input_shapes=dict(args.input_shape), signature=args.signature)
+
+
+def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
+    from tosakit.compiler.backend import BuildOptions
+    from tosakit.compiling import Recipe
+
+    options = BuildOptions(args.target, args.backend, args.threads, tune_seconds, winograd=not args.no_winograd)
+    load_plugins(args)
+    passes = args.passes if pipeline_flags.is_plain(args) else None
+    return Recipe(lambda module: pipeline_flags.optimized(module, args), passes, options, cached=not args.no_cache)
+
+
+def load_plugins(args: argparse.Namespace) -> None:
+    """Before the model is imported, since a plugin may lower a custom op."""
+    from tosakit.pipeline import catalog_with
+
+    catalog_with(args.plugin)
+
+
+def check_output(path: str, *sources: str | os.PathLike[str]) -> None:
+    """Refuse now, and not after a long compilation, an output that cannot be written or that is also an input."""
+    if os.path.isdir(path):
+        raise FileError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise FileError(f"cannot write {path}: its folder does not exist")
+    if os.path.exists(path) and any(os.path.exists(other) and os.path.samefile(path, other) for other in sources):
+        raise UsageError(f"the output {path} is also an input; choose another name with -o")
 
 
 def print_json(command: str, fields: Mapping[str, Any]) -> None:

@@ -1,0 +1,174 @@
+"""Inputs read from the files that people have, and outputs written for NumPy. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from tosakit import images
+from tosakit.compiler import sniff
+from tosakit.compiler.errors import FileError, UsageError
+from tosakit.compiler.files import atomic_write, open_file
+from tosakit.compiler.signature import TensorSpec, type_name
+from tosakit.runtime.arguments import conform, in_order
+
+_RAW_SUFFIXES = (".bin", ".raw", ".dat")
+
+
+@dataclass(frozen=True)
+class InputReader:
+    """`say` is told what was done to an image."""
+
+    specs: Sequence[TensorSpec]
+    normalize: str | None
+    quantize: bool
+    say: Callable[[str], None]
+
+    def read(self, arguments: Sequence[str]) -> list[NDArray[Any]]:
+        """An argument is `FILE` for the next input, `NAME=FILE`, or an .npz of several."""
+        readers: dict[int, Callable[[TensorSpec], NDArray[Any]]] = {}
+        unnamed = []
+        names = [spec.name for spec in self.specs]
+        for name, reader in (pair for argument in arguments for pair in self._readers(argument)):
+            if name is None:
+                unnamed.append(reader)
+            elif names.index(name) in readers:
+                raise UsageError(f"the input {name!r} was given twice")
+            else:
+                readers[names.index(name)] = reader
+        free = [position for position in range(len(names)) if position not in readers]
+        if len(unnamed) != len(free):
+            problem = (
+                f"the input {names[free[len(unnamed)]]!r} is missing" if len(unnamed) < len(free) else "too many inputs"
+            )
+            raise UsageError(f"{problem}; give --input FILE for each of {'; '.join(map(str, self.specs)) or 'none'}")
+        readers |= dict(zip(free, unnamed, strict=True))
+        return [self._fitted(readers[position](spec), spec) for position, spec in enumerate(self.specs)]
+
+    def _readers(self, argument: str) -> list[tuple[str | None, Callable[[TensorSpec], NDArray[Any]]]]:
+        name, path = self._split(argument)
+        with open_file(path) as file:
+            head = file.read(4096)
+        if not head.startswith(b"PK\x03\x04") or path.suffix.lower() in _RAW_SUFFIXES:
+            return [(name, lambda spec: self._single(path, head, spec))]
+        with _explained(path), zipfile.ZipFile(path) as archive:
+            keys = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
+        wanted = [spec.name for spec in self.specs if name in (None, spec.name) and spec.name in keys]
+        if wanted:
+            return [(key, _member_reader(path, key)) for key in dict.fromkeys(wanted)]
+        if len(keys) == 1 or (keys and not name and keys == [f"arr_{i}" for i in range(len(keys))]):
+            return [(name, _member_reader(path, key)) for key in keys]
+        raise UsageError(f"{path} holds the arrays {keys}, and the model takes {[spec.name for spec in self.specs]}")
+
+    def _split(self, argument: str) -> tuple[str | None, Path]:
+        """Both a name and a path may hold an equals sign."""
+        for spec in sorted(self.specs, key=lambda spec: -len(spec.name)):
+            if argument.startswith(f"{spec.name}="):
+                return spec.name, Path(argument[len(spec.name) + 1 :])
+        name, equals, path = argument.partition("=")
+        if equals and not os.path.exists(argument) and os.path.exists(path):
+            in_order(self.specs, (), {name: path})  # raises, with the names that there are
+        return None, Path(argument)
+
+    def _single(self, path: Path, head: bytes, spec: TensorSpec) -> NDArray[Any]:
+        suffix = path.suffix.lower()
+        if head.startswith(npy.MAGIC_PREFIX):
+            with open_file(path) as file, _explained(path):
+                return _read_npy(file, path, spec)
+        if suffix in images.SUFFIXES:
+            array, treatment = images.read_image(path, spec, self.normalize)
+            self.say(f"{path.name}: {treatment} (see --normalize)")
+            return array
+        if suffix in _RAW_SUFFIXES:
+            return _read_raw(path, spec)
+        found = sniff.describe(head) or "of no kind that tosakit knows"
+        raise FileError(f"{path} is {found}. An input is a .npy, a .npz, an image, or raw bytes named .bin")
+
+    def _fitted(self, array: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
+        if self.quantize and spec.scale and array.dtype.kind == "f" and spec.dtype.kind != "f":
+            array = spec.quantize(array)
+        return conform(array.reshape(spec.shape), spec)
+
+
+def _member_reader(path: Path, key: str) -> Callable[[TensorSpec], NDArray[Any]]:
+    def read(spec: TensorSpec) -> NDArray[Any]:
+        with _explained(path), zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as file:
+            return _read_npy(file, path, spec)
+
+    return read
+
+
+def _read_npy(file: IO[bytes], path: Path, spec: TensorSpec) -> NDArray[Any]:
+    """The header is checked first, so that it cannot ask for more memory than the input needs."""
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.kind not in "biufc":
+        held = "Python objects, which tosakit never unpickles" if dtype.hasobject else f"{dtype.name} values"
+        raise FileError(f"{path} holds {held}; save an array of numbers")
+    if _without_ones(shape) != _without_ones(spec.shape):  # axes of one element, such as a batch, move no data
+        expected = type_name(spec.dtype, spec.shape)
+        raise UsageError(f"the input {spec.name!r} must be {expected}, and {path} holds {type_name(dtype, shape)}")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
+
+
+def _read_raw(path: Path, spec: TensorSpec) -> NDArray[Any]:
+    needed = math.prod(spec.shape) * spec.dtype.itemsize
+    with open_file(path) as file:
+        if (found := os.fstat(file.fileno()).st_size) != needed:
+            raise UsageError(f"the input {spec} takes {needed} bytes, and {path} has {found}")
+        return np.frombuffer(file.read(), np.uint8 if spec.dtype.kind == "b" else spec.dtype.newbyteorder("<"))
+
+
+def _without_ones(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        ValueError,
+        EOFError,
+        OSError,
+        RuntimeError,
+        SyntaxError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise FileError(f"{path} is damaged or cut short: {str(error)[:200]}") from None
+
+
+def check_output_name(path: str, specs: Sequence[TensorSpec]) -> None:
+    suffix = Path(path).suffix.lower()
+    if suffix != ".npz" and (suffix != ".npy" or len(specs) != 1):
+        raise UsageError(f"cannot write {len(specs)} output(s) to {path}; a .npz holds any number, and a .npy one")
+
+
+def write_outputs(path: str, specs: Sequence[TensorSpec], arrays: Sequence[NDArray[Any]]) -> None:
+    """An .npz has each output under its name, or under its position if two names are alike."""
+    with atomic_write(path) as file:
+        if Path(path).suffix.lower() == ".npy":
+            npy.write_array(file, arrays[0])
+            return
+        keys = [spec.name for spec in specs]
+        if len(set(keys)) < len(keys) or not all(key.isprintable() for key in keys):
+            keys = [f"arr_{position}" for position in range(len(keys))]
+        with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an output called "file" for its own argument
+            for key, array in zip(keys, arrays, strict=True):
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    npy.write_array(member, array)

@@ -1,0 +1,39 @@
+"""The flags that give a model its inputs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tosakit.terminal import printable
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tosakit.compiler.signature import TensorSpec
+
+
+def add_inputs(parser: argparse.ArgumentParser, otherwise: str = "") -> None:
+    flags = parser.add_argument_group("inputs")
+    flags.add_argument(
+        "--input",
+        metavar="[NAME=]FILE",
+        action="append",
+        default=[],
+        help=f"a .npy, a .npz, an image or raw bytes (.bin); repeat it for each input {otherwise}",
+    )
+    flags.add_argument(
+        "--normalize",
+        choices=["signed", "unit", "imagenet", "none"],
+        help="scale an image's pixels to -1..1 (default for floats), to 0..1, by ImageNet's statistics, or not at all",
+    )
+    flags.add_argument("--quantize", action="store_true", help="quantize float arrays given for quantized inputs")
+
+
+def read_inputs(args: argparse.Namespace, specs: Sequence[TensorSpec]) -> list[NDArray[Any]]:
+    from tosakit.array_files import InputReader
+
+    reader = InputReader(specs, args.normalize, args.quantize, lambda note: print(printable(note), file=sys.stderr))
+    return reader.read(args.input)

@@ -1,0 +1,57 @@
+"""The arrays that `verify` and `benchmark` call a model with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from tosakit.compiler.signature import TensorSpec
+from tosakit.runtime.arguments import as_array, conform, in_order
+from tosakit.runtime.executable import Entry
+from tosakit.runtime.samples import random_inputs
+from tosakit.sources import Source
+
+Arrays: TypeAlias = list[NDArray[Any]]
+Supplier: TypeAlias = Callable[[Sequence[TensorSpec]], Arrays]
+
+
+def supplier_of(inputs: Any) -> Supplier | None:
+    """`inputs` is one array, a tuple or list of them, or a mapping by name."""
+    if inputs is None:
+        return None
+    positional = inputs if isinstance(inputs, tuple | list) else [inputs]
+    return lambda specs: list(map(conform, in_order(specs, positional, {}), specs))
+
+
+def calls_for(source: Source, entry: Entry, supplier: Supplier | None, count: int) -> list[Arrays]:
+    """The user's inputs for every call, or else seeded random ones, led by the examples that the model was traced on.
+
+    An example's integers stay in every call, since random ones may not be valid indices.
+    """
+    if supplier:
+        return [supplier(entry.inputs)] * count
+    calls = [random_inputs(entry, seed) for seed in range(count)]
+    examples = source.options.example_inputs
+    names = [spec.name for spec in entry.inputs]
+    if isinstance(examples, Mapping) and set(examples) <= set(names):
+        positions = {names.index(name): example for name, example in examples.items()}
+    else:
+        positions = dict(zip(range(len(names)), _leaves(examples), strict=False))
+    for position, example in positions.items():
+        if not hasattr(example, "__array__"):  # a tf.TensorSpec, say
+            continue
+        array, spec = as_array(example, "an example input"), entry.inputs[position]
+        if (array.shape, array.dtype) == (spec.shape, spec.dtype):
+            for call in calls[:1] if spec.dtype.kind == "f" else calls:
+                call[position] = array
+    return calls
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    elif hasattr(value, "shape"):
+        yield value

@@ -1,0 +1,115 @@
+"""What a compiled model is checked against, and how far from it a right answer may lie."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.errors import UnsupportedError, UsageError
+from tosakit.compiler.signature import type_name
+from tosakit.compiling import Recipe
+from tosakit.runtime.differences import Difference, difference
+from tosakit.runtime.executable import results_of
+from tosakit.runtime.reference import Reference
+from tosakit.runtime.reference.arithmetic import Arithmetic, arithmetic_of
+from tosakit.sources import Source
+from tosakit.verification import Check, Verdict
+
+Array: TypeAlias = NDArray[Any]
+Question: TypeAlias = Callable[[Reference], dict[Any, Array]]
+
+LITERT_KERNELS = ("reference", "optimized", "xnnpack")
+_MIXED_SHARE = 0.03  # of the extent: LiteRT quantizes activations on the fly where we compute in float
+
+
+class Oracle:
+    """One reference's answers to a question. LiteRT's other kernels are asked only if we do not match."""
+
+    def __init__(self, source: Source, recipe: Recipe, kernels: str | None, question: Question) -> None:
+        self._source, self._question = source, question
+        if kernels is not None and source.kind != "tflite":
+            raise UsageError("only a .tflite has a choice of reference kernels")
+        if source.kind == "tflite":
+            self.kernels, reference, self.answers = self._first_able([kernels] if kernels else LITERT_KERNELS)
+        else:
+            reference = _PlainIree(source, recipe) if source.kind == "tosa" else source.reference()
+            self.kernels, self.answers = None, question(reference)
+        self.name = reference.name
+
+    def judge(self, key: Any, got: Array, name: str, op: str, tolerance: float | None) -> Check:
+        expected = self.answers[key]
+        found = difference(got, expected, tolerance)
+        verdict: Verdict = "match" if found.agrees else "differs"
+        allowed = found.tolerance
+        if (
+            not found.agrees
+            and tolerance is None
+            and self.kernels
+            and found.error <= (leeway := self._leeway(key, found))
+        ):
+            verdict, allowed = "close", leeway
+        kind = type_name(got.dtype, got.shape)
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            kind += f", not {type_name(expected.dtype, expected.shape)}"
+        return Check(name, op, kind, found.error, found.extent, allowed, verdict)
+
+    def _first_able(self, candidates: Sequence[str]) -> tuple[str | None, Reference, dict[Any, Array]]:
+        refusals = []
+        for kernels in candidates:
+            try:
+                reference = self._source.reference(kernels)
+                return kernels, reference, self._question(reference)
+            except UnsupportedError as error:
+                refusals.append(error)
+        raise UnsupportedError(f"the model compiles, but there is nothing to compare it with: {refusals[0]}")
+
+    def _leeway(self, key: Any, found: Difference) -> float:
+        """A model that is integer throughout has none against the reference kernels."""
+        arithmetic = self._arithmetic
+        if not arithmetic.floating and self.kernels == "reference":
+            return 0.0
+        expected = self.answers[key]
+        spreads = [difference(other[key], expected).error for other in self._second_opinions if key in other]
+        leeway = 2 * max((spread for spread in spreads if spread < float("inf")), default=0.0)
+        if arithmetic.floating and arithmetic.quantized:
+            return max(leeway, {"f": _MIXED_SHARE * found.extent, "b": 0.0}.get(expected.dtype.kind, 1.0))
+        return leeway
+
+    @functools.cached_property
+    def _arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self._source.tflite_bytes())
+
+    @functools.cached_property
+    def _second_opinions(self) -> list[dict[Any, Array]]:
+        opinions = []
+        for kernels in LITERT_KERNELS:
+            try:
+                opinions += [self._question(self._source.reference(kernels))] if kernels != self.kernels else []
+            except UnsupportedError:
+                continue
+        return opinions
+
+
+class _PlainIree:
+    """TOSA has no framework of its own, so it is checked by the route that leaves out our passes and our kernels."""
+
+    name = "IREE's own kernels, with no passes"
+
+    def __init__(self, source: Source, recipe: Recipe) -> None:
+        if (recipe.builtin_passes, recipe.options.backend, recipe.options.target) == ("none", "iree", "host"):
+            raise UsageError(f"TOSA is checked against {self.name}, so these settings would compare it with itself")
+        plain = Recipe(lambda module: module, "none", BuildOptions(backend="iree", threads=1), recipe.cached)
+        self._executable = plain.build(source)
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        return results_of(self._executable, arrays)
+
+    def reset(self) -> None:
+        self._executable.reset()
+
+    def layers(self, arrays: Sequence[Array], keys: Sequence[str]) -> dict[str, Array]:
+        return {}
