@@ -1,0 +1,42 @@
+"""Taking one op apart with torch's own decompositions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from tosakit.compiler.torch_program.gradients import portable_kernels
+
+
+def decompositions_of(op: torch._ops.OpOverload) -> list[Callable[..., Any]]:
+    """In the order to try them. An op that torch itself defines by other ops comes apart as torch runs it."""
+    found = [op.decompose if op._can_decompose() else None, decomposition_table.get(op), getattr(op, "impl_aten", None)]
+    return [function for function in found if function is not None]
+
+
+def trace_decomposition(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> torch.fx.GraphModule | None:
+    """A graph from the tensors among the arguments, which are fake, to the results. None if it declines."""
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    declined = False
+
+    def call(*tensors: torch.Tensor) -> Any:
+        nonlocal declined
+        given = iter(tensors)
+        filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(filled, structure)
+        result = function(*args, **kwargs)
+        declined = result is NotImplemented
+        return [] if declined else pytree.tree_leaves(result)
+
+    # Two arguments that are the same tensor would be traced as one.
+    tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    with portable_kernels():
+        graph = make_fx(torch.func.functionalize(call), tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+    return None if declined else graph

@@ -1,0 +1,101 @@
+"""From a program of ATen ops to a module: its signature, its state, and the origin of each op."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tosakit.compiler.errors import BuildError, UnsupportedError
+from tosakit.compiler.frontends.options import Tap
+from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
+from tosakit.compiler.frontends.torch.values import Traced, spec_of, stored
+from tosakit.compiler.module import Function, Module
+from tosakit.compiler.torch_program.program import Program, quiet, source_line, tap_keys
+from tosakit.compiler.tosa import Origin
+
+_PLACES_SHOWN = 3
+_RANDOM = "it draws random numbers; call model.eval() to switch dropout off, or pass the noise as an input"
+
+
+def import_program(program: Program, *, with_taps: bool) -> tuple[Module, list[Tap]]:
+    module, steps = Module(), _Steps(program)
+    inputs = [argument for argument in program.arguments if argument.kind == "input"]
+    initial = {argument.name: argument.value for argument in program.arguments if argument.kind != "input"}
+    variables = {name: module.variable(name, stored(initial[name]).numpy()) for name in program.updated}
+    specs = [spec_of(argument.name, argument.value) for argument in inputs]
+    with module.function("main", specs) as function, torch.no_grad(), quiet():
+        traced = steps.interpreter.traced
+        arguments = [traced(tensor, x.value) for tensor, x in zip(function.arguments, inputs, strict=True)]
+        state = {name: traced(variable.read(), initial[name]) for name, variable in variables.items()}
+        results = steps.interpreter.run(program.graph, program.bind(arguments, state), steps.apply)
+        if steps.refusals:
+            raise UnsupportedError(_report(steps.refusals))
+        for variable, value in zip(variables.values(), results[len(program.outputs) :], strict=True):
+            variable.write(stored(value))
+        taps = steps.taps if with_taps else {}
+        named = [*zip(program.outputs, results, strict=False), *((tap.key, value) for tap, value in taps.items())]
+        specs = [spec_of(name, value) for name, value in named]
+        function.returns([stored(value) for _, value in named], specs)
+    _tidy(function)
+    module.verify()
+    return module, list(taps)
+
+
+class _Steps:
+    """Builds each node under its own origin, and goes on past those that it must refuse."""
+
+    def __init__(self, program: Program) -> None:
+        self.interpreter = Interpreter()
+        self.taps: dict[Tap, Traced] = {}
+        self.refusals: dict[tuple[str, str], list[Origin]] = defaultdict(list)
+        self._program = program
+        self._indices = {node: index for index, node in enumerate(program.graph.graph.nodes)}
+
+    def apply(self, node: torch.fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        origin = Origin(self._program.layer(node), op_name(node.target), self._indices[node], *source_line(node))
+        with origin.location():
+            try:
+                result = self.interpreter.apply(node.target, args, kwargs)
+            except (UnsupportedError, BuildError) as error:
+                self.refusals[origin.op, _reason(node.target, error)].append(origin)
+                return self.interpreter.stand_in(node.target, args, kwargs)
+        if node.target is not operator.getitem:
+            self.taps |= {Tap(key, origin): leaf for key, leaf in tap_keys(node, result) if isinstance(leaf, Traced)}
+        return result
+
+
+def _reason(target: Any, error: Exception) -> str:
+    if not isinstance(error, NoLowering):
+        return str(error)
+    missing = error.args[0]
+    if torch.Tag.nondeterministic_seeded in getattr(missing, "tags", ()):
+        return _RANDOM
+    subject = "it has" if missing is target else f"it needs {op_name(missing)}, which has"
+    return f"{subject} no lowering; write it with other torch ops"
+
+
+def _report(refusals: dict[tuple[str, str], list[Origin]]) -> str:
+    lines = ["the model has ops that cannot be compiled:"]
+    for (op, reason), origins in refusals.items():
+        places = list(dict.fromkeys(str(origin).removeprefix(op).strip() for origin in origins))
+        lines.append(f"  {op} ({len(origins)}×): {reason}")
+        lines += [f"    {place}" for place in places[:_PLACES_SHOWN] if place]
+        lines += [f"    and {len(places) - _PLACES_SHOWN} more"] if len(places) > _PLACES_SHOWN else []
+    return "\n".join(lines)
+
+
+def _tidy(function: Function) -> None:
+    """Give each weight one op however many layers use it, and drop the results that nothing reads."""
+    first: dict[Any, Any] = {}
+    for op in function.ops:
+        if op.name == "tosa.const" and not (values := op.mlir.attributes["values"]).is_splat:
+            value = op.mlir.results[0]
+            if (shared := first.setdefault(values, value)) != value:
+                value.replace_all_uses_with(shared)
+    for op in reversed(function.ops):
+        if len(op.mlir.results) and not any(True for result in op.mlir.results for _ in result.uses):
+            op.mlir.erase()

@@ -1,0 +1,214 @@
+"""Walking a graph of ATen ops. Each is evaluated now, lowered to TOSA, or decomposed into others."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.utils import _pytree as pytree
+
+import tosakit.compiler.frontends.torch.ops  # noqa: F401  (fills the registry)
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import BuildError, UnsupportedError
+from tosakit.compiler.frontends.torch.control import CONTROL_FLOW
+from tosakit.compiler.frontends.torch.decompositions import decompositions_of, trace_decomposition
+from tosakit.compiler.frontends.torch.registry import Call, lowering_for
+from tosakit.compiler.frontends.torch.values import Traced, Unknown, numpy_dtype, stored, torch_view, widened
+from tosakit.compiler.torch_program.program import first_line
+
+aten = torch.ops.aten
+
+_PLACEMENT_OPTIONS = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_READ_ONLY_THE_SHAPE = {
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full, aten.zero),
+}
+_UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty}
+_UNINITIALIZED.add(aten.new_empty_strided)
+
+
+class NoLowering(UnsupportedError):
+    """Neither a lowering nor a decomposition covers the op. Its argument is the op, which may be an inner one."""
+
+
+def live_nodes(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The ops and constants that the results depend on, in order. Assertions are not among them."""
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live and node.op not in ("placeholder", "output")]
+
+
+def op_name(target: Any) -> str:
+    """Such as `aten.addmm`."""
+    return str(getattr(target, "overloadpacket", None) or getattr(target, "__name__", target))
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._decomposed: dict[str, torch.fx.GraphModule | None] = {}
+        self._decomposing: list[str] = []
+
+    def traced(self, tensor: tosa.Tensor, like: torch.Tensor) -> Traced:
+        with self._fake_mode:
+            return Traced(tensor, torch.empty(like.shape, dtype=like.dtype))
+
+    def run(
+        self, graph: torch.fx.GraphModule, arguments: Sequence[Any], step: Callable[..., Any] | None = None
+    ) -> list[Any]:
+        """The graph's results. `step(node, args, kwargs)` stands in for `apply`."""
+        values = dict(zip(graph.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in live_nodes(graph.graph):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(graph)
+            else:
+                values[node] = step(node, args, kwargs) if step else self.apply(node.target, args, kwargs)
+        results = torch.fx.node.map_arg(graph.graph.output_node().args[0], values.__getitem__)
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+    def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        leaves = pytree.tree_leaves((args, kwargs))
+        is_aten = isinstance(op, torch._ops.OpOverload)
+        if any(isinstance(leaf, Unknown) for leaf in leaves):
+            if is_aten and not (lowering_for(op) or decompositions_of(op) or op.overloadpacket in _READ_ONLY_THE_SHAPE):
+                raise NoLowering(op)
+            return Unknown()
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            if op.name() not in CONTROL_FLOW:
+                raise NoLowering(op)
+            return CONTROL_FLOW[op.name()](self, *args, **kwargs)
+        if not is_aten:  # picking one of several results, or arithmetic on sizes
+            return _on_sizes(op, args, kwargs)
+        # Some ops are marked random for the sake of a dropout that is usually off. Lowering them tells.
+        random = torch.Tag.nondeterministic_seeded in op.tags
+        if not random and not any(isinstance(leaf, Traced) for leaf in leaves):
+            return _evaluate(op, args, kwargs)
+        if op.overloadpacket in _READ_ONLY_THE_SHAPE:
+            return _evaluate(op, [torch.zeros(args[0].fake.shape, dtype=args[0].fake.dtype), *args[1:]], kwargs)
+
+        expected = self._infer(op, args, kwargs)
+        fakes = list(expected) if isinstance(expected, tuple | list) else [expected]
+        if any(isinstance(fake, torch.Tensor) and fake.numel() for fake in fakes):
+            tensors = self._lower(op, args, kwargs, fakes)
+            tensors = self._decompose(op, args, kwargs) if tensors is NotImplemented else tensors
+        else:
+            tensors = []
+        tensors += [None] * (len(fakes) - len(tensors))
+        results = [_fitted(tensor, fake) for tensor, fake in zip(tensors, fakes, strict=True)]
+        return results if isinstance(expected, tuple | list) else results[0]
+
+    def stand_in(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Results for an op that was refused, so that the ops after it can still be checked."""
+
+        def placeholder(fake: torch.Tensor) -> Traced:
+            return Traced(tosa.custom("refused", [], [(fake.shape, numpy_dtype(fake.dtype))])[0], fake)
+
+        try:
+            return pytree.tree_map_only(torch.Tensor, placeholder, self._infer(op, args, kwargs))
+        except (UnsupportedError, BuildError):
+            return Unknown()
+
+    def _infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run the op on fake tensors. The graph's own shapes may be symbolic, and these never are."""
+        args, kwargs = pytree.tree_map(torch_view, (args, kwargs))
+        try:
+            with self._fake_mode:
+                return _lenient(op)(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            raise UnsupportedError(
+                "a shape or a Python number depends on the values of an input; keep the shape fixed with torch.where"
+            ) from None
+        except Exception as error:
+            raise UnsupportedError(f"torch rejects its operands: {first_line(error)}") from error
+
+    def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], fakes: list[Any]) -> Any:
+        if (lowering := lowering_for(op)) is None:
+            return NotImplemented
+        args, kwargs = _with_defaults(op, args, kwargs)
+        call = Call(pytree.tree_map(torch_view, args), fakes)
+        moves_only = op.is_view and all(fake.dtype == call.operands[0].dtype for fake in fakes)
+        args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), stored if moves_only else widened, (args, kwargs))
+        results = lowering(call, *args, **kwargs)
+        return [results] if isinstance(results, tosa.Tensor) else results
+
+    def _decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced | torch.Tensor)]
+        fakes = pytree.tree_map_only((Traced, torch.Tensor), self._as_fake, (args, kwargs))
+        kinds = pytree.tree_map_only(torch.Tensor, lambda x: (x.shape, x.stride(), x.storage_offset(), x.dtype), fakes)
+        failures: list[UnsupportedError] = []
+        for position, function in enumerate(decompositions_of(op)):
+            key = f"{op} {position} {kinds}"
+            if key in self._decomposing:
+                continue  # two ops that are defined by each other
+            if key not in self._decomposed:
+                try:
+                    self._decomposed[key] = trace_decomposition(function, *fakes)
+                except Exception as error:
+                    failures.append(UnsupportedError(f"torch cannot decompose it: {first_line(error)}"))
+                    continue
+            if (graph := self._decomposed[key]) is not None:
+                self._decomposing.append(key)
+                try:
+                    return self.run(graph, operands)
+                except UnsupportedError as error:
+                    failures.append(error)
+                finally:
+                    self._decomposing.pop()
+        raise failures[0] if failures else NoLowering(op)
+
+    def _as_fake(self, value: Traced | torch.Tensor) -> torch.Tensor:
+        return value.fake if isinstance(value, Traced) else self._fake_mode.from_tensor(value.detach())
+
+
+def _lenient(op: Any) -> Any:
+    """Whether a view is possible depends on strides, and ours need not be those of the export."""
+    return aten.reshape.default if op in (aten.view.default, aten._unsafe_view.default) else op
+
+
+def _on_sizes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Only known functions are called, since a .pt2 can name any."""
+    module, name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
+    known = module in ("_operator", "math") or (module == "torch" and name.startswith("sym_"))
+    on_numbers = all(isinstance(arg, int | float) for arg in args)
+    if not known or not (on_numbers or function is operator.getitem):
+        raise NoLowering(function)
+    return function(*args, **kwargs)
+
+
+def _evaluate(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op._schema.is_mutable or op.overloadpacket is aten.from_file:
+        raise NoLowering(op)
+    try:
+        result = _lenient(op)(*args, **kwargs)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise UnsupportedError(f"torch rejects its constant operands: {first_line(error)}") from error
+    return result.zero_() if op.overloadpacket in _UNINITIALIZED else result
+
+
+def _with_defaults(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Every positional argument by position. Options about memory and devices mean nothing in TOSA."""
+    rest = [x for x in op._schema.arguments[len(args) :] if not x.kwarg_only]
+    keywords = {x.name for x in op._schema.arguments if x.kwarg_only} - _PLACEMENT_OPTIONS
+    filled = [*args, *(kwargs.get(x.name, x.default_value) for x in rest)]
+    return filled, {name: value for name, value in kwargs.items() if name in keywords}
+
+
+def _fitted(value: Any, fake: Any) -> Any:
+    """A result with the shape and the dtype that torch gives it."""
+    if not isinstance(fake, torch.Tensor):
+        return fake
+    if not fake.numel():
+        return torch.zeros(fake.shape, dtype=fake.dtype)
+    if value is None:
+        return None
+    if isinstance(value, torch.Tensor):
+        return value.to(fake.dtype).reshape(fake.shape)
+    tensor = value if isinstance(value, tosa.Tensor) else value.tensor
+    tensor = tensor.reshape(fake.shape) if tensor.size == fake.numel() else tosa.broadcast_to(tensor, fake.shape)
+    return Traced(tosa.cast(tensor, numpy_dtype(fake.dtype)), fake)

@@ -1,0 +1,206 @@
+"""Arithmetic, comparisons, logic and conversions, with torch's promotion of dtypes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tosakit.compiler import tosa
+from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
+from tosakit.compiler.frontends.torch.values import numpy_dtype, working_dtype
+from tosakit.compiler.tosa import Tensor, TensorLike
+
+Binary = Callable[[Tensor, Tensor], Tensor]
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return ~tosa.equal(x, x)
+
+
+def is_negative(x: Tensor) -> Tensor:
+    """True for -0.0 as well."""
+    return (x < 0) | (tosa.reciprocal(x) < 0) if x.dtype.kind == "f" else x < 0
+
+
+def _scaled(call: Call, x: TensorLike, alpha: float) -> Tensor:
+    return call.promote(x) if alpha == 1 else _multiply(call.promote(x), call.promote(alpha))
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    return a & b if a.dtype.kind == "b" else a * b
+
+
+@lowers("add")
+def add(call: Call, a: Tensor, b: TensorLike, alpha: float = 1) -> Tensor:
+    a, b = call.promote(a), _scaled(call, b, alpha)
+    return a | b if call.dtype.kind == "b" else a + b
+
+
+@lowers("sub")
+def sub(call: Call, a: Tensor, b: TensorLike, alpha: float = 1) -> Tensor:
+    return call.promote(a) - _scaled(call, b, alpha)
+
+
+@lowers("rsub")
+def rsub(call: Call, a: Tensor, b: TensorLike, alpha: float = 1) -> Tensor:
+    return call.promote(b) - _scaled(call, a, alpha)
+
+
+def _refined_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """TOSA multiplies by the reciprocal, which makes 49 / 49 less than 1. One Newton step repairs that."""
+    estimate = a / b
+    refined = estimate + (a - estimate * b) / b
+    return tosa.select(is_nan(refined), estimate, refined)
+
+
+def _truncating_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if a.dtype.kind != "f":
+        quotient = tosa.intdiv(a, tosa.select(tosa.equal(b, 0), 1, b))  # torch raises here, and the CPU would trap
+        return quotient, a - quotient * b
+    size, step = abs(a), abs(b)
+    count = tosa.floor(size / step)
+    rest = tosa.select(size < step, size, _minus_product(size, count, step))
+    excess = tosa.cast(rest >= step, a.dtype) - tosa.cast(rest < 0, a.dtype)  # the estimate may be one off
+    rest = tosa.select(tosa.equal(excess, 0), rest, rest - excess * step)
+    count = count + excess
+    return tosa.select((a < 0) ^ is_negative(b), -count, count), tosa.select(a < 0, -rest, rest)
+
+
+def _minus_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`x - a * b` without the rounding of the product, by splitting both factors in halves."""
+
+    def halves(value: Tensor) -> tuple[Tensor, Tensor]:
+        spread = value * (2.0 ** math.ceil((np.finfo(x.dtype).nmant + 1) / 2) + 1)
+        high = spread - (spread - value)
+        return high, value - high
+
+    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
+    return x - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low
+
+
+def _flooring_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    quotient, rest = _truncating_divmod(a, b)
+    wrapped = ~tosa.equal(rest, 0) & ((rest < 0) ^ (b < 0)) & tosa.equal(rest, rest)
+    return tosa.select(wrapped, quotient - 1, quotient), tosa.select(wrapped, rest + b, rest)
+
+
+@lowers("div", "true_divide")
+def div(call: Call, a: Tensor, b: TensorLike, *, rounding_mode: str | None = None) -> Tensor:
+    counts = a.dtype.kind != "f"  # their quotients are often rounded next, as in `(position / width).long()`
+    a, b = call.promote(a), call.promote(b)
+    if rounding_mode == "floor":
+        return _flooring_divmod(a, b)[0]
+    if rounding_mode == "trunc":
+        return tosa.trunc(_refined_quotient(a, b)) if a.dtype.kind == "f" else _truncating_divmod(a, b)[0]
+    return _refined_quotient(a, b) if counts else a / b
+
+
+@lowers("pow")
+def power(call: Call, base: TensorLike, exponent: TensorLike) -> Tensor:
+    base, exponent = call.promote(base), call.promote(exponent)
+    if call.dtype.kind == "f" or (exponent.size == 1 and exponent.constant is not None and 0 <= exponent.numpy() < 16):
+        return base ** (exponent.reshape(()) if exponent.size == 1 else exponent)
+    result, square = tosa.const(1, call.dtype), base
+    for bit in range(6):  # a larger exponent overflows, unless the base is 0, 1 or -1
+        result, square = tosa.select(tosa.cast(exponent & (1 << bit), bool), result * square, result), square * square
+    outside = (exponent < 0) | (exponent > 63)
+    return tosa.select(outside & ~tosa.equal(abs(base), 1), 0, result)
+
+
+_BINARY: dict[str, Binary] = {
+    "mul": _multiply,
+    "floor_divide": lambda a, b: _flooring_divmod(a, b)[0],
+    "remainder": lambda a, b: _flooring_divmod(a, b)[1],
+    "fmod": lambda a, b: _truncating_divmod(a, b)[1],
+    "maximum": tosa.maximum,
+    "minimum": tosa.minimum,
+    "clamp_min": tosa.maximum,
+    "clamp_max": tosa.minimum,
+    "fmax": lambda a, b: tosa.select(is_nan(b) | (a > b), a, b),
+    "fmin": lambda a, b: tosa.select(is_nan(b) | (a < b), a, b),
+    "copysign": lambda a, b: tosa.select(is_negative(b), -abs(a), abs(a)),
+    "hypot": lambda a, b: tosa.sqrt(a * a + b * b),
+    "bitwise_and": Tensor.__and__,
+    "bitwise_or": Tensor.__or__,
+    "bitwise_xor": Tensor.__xor__,
+    "bitwise_left_shift": Tensor.__lshift__,
+    "bitwise_right_shift": Tensor.__rshift__,
+    "__lshift__": Tensor.__lshift__,
+    "__rshift__": Tensor.__rshift__,
+    "logical_and": Tensor.__and__,
+    "logical_or": Tensor.__or__,
+    "logical_xor": Tensor.__xor__,
+}
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "abs": tosa.abs,
+    "neg": tosa.negate,
+    "bitwise_not": Tensor.__invert__,
+    "logical_not": Tensor.__invert__,
+    "sign": lambda x: x if x.dtype.kind == "b" else tosa.cast(x > 0, x.dtype) - tosa.cast(x < 0, x.dtype),
+    "relu": lambda x: tosa.clamp(x, 0),
+    "relu6": lambda x: tosa.clamp(x, 0, 6),
+}
+_COMPARISONS: dict[str, Binary] = {
+    "eq": tosa.equal,
+    "ne": lambda a, b: ~tosa.equal(a, b),
+    "gt": Tensor.__gt__,
+    "ge": Tensor.__ge__,
+    "lt": Tensor.__lt__,
+    "le": Tensor.__le__,
+}
+
+
+def register_promoting(table: dict[str, Any]) -> None:
+    """Ops whose operands are all converted to the result's dtype."""
+    for name, function in table.items():
+        lowers(name)(lambda call, *operands, function=function: function(*map(call.promote, operands)))
+
+
+def _comparison(compare: Binary) -> Callable[..., Tensor]:
+    def lower(call: Call, *operands: TensorLike) -> Tensor:
+        common = torch.result_type(*call.operands)
+        rounded = [x if isinstance(x, Tensor) else np.asarray(x).astype(numpy_dtype(common)) for x in operands]
+        return compare(*(convert(x, working_dtype(common)) for x in rounded))
+
+    return lower
+
+
+register_promoting(_BINARY | _UNARY)
+for _name, _compare in _COMPARISONS.items():
+    lowers(_name)(_comparison(_compare))
+lowers("isnan")(lambda call, x: is_nan(x))
+lowers("signbit")(lambda call, x: is_negative(x))
+
+
+@lowers("clamp", "hardtanh")
+def clamp(call: Call, x: Tensor, low: TensorLike | None, high: TensorLike | None) -> Tensor:
+    x = call.promote(x)
+    bounds: list[Any] = [low, high]
+    if not any(isinstance(bound, Tensor) for bound in bounds) and (None in bounds or bounds[0] <= bounds[1]):
+        return tosa.clamp(x, *bounds)
+    x = x if low is None else tosa.maximum(x, call.promote(low))
+    return x if high is None else tosa.minimum(x, call.promote(high))
+
+
+@lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
+def where(call: Call, condition: Tensor, a: TensorLike, b: TensorLike) -> Tensor:
+    return tosa.select(tosa.cast(condition, bool), call.promote(a), call.promote(b))
+
+
+@lowers("masked_fill")
+def masked_fill(call: Call, x: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
+    return where(call, mask, value, x)
+
+
+@lowers("_to_copy", "prims::convert_element_type")
+def to(call: Call, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return call.promote(x)
+
+
+@lowers("copy", "fill")
+def overwrite(call: Call, x: Tensor, source: TensorLike, non_blocking: bool = False) -> Tensor:
+    return call.promote(source)

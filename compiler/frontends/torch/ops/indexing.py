@@ -1,0 +1,111 @@
+"""Reading at positions that tensors give. A position out of range is clamped, where torch would raise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.frontends.torch.ops.reduction import running
+from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.tosa import Tensor
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Advanced indexing, as a choice of rows from the tensor with its indexed axes moved to the front."""
+
+    order: list[int]  # the indexed axes, then the others
+    count: int  # how many axes are indexed
+    rows: Tensor  # flat positions in those axes
+    place: int  # where the axes of `rows` go in the result
+
+    @classmethod
+    def of(cls, x: Tensor, indices: Sequence[Tensor | None]) -> Selection:
+        by_axis = dict(enumerate(part for index in indices for part in _per_axis(index)))
+        chosen = {axis: index for axis, index in by_axis.items() if index is not None}
+        rows = None
+        for axis, index in chosen.items():
+            size = x.shape[axis]
+            position = tosa.cast(tosa.clamp(index, -size, size - 1), np.int32)
+            position = tosa.select(position < 0, position + size, position)
+            rows = position if rows is None else rows * size + position
+        assert rows is not None
+        axes = list(chosen)
+        adjacent = axes[-1] - axes[0] == len(axes) - 1
+        return cls(axes + [axis for axis in range(x.rank) if axis not in chosen], len(axes), rows, axes[0] * adjacent)
+
+    def table(self, x: Tensor) -> Tensor:
+        moved = x.transpose(self.order)
+        return moved.reshape(-1, *moved.shape[self.count :])
+
+    def result_order(self, rank: int) -> list[int]:
+        """From the axes of `rows` followed by the others, to torch's order."""
+        others = list(range(self.rows.rank, rank))
+        return [*others[: self.place], *range(self.rows.rank), *others[self.place :]]
+
+
+def _per_axis(index: Tensor | None) -> list[Tensor | None]:
+    """A mask stands for one index on each of its axes."""
+    if index is None or index.dtype.kind != "b":
+        return [index]
+    if index.constant is None or not index.rank:
+        raise UnsupportedError("its mask depends on an input, so its shape does too; use torch.where")
+    return [tosa.const(positions) for positions in np.nonzero(index.constant)]
+
+
+@lowers("index.Tensor", "_unsafe_index.Tensor")
+def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    selection = Selection.of(x, indices)
+    picked = tosa.take(selection.table(x), selection.rows)
+    return picked.transpose(selection.result_order(picked.rank))
+
+
+@lowers("embedding")
+def embedding(call: Call, table: Tensor, positions: Tensor, *gradient_options: Any) -> Tensor:
+    return tosa.take(table, positions)
+
+
+@lowers("index_select")
+def index_select(call: Call, x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    x = x if x.rank else x[None]
+    if math.prod(x.shape[:axis]) == 1:
+        return tosa.take(x, positions, axis)
+    return tosa.move_axis(tosa.take(tosa.move_axis(x, axis, 0), positions.reshape(-1)), 0, axis)
+
+
+def lanes(x: Tensor, axis: int) -> Tensor:
+    """`[lanes, length, 1]`: each line of elements along `axis`."""
+    return tosa.move_axis(x, axis, -1).reshape(-1, x.shape[axis], 1)
+
+
+def from_lanes(rows: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    sizes = list(shape)
+    sizes.append(sizes.pop(axis))
+    return tosa.move_axis(rows.reshape(sizes), -1, axis)
+
+
+def covered(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    """The corner of `x` that `positions` reach, as they may be smaller on the other axes."""
+    sizes = list(positions.shape)
+    sizes[axis] = x.shape[axis]
+    return tosa.slice(x, [0] * x.rank, sizes)
+
+
+@lowers("gather")
+def gather(call: Call, x: Tensor, axis: int, positions: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    x, positions = (y if y.rank else y[None] for y in (x, positions))
+    picked = tosa.gather(lanes(covered(x, positions, axis), axis), lanes(positions, axis)[..., 0])
+    return from_lanes(picked, positions.shape, axis)
+
+
+@lowers("masked_scatter")
+def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask = tosa.broadcast_to(mask, call.shape)
+    ranks = running(tosa.add, 0, tosa.cast(mask, np.int32).reshape(-1), 0) - 1
+    return tosa.select(mask, tosa.take(source.reshape(-1), ranks).reshape(call.shape), x)

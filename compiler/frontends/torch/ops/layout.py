@@ -1,0 +1,206 @@
+"""Views, and other ops that only move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.tosa import Tensor
+
+
+def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:
+    """An index that applies `key` to one axis."""
+    return (*[slice(None)] * (axis % rank), key)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return tosa.move_axis(x, 1, -1)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return tosa.move_axis(x, -1, 1)
+
+
+@lowers("view.default", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "expand")
+@lowers("clone", "alias", "detach", "contiguous", "lift_fresh_copy")
+def same_elements(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Every result is reshaped or broadcast to torch's shape for it."""
+    return x
+
+
+@lowers("resize")
+def resize(call: Call, x: Tensor, size: Sequence[int]) -> Tensor:
+    return tosa.pad(x.reshape(-1), [(0, call.results[0].numel() - x.size)])
+
+
+@lowers("prims::broadcast_in_dim")
+def broadcast_in_dim(call: Call, x: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
+    sizes = dict(zip(axes, x.shape, strict=True))
+    return x.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+
+
+@lowers("permute")
+def permute(call: Call, x: Tensor, order: Sequence[int]) -> Tensor:
+    return tosa.transpose(x, order)
+
+
+@lowers("transpose", "t")
+def transpose(call: Call, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    order = list(range(x.rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return tosa.transpose(x, order)
+
+
+@lowers("slice.Tensor")
+def slice_(call: Call, x: Tensor, axis: int, start: int | None, end: int | None, step: int) -> Tensor:
+    return x[along(axis, x.rank, slice(start, end, step))]
+
+
+@lowers("select.int")
+def select(call: Call, x: Tensor, axis: int, position: int) -> Tensor:
+    return x[along(axis, x.rank, position)]
+
+
+@lowers("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+def split(call: Call, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
+    return tosa.split(x, [part.shape[axis] for part in call.results], axis)
+
+
+@lowers("unbind")
+def unbind(call: Call, x: Tensor, axis: int) -> list[Tensor]:
+    return tosa.split(x, x.shape[axis], axis)
+
+
+@lowers("cat")
+def cat(call: Call, parts: Sequence[Tensor], axis: int) -> Tensor:
+    return tosa.concat([call.promote(part) for part in parts], axis)
+
+
+@lowers("stack")
+def stack(call: Call, parts: Sequence[Tensor], axis: int) -> Tensor:
+    return tosa.stack([call.promote(part) for part in parts], axis)
+
+
+@lowers("repeat")
+def repeat(call: Call, x: Tensor, counts: Sequence[int]) -> Tensor:
+    return tosa.tile(x.reshape((1,) * (len(counts) - x.rank) + x.shape), counts)
+
+
+@lowers("flip")
+def flip(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in axes if x.rank else ():
+        x = tosa.reverse(x, axis)
+    return x
+
+
+@lowers("roll")
+def roll(call: Call, x: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> Tensor:
+    x = x if axes else x.reshape(-1)
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        moved = shift % x.shape[axis]
+        x = tosa.concat(tosa.split(x, [x.shape[axis] - moved, moved], axis)[::-1], axis)
+    return x
+
+
+@lowers("slice_scatter")
+def slice_scatter(
+    call: Call, x: Tensor, part: Tensor, axis: int, start: int | None, end: int | None, step: int
+) -> Tensor:
+    size = x.shape[axis]
+    positions = range(size)[start:end:step]
+    if not positions:
+        return x
+    part = tosa.broadcast_to(call.promote(part), x[along(axis, x.rank, slice(0, len(positions)))].shape)
+    if step == 1:
+        head, _, tail = tosa.split(x, [positions[0], len(positions), size - positions[-1] - 1], axis)
+        return tosa.concat([head, part, tail], axis)
+    sources = np.arange(size, dtype=np.int32)
+    sources[positions] = size + np.arange(len(positions))
+    return tosa.take(tosa.concat([x, part], axis), sources, axis)
+
+
+@lowers("select_scatter")
+def select_scatter(call: Call, x: Tensor, part: Tensor, axis: int, position: int) -> Tensor:
+    start = position % x.shape[axis]
+    return slice_scatter(call, x, tosa.expand_dims(part, axis), axis, start, start + 1, 1)
+
+
+def _padding(rank: int, amounts: Sequence[int]) -> list[tuple[int, int]]:
+    """torch lists the last axis first."""
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
+    return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
+
+
+@lowers("constant_pad_nd")
+def constant_pad(call: Call, x: Tensor, amounts: Sequence[int], value: float) -> Tensor:
+    return tosa.pad(x, _padding(x.rank, amounts), value)
+
+
+def _pad_with(x: Tensor, amounts: Sequence[int], border: Callable[[Tensor, int, int, bool], Tensor]) -> Tensor:
+    """`border(x, axis, width, at_start)` makes what goes on one side. Negative amounts crop afterwards."""
+    padding = _padding(x.rank, amounts)
+    for axis, (before, after) in enumerate(padding):
+        head = [border(x, axis, before, True)] if before > 0 else []
+        tail = [border(x, axis, after, False)] if after > 0 else []
+        x = tosa.concat([*head, x, *tail], axis)
+    return tosa.pad(x, np.minimum(padding, 0).tolist())
+
+
+@lowers("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def reflection_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    def mirrored(x: Tensor, axis: int, width: int, at_start: bool) -> Tensor:
+        return tosa.reverse(tosa.narrow(x, axis, 1 if at_start else x.shape[axis] - 1 - width, width), axis)
+
+    return _pad_with(x, amounts, mirrored)
+
+
+@lowers("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def replication_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    def repeated(x: Tensor, axis: int, width: int, at_start: bool) -> Tensor:
+        edge = tosa.narrow(x, axis, 0 if at_start else x.shape[axis] - 1, 1)
+        return tosa.tile(edge, [width if i == axis else 1 for i in range(x.rank)])
+
+    return _pad_with(x, amounts, repeated)
+
+
+@lowers("_pad_circular")
+def circular_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    def wrapped(x: Tensor, axis: int, width: int, at_start: bool) -> Tensor:
+        return tosa.narrow(x, axis, x.shape[axis] - width if at_start else 0, width)
+
+    cropped = tosa.pad(x, np.minimum(_padding(x.rank, amounts), 0).tolist())
+    return _pad_with(cropped, [max(amount, 0) for amount in amounts], wrapped)
+
+
+@lowers("pad")
+def pad(call: Call, x: Tensor, amounts: Sequence[int], mode: str, value: float | None) -> Tensor:
+    if mode == "constant":
+        return constant_pad(call, x, amounts, value or 0)
+    return {"reflect": reflection_pad, "replicate": replication_pad, "circular": circular_pad}[mode](call, x, amounts)
+
+
+def strided_positions(base: Any, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Any:
+    """For each element of `base.as_strided(...)`, its flat position in `base`."""
+
+    def addresses(size: Sequence[int], stride: Sequence[int], offset: int) -> Any:
+        return offset + np.tensordot(np.array(stride, np.int64), np.indices(size), 1)
+
+    own = addresses(base.shape, base.stride(), base.storage_offset()).ravel()
+    wanted = addresses(size, stride, base.storage_offset() if offset is None else offset)
+    order = np.argsort(own)
+    positions = order[np.minimum(np.searchsorted(own[order], wanted), own.size - 1)]
+    if not np.array_equal(own[positions], wanted):
+        raise UnsupportedError("it reaches memory outside the tensor that it is given; apply it to the whole tensor")
+    return positions.astype(np.int32)
+
+
+@lowers("as_strided")
+def as_strided(call: Call, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+    positions = strided_positions(call.operands[0], size, stride, offset)
+    return x if np.array_equal(np.ravel(positions), np.arange(x.size)) else tosa.take(x.reshape(-1), positions)

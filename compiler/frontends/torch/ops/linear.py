@@ -1,0 +1,92 @@
+"""Matrix products and attention."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.tosa import Tensor, emit
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. Where `b` is one matrix the result is `[1, rows, columns]`, so that a bias can follow directly."""
+    if a.dtype.kind != "f":  # TOSA multiplies no matrices of wide integers
+        left, right = (a if a.rank > 1 else a[None]), (b if b.rank > 1 else b[:, None])
+        return tosa.reduce_sum(left[..., None] * right[..., None, :, :], -2)
+    if b.rank != 2 or not b.size:
+        return a @ b
+    weights = b.constant
+    if weights is not None and weights.T.flags.c_contiguous and not weights.flags.c_contiguous:
+        # Folding the transpose would store a second copy, for example of an embedding tied to the output layer.
+        as_stored = tosa.const(weights.T[None])
+        b = emit.create("transpose", [as_stored], [((1, *b.shape), b.dtype)], perms=(0, 2, 1)).result
+    elif weights is None:
+        b = b[None]
+    return a.reshape(1, -1, a.shape[-1]) @ b
+
+
+@lowers("matmul", "mm", "bmm", "mv", "dot")
+def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b)
+
+
+@lowers("linear")
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = _product(x, weight.transpose(1, 0) if weight.rank == 2 else weight)
+    return y if bias is None else (y if bias.rank <= 1 else y.reshape(call.shape)) + bias
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def addmm(call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    y = _product(a, b)
+    y = y if alpha == 1 else y * alpha
+    return y if beta == 0 else y + (bias if beta == 1 else bias * beta)
+
+
+@lowers("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout:
+        raise UnsupportedError("its dropout draws random numbers; call model.eval()")
+    if enable_gqa:
+        key, value = (_for_each_head(x, query.shape[-3]) for x in (key, value))
+    scores = query @ tosa.move_axis(key, -1, -2)
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    scores = scores if scale == 1 else scores * scale
+    if is_causal:
+        scores = scores + _additive(tosa.const(np.tri(*scores.shape[-2:], dtype=bool)), scores)
+    if mask is None:
+        return tosa.softmax(scores) @ value
+    mask = _additive(mask, scores)
+    hides_nothing = mask.constant is not None and not mask.constant.any()
+    y = tosa.softmax(scores if hides_nothing else scores + mask) @ value
+    # A query that may look at nothing gives zeros in torch, where the softmax gives NaN.
+    visible = _additive(tosa.const(np.tri(*scores.shape[-2:], dtype=bool)), scores) + mask if is_causal else mask
+    blind = tosa.equal(tosa.reduce_max(visible, -1, keepdims=True), -math.inf)
+    return y if blind.constant is not None and not blind.constant.any() else tosa.select(blind, 0, y)
+
+
+def _additive(mask: Tensor, scores: Tensor) -> Tensor:
+    if mask.dtype.kind != "b":
+        return tosa.cast(mask, scores.dtype)
+    return tosa.select(mask, tosa.const(0, scores.dtype), -math.inf)
+
+
+def _for_each_head(x: Tensor, heads: int) -> Tensor:
+    *batch, groups, length, width = x.shape
+    repeated = tosa.broadcast_to(tosa.expand_dims(x, -3), (*batch, groups, heads // groups, length, width))
+    return repeated.reshape(*batch, heads, length, width)

@@ -1,0 +1,51 @@
+"""Softmax and the normalizations. torch's decompositions cover training and the gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tosakit.compiler import tosa
+from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.tosa import Tensor
+
+
+@lowers("softmax.int", "_softmax")
+def softmax(call: Call, x: Tensor, axis: int, result_dtype: Any) -> Tensor:
+    return tosa.softmax(call.promote(x if x.rank else x[None]), axis)
+
+
+@lowers("log_softmax.int", "_log_softmax")
+def log_softmax(call: Call, x: Tensor, axis: int, result_dtype: Any) -> Tensor:
+    return tosa.log_softmax(call.promote(x if x.rank else x[None]), axis)
+
+
+@lowers("layer_norm")
+def layer_norm(
+    call: Call, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, epsilon: float, _: bool
+) -> Tensor:
+    return tosa.layer_norm(x, range(-len(shape), 0), weight, bias, epsilon)
+
+
+@lowers("group_norm")
+def group_norm(
+    call: Call, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float, _: bool
+) -> Tensor:
+    y = tosa.layer_norm(x.reshape(x.shape[0], groups, -1), epsilon=epsilon).reshape(x.shape)
+    y = y if weight is None else y * _per_channel(weight, x)
+    return y if bias is None else y + _per_channel(bias, x)
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def batch_norm(
+    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *options: float
+) -> Tensor:
+    _momentum, epsilon = options
+    scale = tosa.rsqrt(variance + epsilon)
+    scale = scale if weight is None else scale * weight
+    shift = -(mean * scale) if bias is None else bias - mean * scale
+    return x * _per_channel(scale, x) + _per_channel(shift, x)
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(1, -1, *[1] * (x.rank - 2))

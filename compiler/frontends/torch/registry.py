@@ -1,0 +1,67 @@
+"""The table of lowerings, and what each is told about its op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from tosakit.compiler import tosa
+from tosakit.compiler.frontends.torch.values import working_dtype
+from tosakit.compiler.tosa import Tensor, TensorLike
+from tosakit.compiler.tosa.types import DType, Shape
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+_LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an ATen op, as torch sees it. The tensors have shapes and dtypes, but may have no values."""
+
+    operands: Sequence[Any]
+    results: Sequence[Any]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.results[0].shape)
+
+    @property
+    def dtype(self) -> DType:
+        return working_dtype(self.results[0].dtype)
+
+    def promote(self, value: TensorLike) -> Tensor:
+        """In the result's dtype."""
+        return convert(value, self.dtype)
+
+
+def convert(value: TensorLike, dtype: DType) -> Tensor:
+    """As `Tensor.to` converts."""
+    if isinstance(value, Tensor):
+        return value.astype(dtype)
+    with np.errstate(all="ignore"):
+        return tosa.const(np.asarray(value).astype(dtype))
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    """Register a function for ATen ops, named as `add` for every overload or as `max.dim` for one.
+
+    It gets the `Call`, then the op's arguments with their defaults filled in. It returns a tensor or a
+    list of them, which are reshaped and cast to what torch expects. It may return NotImplemented to have
+    torch's decomposition used instead, or raise UnsupportedError with the reason.
+    """
+
+    def register(function: Lowering) -> Lowering:
+        _LOWERINGS.update({name if "::" in name else f"aten::{name}": function for name in names})
+        return function
+
+    return register
+
+
+def lowering_for(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
+    schema = op._schema
+    return _LOWERINGS.get(f"{schema.name}.{schema.overload_name or 'default'}") or _LOWERINGS.get(schema.name)

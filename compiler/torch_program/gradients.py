@@ -1,0 +1,100 @@
+"""Extending a program with its backward graph, which torch's autograd supplies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
+
+from tosakit.compiler.torch_program import trees
+from tosakit.compiler.torch_program.program import Argument, Program, tracing
+
+
+def backpropagate(
+    outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor], variables: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """The gradient for each variable. One that no output depends on gets zeros."""
+    pairs = [(y, cotangent) for y, cotangent in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    if not pairs or not variables:
+        return [torch.zeros_like(x) for x in variables]
+    ys, weights = zip(*pairs, strict=True)
+    return list(torch.autograd.grad(ys, variables, weights, materialize_grads=True))
+
+
+@contextmanager
+def portable_kernels() -> Iterator[None]:
+    """Keep torch from choosing fused CPU kernels, which cannot be taken apart again."""
+    before = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
+def with_gradients(program: Program) -> Program:
+    """Takes the inputs and a cotangent per output. Returns the outputs, then the gradients of inputs and parameters."""
+    arguments, count = program.arguments, len(program.outputs)
+    chosen = [
+        position
+        for kind in ("input", "parameter")
+        for position, argument in enumerate(arguments)
+        if argument.kind == kind and argument.value.is_floating_point()
+    ]
+
+    def joint(*values: Any) -> list[torch.Tensor]:
+        primals = [x.detach().requires_grad_() if i in chosen else x for i, x in enumerate(values[: len(arguments)])]
+        results = _Forward(program.graph).run(*primals)
+        gradients = backpropagate(results[:count], values[len(arguments) :], [primals[i] for i in chosen])
+        return [*results[:count], *gradients, *results[count:]]
+
+    values = [argument.value for argument in arguments]
+    with tracing("differentiate"), torch.inference_mode(False), torch.enable_grad(), portable_kernels():
+        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            fakes = pytree.tree_map_only(torch.Tensor, mode.from_tensor, values)
+            shapes = [(y.shape, y.dtype) for y in program.graph(*fakes)[:count]]
+        cotangents = [torch.ones(shape, dtype=dtype) for shape, dtype in shapes]
+        graph = _trace(joint, [*values, *cotangents])
+        # Backward formulas write in place.
+        graph = _trace(torch.func.functionalize(torch.fx.Interpreter(graph).run), [*values, *cotangents])
+
+    inputs = {x.name: x for x in arguments if x.kind == "input"}
+    added = [
+        Argument("input", trees.distinct(f"cotangent_{name}", inputs), cotangent)
+        for name, cotangent in zip(program.outputs, cotangents, strict=True)
+    ]
+    outputs = dict.fromkeys(program.outputs)
+    for position in chosen:
+        outputs[trees.distinct(f"grad_{arguments[position].name}", outputs)] = None
+    return Program(graph, [*arguments, *added], list(outputs), program.updated, program.root)
+
+
+def _trace(function: Callable[..., Any], values: Sequence[Any]) -> torch.fx.GraphModule:
+    with fx_traceback.preserve_node_meta():
+        return make_fx(lambda *xs: function(*xs), tracing_mode="fake", _allow_non_fake_inputs=True)(*values)
+
+
+class _Forward(torch.fx.Interpreter):
+    """Runs the forward graph so that each backward op gets the layer and the line of its forward op."""
+
+    def __init__(self, graph: torch.fx.GraphModule) -> None:
+        super().__init__(graph)
+        self._hooked: set[Any] = set()
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        result = super().run_node(node)
+        place = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}
+        pending = [getattr(leaf, "grad_fn", None) for leaf in pytree.tree_leaves(result)]
+        while pending:
+            if (step := pending.pop()) is not None and step not in self._hooked:
+                self._hooked.add(step)
+                step.register_prehook(lambda _: fx_traceback.get_current_meta().update(place))
+                pending += [following for following, _ in step.next_functions]
+        return result

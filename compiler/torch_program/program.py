@@ -1,0 +1,162 @@
+"""A graph of ATen ops without side effects, with what its arguments and results mean."""
+
+from __future__ import annotations
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tosakit.compiler.errors import Error, UnsupportedError
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_KINDS: dict[Any, Kind] = {InputKind.PARAMETER: "parameter", InputKind.BUFFER: "buffer"}
+
+Kind = Literal["input", "parameter", "buffer", "constant"]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """`value` is an example for an input, and the real thing otherwise."""
+
+    kind: Kind
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Program:
+    """`graph` takes `arguments`. It returns `outputs`, then a new value for each argument named in `updated`."""
+
+    graph: torch.fx.GraphModule
+    arguments: list[Argument]
+    outputs: list[str]
+    updated: list[str]
+    root: str = ""  # what our own wrapper put in front of every module path
+
+    @classmethod
+    def of(cls, exported: ExportedProgram, inputs: dict[str, Any], outputs: Sequence[str], root: str = "") -> Program:
+        """`inputs` and `outputs` cover the tensors among those of the user. Each tied weight becomes one argument."""
+        with tracing("functionalize"):
+            exported = exported.run_decompositions({})
+        graph, signature = exported.graph, exported.graph_signature
+        stored, examples = exported.state_dict | exported.constants, iter(inputs.items())
+        arguments: dict[torch.fx.Node, Argument] = {}
+        owners: dict[Any, torch.fx.Node] = {}
+        buffers: dict[str, str] = {}
+        for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+            if spec.kind == InputKind.USER_INPUT and isinstance(node.meta.get("val"), torch.Tensor):
+                arguments[node] = Argument("input", *next(examples))
+            elif spec.kind == InputKind.USER_INPUT:
+                arguments[node] = Argument("constant", node.name, _fixed_value(node))
+            elif not isinstance(value := stored.get(spec.target), torch.Tensor):
+                raise UnsupportedError(f"the model uses {spec.target or 'side effects'}, which TOSA cannot express")
+            elif (owner := owners.setdefault(_identity(value, spec.kind), node)) is node:
+                name = buffers[spec.target] = spec.target.removeprefix(f"{root}.")
+                arguments[node] = Argument(_KINDS.get(spec.kind, "constant"), name, value.detach())
+            else:
+                buffers[spec.target] = arguments[owner].name
+                node.replace_all_uses_with(owner)
+                graph.erase_node(node)
+
+        results, updates = [], {}
+        for node, spec in zip(graph.output_node().args[0], signature.output_specs, strict=True):
+            if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+                updates[buffers[spec.target]] = node
+            elif spec.kind == OutputKind.USER_OUTPUT and isinstance(getattr(node, "meta", {}).get("val"), torch.Tensor):
+                results.append(node)
+        if not results:
+            raise UnsupportedError("the model returns no tensor, so there is nothing to compile")
+        graph.output_node().args = ((*results, *updates.values()),)
+        module = torch.fx.GraphModule(exported.graph_module, graph)
+        return cls(module, list(arguments.values()), list(outputs), list(updates), root)
+
+    def bind(self, inputs: Sequence[Any], state: dict[str, Any]) -> list[Any]:
+        """The graph's arguments, with `state` in place of the stored tensors of those names."""
+        given = iter(inputs)
+        return [next(given) if x.kind == "input" else state.get(x.name, x.value) for x in self.arguments]
+
+    def layer(self, node: torch.fx.Node) -> str:
+        """The path of the innermost module that ran the node."""
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        return str(paths[-1]).removeprefix(self.root).removeprefix(".") if paths else ""
+
+
+def source_line(node: torch.fx.Node) -> tuple[str, int]:
+    """The innermost line that made the node, outside torch itself if there is one."""
+    frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    frames = [frame for frame in frames if not frame[0].startswith(str(Path(__file__).parent))]
+    outside = [frame for frame in frames if not frame[0].startswith(f"{Path(torch.__file__).parent}/")]
+    return (outside or frames or [("", 0)])[-1]
+
+
+def tap_keys(node: torch.fx.Node, value: Any) -> list[tuple[str, Any]]:
+    """Each of a node's results, under the key that the frontend and the reference both know it by."""
+    return [(f"{node.name}.{i}", leaf) for i, leaf in enumerate(value if isinstance(value, tuple | list) else [value])]
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """torch logs stack traces and prints whole graphs before it raises. We report the cause ourselves."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextmanager
+def tracing(verb: str) -> Iterator[None]:
+    """Turn whatever torch or the model's code raises into our own error."""
+    try:
+        with quiet():
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        if "data-dependent" in str(error):
+            cause = "its control flow or a shape depends on a tensor's values; use torch.where or torch.cond"
+        else:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UnsupportedError(f"torch.export cannot {verb} the model{_raised_at(error)}: {cause}") from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _raised_at(error: BaseException) -> str:
+    libraries, place = (f"{Path(torch.__file__).parent}/", str(Path(__file__).parent)), ""
+    entry = error.__traceback__
+    while entry is not None:
+        file = entry.tb_frame.f_code.co_filename
+        if not file.startswith((*libraries, "<")) and not file.endswith("contextlib.py"):
+            place = f" at {file}:{entry.tb_lineno}"
+        entry = entry.tb_next
+    return place
+
+
+def _identity(tensor: torch.Tensor, kind: Any) -> Any:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise UnsupportedError(
+            f"the model holds a {tensor.layout} tensor on {tensor.device}; "
+            "give it dense weights on the CPU, as `model.cpu()` does"
+        )
+    return (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype, kind)
+
+
+def _fixed_value(node: torch.fx.Node) -> Any:
+    """An argument that is not a tensor keeps the value that it was exported with."""
+    value = node.meta.get("val")
+    return value.node.hint if isinstance(value, torch.SymInt) else getattr(value, "value", value)
