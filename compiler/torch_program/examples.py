@@ -48,7 +48,9 @@ def bind(function: Callable[..., Any], examples: Any) -> tuple[Arguments, dict[s
         for name, tensor in trees.named(kwargs, "input").items():
             tensors[trees.distinct(name, tensors)] = tensor
         return (args, kwargs), tensors
-    raise UsageError(f"example_inputs do not fit the model's arguments ({', '.join(signature.parameters)}): {problems[0]}")
+    raise UsageError(
+        f"example_inputs do not fit the model's arguments ({', '.join(signature.parameters)}): {problems[0]}"
+    )
 
 
 def prepare(tensors: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:

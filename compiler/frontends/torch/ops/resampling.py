@@ -82,7 +82,10 @@ def _resize(x: Tensor, size: Sequence[int], mode: Any, align_corners: bool, fact
         if min(old, new) == 1 or x.dtype != np.float32 or (factor and not align_corners and factor * old != new):
             return NotImplemented
         numerator, denominator, start = (term // math.gcd(*terms) for term in terms)
-        if numerator > _MAX_RESIZE_NUMERATOR or not 1 / _MAX_RESIZE_SHRINK < numerator / denominator < _MAX_RESIZE_GROWTH:
+        if (
+            numerator > _MAX_RESIZE_NUMERATOR
+            or not 1 / _MAX_RESIZE_SHRINK < numerator / denominator < _MAX_RESIZE_GROWTH
+        ):
             return NotImplemented
         scale += [numerator, denominator]
         offset.append(start)
