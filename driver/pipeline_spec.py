@@ -18,8 +18,17 @@ from tosakit.passes.engine.module_pass import MlirPass
 Passes: TypeAlias = str | Pass | Iterable[str | Pass] | None
 
 DEFAULT_PIPELINE = (
+    "fold-constants{large_views=false}",
+    "simplify",
+    "merge-duplicates",
+    "cancel-transposes",
     "matmul-to-conv2d{max_batch=1}",
     "fold-reshapes",
+    "fold-pads",
+    "fold-batch-norm",
+    "fuse-activations",
+    "fold-constants",
+    "merge-duplicates",
 )
 
 _CALL = re.compile(r"([^{}()\s]+)\s*(?:\{(.*)\})?", re.DOTALL)
@@ -67,7 +76,7 @@ def _resolve_item(item: str, catalog: Catalog) -> list[Pass]:
     try:
         return [MlirPass(item)]
     except (ValueError, TypeError) as error:
-        if "no such option" in str(error) or ("failed to add" in str(error) and "does not refer" not in str(error)):
+        if call and call[2] and "does not refer" not in str(error):
             raise UsageError(f"MLIR does not accept the pass {item!r}; check its options") from None
     close = difflib.get_close_matches(name, [*catalog.entries(), *RESERVED_NAMES, "canonicalize", "cse"], 1)
     remedy = f"did you mean {close[0]}?" if close else "`tosakit passes` lists them, and --plugin loads your own"

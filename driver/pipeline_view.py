@@ -6,7 +6,7 @@ import difflib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -16,6 +16,7 @@ from tosakit.compiler.module import Module
 from tosakit.passes import Pass
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.pipeline import PassReport
+from tosakit.terminal import duration, printable, table
 
 _ELEMENTS_SHOWN = 16
 _PLACES_SHOWN = 10
@@ -60,21 +61,18 @@ class Viewer:
         before, self._text = self._text, self._snapshot(report.name)
         if self._diff:
             coloured = self._out.isatty() and not os.environ.get("NO_COLOR")
-            self._print(iter([f"=== {report.name}"]))
+            self._print([f"=== {report.name}"])
             self._print(_difference(before, self._text), coloured)
 
     def show_statistics(self) -> None:
-        width = max((len(report.name) for report in self._reports), default=0)
-        lines = [f"{'pass':<{width}}  {'hits':>6}  {'ms':>8}  ops"]
-        for report in self._reports:
-            changes = {name: n for name, n in report.op_changes.items() if not name.startswith("tosa.const")}
-            ops = ", ".join(f"{count:+} {name.removeprefix('tosa.')}" for name, count in changes.items())
-            hits = "-" if report.hits is None else report.hits
-            lines.append(f"{report.name:<{width}}  {hits:>6}  {report.seconds * 1e3:>8.1f}  {ops}".rstrip())
-        self._print(iter(lines))
+        rows = [
+            (report.name, "-" if report.hits is None else report.hits, duration(report.seconds), _op_changes(report))
+            for report in self._reports
+        ]
+        print(table(("pass", "hits", "time", "ops"), rows, align="<>>"), file=self._out)
 
-    def _print(self, lines: Iterator[str], coloured: bool = False) -> None:
-        for line in lines:
+    def _print(self, lines: Iterable[str], coloured: bool = False) -> None:
+        for line in map(printable, lines):
             colour = _COLOURS.get(line[:1]) if coloured else None
             print(f"{colour}{line}\x1b[0m" if colour else line, file=self._out)
 
@@ -91,6 +89,11 @@ class Viewer:
             with atomic_write(self._folder / f"{len(self._reports):02}-{stem}.mlir") as file:
                 file.write(text.encode())
         return text
+
+
+def _op_changes(report: PassReport) -> str:
+    changes = [(name, count) for name, count in report.op_changes.items() if not name.startswith("tosa.const")]
+    return ", ".join(f"{count:+} {name.removeprefix('tosa.')}" for name, count in changes)
 
 
 def _explanation(report: PassReport) -> Iterator[str]:

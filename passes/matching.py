@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.passes import Op, Tensor, tosa
+from tosakit.passes import Module, Op, Tensor, tosa
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -27,9 +27,16 @@ ELEMENTWISE = (
 REDUCTIONS = _names("reduce_all reduce_any reduce_max reduce_min reduce_product reduce_sum")
 CONVOLUTIONS = _names("conv2d conv3d depthwise_conv2d transpose_conv2d")
 VIEWS = _names("reshape transpose")
+AXIS_OPS = _names("concat pad reverse slice tile")
 
 # A context never frees a constant, so passes think twice before they copy one with more elements than this.
 LARGE_CONSTANT = 1 << 20
+
+
+def blocks_of(module: Module) -> list[tosa.Block]:
+    """Every function, loop body and branch."""
+    nested = (op for op in module.walk() if op.name in ("tosa.cond_if", "tosa.while_loop"))
+    return [*module.functions, *(block for op in nested for block in op.regions)]
 
 
 def split_operands(op: Op) -> tuple[list[Tensor], list[Tensor]]:
@@ -54,17 +61,19 @@ def only_user(x: Tensor) -> Op | None:
     return users[0] if len(users) == 1 else None
 
 
-def weights_of(x: Tensor) -> NDArray[Any] | None:
-    """The elements of a constant, which may lie behind reshapes and transposes."""
-    views = []
+def is_constant(x: Tensor) -> bool:
+    """Also true of a constant behind reshapes and transposes."""
     while view := made_by(x, *VIEWS):
-        views.append(view)
         x = view.operands[0]
-    array = x.constant
-    for view in reversed(views):
-        if array is not None:
-            array = array.reshape(view.result.shape) if view.name == "tosa.reshape" else array.transpose(perms(view))
-    return array
+    return x.constant is not None
+
+
+def weights_of(x: Tensor) -> NDArray[Any]:
+    """The elements of a tensor that `is_constant`."""
+    if not (view := made_by(x, *VIEWS)):
+        return x.numpy()
+    array = weights_of(view.operands[0])
+    return array.reshape(x.shape) if view.name == "tosa.reshape" else array.transpose(view.attrs["perms"])
 
 
 def is_large_and_shared(x: Tensor) -> bool:
@@ -76,10 +85,6 @@ def is_large_and_shared(x: Tensor) -> bool:
             break
         x = view.operands[0]
     return False
-
-
-def perms(transpose: Op) -> tuple[int, ...]:
-    return tuple(transpose.attrs["perms"])
 
 
 def uniform_value(x: Tensor) -> Any:
@@ -104,8 +109,22 @@ def other_operand(op: Op, x: Tensor) -> Tensor:
     return right if left == x else left
 
 
-def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x.reshape(shape)` as at most one op."""
+def before_reshapes(x: Tensor) -> Tensor:
     while reshape := made_by(x, "tosa.reshape"):
         x = reshape.operands[0]
-    return tosa.reshape(x, shape)
+    return x
+
+
+def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x.reshape(shape)` as at most one op."""
+    return tosa.reshape(before_reshapes(x), shape)
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    """The axes that are longer than 1. Only their order decides how the elements lie in memory."""
+    return [axis for axis, size in enumerate(shape) if size > 1]
+
+
+def only_adds_or_drops_axes(reshape: Op) -> bool:
+    before, after = ([size for size in x.shape if size > 1] for x in (reshape.operands[0], reshape.result))
+    return before == after

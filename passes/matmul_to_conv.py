@@ -8,7 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.passes import Op, Tensor, decline, rule, tosa
-from tosakit.passes.matching import channel_values, is_large_and_shared, only_user, other_operand, reshaped, weights_of
+from tosakit.passes.matching import (
+    channel_values,
+    is_constant,
+    is_large_and_shared,
+    only_user,
+    other_operand,
+    reshaped,
+    weights_of,
+)
 
 _ACCUMULATORS = {"float32": "float32", "float16": "float16", "int8": "int32", "int16": "int64"}
 
@@ -23,24 +31,24 @@ def matmul_to_conv2d(op: Op, *, max_batch: int = 16) -> dict[Op, Tensor]:
     becomes one convolution for each.
     """
     x, matrices, x_zp, weight_zp = op.operands
-    weight_bkn = weights_of(matrices)
-    if weight_bkn is None:
-        decline("the right operand is not a constant")
+    if not is_constant(matrices):
+        return decline("the right operand is not a constant")
     if _ACCUMULATORS.get(x.dtype.name) != op.result.dtype.name:
-        decline(f"TOSA has no convolution from {x.dtype.name} to {op.result.dtype.name}")
+        return decline(f"TOSA has no convolution from {x.dtype.name} to {op.result.dtype.name}")
     if is_large_and_shared(matrices):
-        decline("the weights are large and have other users, so they would be stored twice")
+        return decline("the weights are large and have other users, so they would be stored twice")
+    weight_bkn = weights_of(matrices)
     if x.dtype == np.int16:
         if not -128 <= weight_bkn.min() <= weight_bkn.max() <= 127:
-            decline("an int16 convolution takes int8 weights, and these do not fit")
+            return decline("an int16 convolution takes int8 weights, and these do not fit")
         weight_bkn = weight_bkn.astype(np.int8)
     if x.shape[0] != len(weight_bkn) != 1:
-        decline("the left operand is broadcast over the batch")
+        return decline("the left operand is broadcast over the batch")
     if all(np.array_equal(matrix, weight_bkn[0]) for matrix in weight_bkn[1:]):
         weight_bkn = weight_bkn[:1]
     batch, depth, channels = weight_bkn.shape
     if batch > max(max_batch, 1):
-        decline(f"the batch has {batch} different matrices, and max_batch is {max_batch}")
+        return decline(f"the batch has {batch} different matrices, and max_batch is {max_batch}")
 
     last, bias = _bias_after(op, channels)
     zero_points = {"input_zp": int(x_zp.numpy().item()), "weight_zp": int(weight_zp.numpy().item())}
