@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic import precise
-from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply
+from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, multiply
+from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights
+from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights, quantization_of
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
@@ -55,6 +58,17 @@ def _matrices(x: Tensor, *, transposed: bool) -> Tensor:
     return tosa.move_axis(x, -1, -2) if transposed else x
 
 
+def _as_litert_reads(info: TensorInfo) -> Affine:
+    if not quantization_of(info).per_channel:
+        return affine(info)
+    warnings.warn(
+        f"{info.name!r} has a scale for each channel, which LiteRT's integer BATCH_MATMUL reads as a scale of zero."
+        " The layer's output is constant, there and here; quantize these weights per tensor.",
+        stacklevel=1,
+    )
+    return Affine(np.float32(0), 0, info.dtype)
+
+
 @lowering("BATCH_MATMUL", ignores=["asymmetric_quantize_inputs"])
 def batch_matmul(node: Node) -> Tensor:
     a, b = node.input(0), node.input(1)
@@ -62,7 +76,7 @@ def batch_matmul(node: Node) -> Tensor:
     right = _matrices(float_weights(b, a) if a.dtype.kind == "f" else b, transposed=node.options.adj_y)
     if a.dtype.kind == "f" or node.output.dtype == np.int32:
         return left @ right
-    first, second, target = affine(a.info), affine(b.info), affine(node.output)
+    first, second, target = affine(a.info), _as_litert_reads(b.info), affine(node.output)
     if a.dtype == np.int16 and (first.zero_point or second.zero_point):
         raise UnsupportedError("a product of int16 matrices can have no zero points")
     total = tosa.matmul(left, tosa.cast(right, a.dtype), a_zp=first.zero_point, b_zp=second.zero_point)
