@@ -9,12 +9,13 @@ from tosakit.compiler.errors import Error
 
 if TYPE_CHECKING:
     from tosakit.benchmarking import benchmark
-    from tosakit.comparison import compare
+    from tosakit.comparing import compare
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.module import Module
     from tosakit.compiling import compile, load_executable
     from tosakit.costing import cost
     from tosakit.pipeline import optimize
+    from tosakit.profiling import profile
     from tosakit.runtime import Executable
     from tosakit.sources import load
     from tosakit.verifying import verify
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "load_executable",
     "optimize",
+    "profile",
     "verify",
 ]
 
@@ -39,13 +41,14 @@ _HOMES = {
     "Executable": "runtime",
     "Module": "compiler.module",
     "benchmark": "benchmarking",
-    "compare": "comparison",
+    "compare": "comparing",
     "compile": "compiling",
     "cost": "costing",
     "custom_op": "compiler.frontends.tflite",
     "load": "sources",
     "load_executable": "compiling",
     "optimize": "pipeline",
+    "profile": "profiling",
     "verify": "verifying",
 }
 

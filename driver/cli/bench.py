@@ -5,14 +5,22 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+from typing import TYPE_CHECKING
 
-from tosakit.cli import flags, input_flags
+from tosakit.cli import flags, input_flags, report_flags
+
+if TYPE_CHECKING:
+    from tosakit.examples import Supplier
+    from tosakit.sources import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser, compiled=True)
     parser.add_argument("--seconds", type=flags.positive(float), default=2.0, help="how long to measure (default: 2)")
-    flags.add_json(parser)
+    parser.add_argument(
+        "--profile", action="store_true", help="also time each dispatch; --csv and --html show those times"
+    )
+    report_flags.add_output(parser)
     input_flags.add_inputs(parser, "(default: seeded random data)")
     flags.add_recipe(parser)
 
@@ -22,8 +30,28 @@ def run(args: argparse.Namespace) -> None:
 
     source = flags.source(args)
     supplier = functools.partial(input_flags.read_inputs, args) if args.input else None
+    if args.profile or args.csv or args.html:
+        _profile(args, source, supplier)
+        return
     result = benchmark_entry(source, flags.recipe(args).entry(source), supplier, args.threads, args.seconds)
     if args.json:
         flags.print_json("bench", dataclasses.asdict(result))
     else:
         print(result)
+
+
+def _profile(args: argparse.Namespace, source: Source, supplier: Supplier | None) -> None:
+    from tosakit.benchmarking import benchmark_entry
+    from tosakit.examples import calls_for
+    from tosakit.profiling import Build, profile_build, with_latencies
+
+    report_flags.check(args)
+    recipe = flags.recipe(args)
+    build = Build.of(source.load(), recipe)
+    profile = profile_build(source.name, build, *calls_for(source, build.executable, supplier, 1))
+    result = benchmark_entry(source, build.executable, supplier, args.threads, args.seconds)
+    if args.json:
+        report_flags.write_page(with_latencies(profile, result), args)
+        flags.print_json("bench", dataclasses.asdict(result) | {"profile": profile.to_dict()})
+    else:
+        report_flags.show("bench", with_latencies(profile, result), args)

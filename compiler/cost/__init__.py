@@ -1,0 +1,1 @@
+"""Counting FLOPs, bytes and memory. docs/cost.md states the conventions."""

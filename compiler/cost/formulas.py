@@ -1,0 +1,94 @@
+"""Costs as polynomials in named dimensions.
+
+A module's shapes are static, so the model is counted at several sizes and the counts are interpolated exactly.
+The result is then checked at further sizes, and refused if it is off by even one.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import sympy
+
+from tosakit.compiler.cost.rows import COUNTS, Row, Tally
+from tosakit.compiler.errors import UnsupportedError
+
+_MAX_DEGREE = 3
+_CHECKS = 2
+# Uneven steps, so that a count that rounds to a stride or a patch cannot pass for a polynomial.
+_STEPS = (0, 1, 3, 4, 6, 7)
+_ROOM_BELOW = 16
+
+Point = tuple[int, ...]
+
+
+def as_formulas(count_at: Callable[[dict[str, int]], Tally], examples: Mapping[str, int]) -> Tally:
+    """`count_at` counts the model with each dimension at a size. `examples` are sizes that the model takes."""
+    names = list(examples)
+    sizes = [_sizes_near(size) for size in examples.values()]
+    base = tuple(axis[0] for axis in sizes)
+
+    @functools.cache
+    def tally(point: Point) -> Tally:
+        return count_at(dict(zip(names, point, strict=True)))
+
+    def counts(point: Point) -> list[int]:
+        if [(row.layer, row.op) for row in tally(point).rows] != [(row.layer, row.op) for row in tally(base).rows]:
+            raise refusal(point, "it has other ops there")
+        return [getattr(row, name) or 0 for row in tally(point).rows for name in COUNTS] + [
+            tally(point).parameter_bytes
+        ]
+
+    def refusal(point: Point, cause: str) -> UnsupportedError:
+        where = ", ".join(f"{name}={size}" for name, size in zip(names, point, strict=True))
+        return UnsupportedError(
+            f"no formula gives this model's cost at {where}: {cause}; count it at each size instead"
+        )
+
+    def predicts(grid: Sequence[Sequence[int]], point: Point) -> bool:
+        return _interpolate(grid, counts, [Fraction(size) for size in point]) == counts(point)
+
+    grid = []
+    for axis, candidates in enumerate(sizes):
+        for degree in range(_MAX_DEGREE + 1):
+            line = [candidates[: degree + 1] if other == axis else [size] for other, size in enumerate(base)]
+            if predicts(line, point := (*base[:axis], candidates[degree + 1], *base[axis + 1 :])):
+                break
+        else:
+            raise refusal(point, f"it is no polynomial in {names[axis]}, as when a stride rounds a size")
+        grid.append(candidates[: degree + 1])
+    for check in range(1, _CHECKS + 1):
+        if not predicts(grid, point := tuple(axis[-check] for axis in sizes)):
+            raise refusal(point, "it departs from the polynomial that fits the other sizes")
+
+    ring, *variables = sympy.ring([sympy.Symbol(name) for name in names], sympy.QQ)
+    formulas = iter([ring(polynomial).as_expr() for polynomial in _interpolate(grid, counts, variables)])
+    rows = []
+    for row in tally(base).rows:
+        flops, *rest = itertools.islice(formulas, len(COUNTS))
+        rows.append(Row(row.layer, row.op, "", None if row.flops is None else flops, *rest))
+    ranges = ", ".join(f"{name} from {min(axis)} to {max(axis)}" for name, axis in zip(names, sizes, strict=True))
+    note = f"The formulas are exact at the {tally.cache_info().currsize} sizes that were counted, with {ranges}."
+    return Tally(tuple(rows), next(formulas), None, (*tally(base).assumptions, note))
+
+
+def _sizes_near(example: int) -> list[int]:
+    """Downwards where there is room, as a model may take nothing larger. A size of 1 broadcasts, so it is left out."""
+    if example < _ROOM_BELOW:
+        return [max(example, 2) + step for step in (*_STEPS, 2 * _STEPS[-1] - 1)]
+    return [*(example - step for step in _STEPS), example // 2]
+
+
+def _interpolate(grid: Sequence[Sequence[int]], counts: Callable[[Point], list[int]], at: Sequence[Any]) -> list[Any]:
+    """Lagrange's formula for each count, at numbers or at symbols."""
+    terms = []
+    for point in itertools.product(*grid):
+        factors = zip(at, point, grid, strict=True)
+        weight = math.prod((x - other) / (own - other) for x, own, axis in factors for other in axis if other != own)
+        terms.append([weight * count for count in counts(point)])
+    return [sum(column) for column in zip(*terms, strict=True)]

@@ -1,0 +1,190 @@
+"""Reading what IREE will launch from its IR at two phases of compilation.
+
+After `dispatch-creation` each dispatch still has a body of its own, with tensor types. After `stream`, equal
+ones share an export, but the order, the fills and copies, and the allocations are final.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from iree.compiler import ir
+
+from tosakit.compiler.cost.traffic import Traffic
+from tosakit.compiler.tosa import Block, Op, Origin
+
+PHASES = ("dispatch-creation", "stream")
+FLAGS = ("--mlir-print-debuginfo", "--mlir-elide-elementsattrs-if-larger=8")
+
+_LOAD, _STORE = (f"iree_tensor_ext.dispatch.tensor.{name}" for name in ("load", "store"))
+_ALIASES = ("flow.tensor.reshape", "flow.tensor.bitcast", "tensor.expand_shape", "tensor.collapse_shape")
+_NOT_ARITHMETIC = re.compile(r"arith\.(constant|index_cast\w*)|linalg\.(fill|yield|index|copy|transpose|(un)?pack)")
+_ARITHMETIC = re.compile(r"(arith|math|linalg|iree_linalg_ext)\.\w+")
+
+# How strongly a launch is tied to an op: it is named after it, does its elementwise part, or does its reduction.
+NAMED, ELEMENTWISE, REDUCES = range(3)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A dispatch, a fill or a copy. `ties` are keyed by the `Origin.index` of the ops that it came from."""
+
+    name: str
+    is_dispatch: bool
+    traffic: Traffic
+    ties: dict[int, int]
+    output: str = ""
+    computes: bool | None = False  # None for a kernel of our own, whose body is not read
+
+
+@dataclass
+class Launches:
+    items: list[Launch] = field(default_factory=list)
+    constant_bytes: int = 0
+    allocated_bytes: int = 0  # the most at one time, results included
+
+
+def read_launches(dispatches: ir.Module, stream: ir.Module, symbol: str) -> Launches:
+    launches = Launches()
+    constants: dict[ir.Value, int] = {}
+    bodies: dict[str, deque[Launch]] = defaultdict(deque)
+    for op in _walk(dispatches, symbol):
+        if op.name in ("flow.dispatch", "flow.dispatch.workgroups"):
+            read = _own_kernel if op.name == "flow.dispatch" else _generated_kernel
+            bodies[str(op.mlir.location)].append(read(op, constants))
+    launches.constant_bytes = sum(constants.values())
+
+    allocated = 0
+    for op in _walk(stream, symbol):
+        if op.name == "stream.cmd.dispatch":
+            same_place = bodies[str(op.mlir.location)]
+            body = same_place.popleft() if len(same_place) > 1 else next(iter(same_place), None) or _builtin(op)
+            launches.items.append(replace(body, name=op.mlir.attributes["entry_points"][0].value[-1]))
+        elif op.name in ("stream.cmd.fill", "stream.cmd.copy"):
+            copies = op.name == "stream.cmd.copy"
+            length = _size(op.mlir.opview.length if copies else op.mlir.opview.target_length)
+            traffic = Traffic(0, length * copies, length)
+            launches.items.append(Launch(op.name.rpartition(".")[2], False, traffic, _named(op)))
+        elif op.name in ("stream.resource.alloca", "stream.resource.alloc"):
+            allocated += _size(op.mlir.opview.storage_size)
+            launches.allocated_bytes = max(launches.allocated_bytes, allocated)
+        elif op.name == "stream.resource.dealloca":
+            allocated -= _size(op.mlir.opview.operand_size)
+    return launches
+
+
+def _walk(module: ir.Module, symbol: str) -> Iterator[Op]:
+    for block in Op(ir.SymbolTable(module.operation)[symbol]).regions:
+        yield from block.walk()
+
+
+def _own_kernel(op: Op, constants: dict[ir.Value, int]) -> Launch:
+    read = {True: 0, False: 0}
+    for operand in {value for value in op.mlir.operands if isinstance(value.type, ir.ShapedType)}:
+        if (constant := _constant_behind(operand)) is not None:
+            constants[constant] = _bytes(operand)
+        read[constant is not None] += _bytes(operand)
+    traffic = Traffic(read[True], read[False], sum(map(_bytes, op.mlir.results)))
+    return Launch("", True, traffic, dict.fromkeys(_named(op), REDUCES), _outputs(op), None)
+
+
+def _generated_kernel(op: Op, constants: dict[ir.Value, int]) -> Launch:
+    body, operands = op.regions[0], list(op.mlir.opview.arguments)
+    ties, read, written = _named(op), {True: 0, False: 0}, 0
+    for inner in body.ops:
+        if inner.name == _LOAD:
+            constant = _constant_behind(operands[inner.mlir.operands[0].arg_number])
+            if constant is not None:
+                constants[constant] = _bytes(constant)
+            read[constant is not None] += _bytes_fetched(inner.mlir.result)
+        elif inner.name == _STORE:
+            written += _bytes(inner.mlir.operands[0])
+        elif inner.name == "arith.constant" and isinstance(inner.mlir.result.type, ir.ShapedType):
+            constants[inner.mlir.result] = _bytes(inner.mlir.result)
+            read[True] += _bytes_fetched(inner.mlir.result)
+    computes = False
+    for inner, tie in _work(body):
+        computes |= tie > NAMED
+        for index in _named(inner):
+            ties[index] = max(tie, ties.get(index, NAMED))
+    return Launch("", True, Traffic(read[True], read[False], written), ties, _outputs(op), computes)
+
+
+def _work(body: Block) -> Iterator[tuple[Op, int]]:
+    for op in body.walk():
+        if op.name == "linalg.generic":
+            yield op, REDUCES if "reduction" in str(op.mlir.attributes["iterator_types"]) else NAMED
+        elif _ARITHMETIC.fullmatch(op.name) and not _NOT_ARITHMETIC.fullmatch(op.name):
+            on_indices = any(isinstance(value.type, ir.IndexType) for value in op.mlir.operands)
+            yield op, REDUCES if "linalg" in op.name else NAMED if on_indices else ELEMENTWISE
+
+
+def _builtin(op: Op) -> Launch:
+    """A dispatch that IREE adds late, such as a fill with a 64-bit value. Only its bindings tell its traffic."""
+    accesses = [attribute.value for attribute in op.mlir.attributes["resource_accesses"]]
+    lengths = [_size(value) for value in op.mlir.opview.resource_lengths]
+    read, written = (sum(n for n, access in zip(lengths, accesses, strict=True) if access & bit) for bit in (1, 2))
+    return Launch("", True, Traffic(0, read, written), _named(op))
+
+
+def _named(op: Op) -> dict[int, int]:
+    return dict.fromkeys((index for index in _indices(op.mlir.location) if index >= 0), NAMED)
+
+
+def _indices(location: ir.Location) -> Iterator[int]:
+    if isinstance(location, ir.FusedLoc):
+        for part in location.locations:
+            yield from _indices(part)
+    elif isinstance(location, ir.CallSiteLoc):
+        yield from _indices(location.callee)
+    else:
+        yield Origin.of(location).index
+
+
+def _constant_behind(value: ir.Value) -> ir.Value | None:
+    while not isinstance(value.owner, ir.Block):
+        op = value.owner.operation
+        if op.name.endswith(".constant") or (op.name == "util.global.load" and "is_immutable" in op.attributes):
+            return value
+        if op.name not in _ALIASES:
+            break
+        value = op.operands[0]
+    return None
+
+
+def _bytes(value: ir.Value) -> int:
+    return math.prod(value.type.shape) * _element_bytes(value)
+
+
+def _element_bytes(value: ir.Value) -> int:
+    bits = getattr(value.type.element_type, "width", 64)
+    return 1 << max(bits - 1 >> 3, 0).bit_length()  # IREE stores whole bytes, rounded up to a power of two
+
+
+def _bytes_fetched(value: ir.Value) -> int:
+    """A tensor that is only indexed into, like an embedding table, is read no more often than it is indexed."""
+    fetches = 0
+    for use in value.uses:
+        user = use.owner.operation
+        if use.operand_number or user.name not in ("tensor.extract", "iree_linalg_ext.gather"):
+            return _bytes(value)
+        loop = user.parent.operation if user.name == "tensor.extract" else user
+        fetches += math.prod(loop.results[0].type.shape) if "linalg" in loop.name else 1
+    return min(_bytes(value), fetches * _element_bytes(value))
+
+
+def _size(value: ir.Value) -> int:
+    """Every shape is static, so a size is a constant, or one that a loop hands on unchanged."""
+    if not isinstance(value.owner, ir.Block):
+        op = value.owner.operation
+        if op.name == "arith.constant":
+            return int(op.attributes["value"].value)
+    return 0
+
+
+def _outputs(op: Op) -> str:
+    return ", ".join(f"{value.type.element_type}{list(value.type.shape)}" for value in op.mlir.results)

@@ -1,0 +1,145 @@
+"""The memory that a group of TOSA ops reads, writes and keeps alive, when the group runs as one kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from iree.compiler import ir
+
+from tosakit.compiler.cost.arithmetic import PRODUCTS, VIEWS, has_bias
+from tosakit.compiler.cost.schedule import Schedule, behind_regions, behind_views
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.types import DType
+
+Bytes = int | Fraction
+
+# These hand tensors on, or name memory that exists anyway.
+_NO_TRAFFIC = VIEWS | {"tosa.cond_if", "tosa.while_loop", "tosa.variable_read", "func.call"}
+_READS_ONLY_ITS_RESULT = ("tosa.gather", "tosa.slice")
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Bytes for each weight and each activation, in place of their own. None keeps their own."""
+
+    weight: Bytes | None = None
+    activation: Bytes | None = None
+
+    def bytes_of(self, elements: int, dtype: DType, *, weight: bool = False) -> Bytes:
+        """Indices, masks and integer accumulators keep their size at any precision."""
+        wanted = self.weight if weight else self.activation
+        is_data = dtype.kind == "f" or (dtype.kind in "iu" and dtype.itemsize <= 2)
+        return elements * (wanted if wanted is not None and is_data else dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    weights_read: Bytes = 0
+    activations_read: Bytes = 0
+    written: Bytes = 0
+
+
+def traffic_of(group: Sequence[Op], precision: Precision) -> Traffic:
+    """Each tensor from outside is read once, and each that is used outside is written once."""
+    members = set(group)
+    reads: dict[Tensor, list[int]] = defaultdict(list)
+    for op in group:
+        for tensor, elements in _reads(op):
+            if tensor.producer not in members or tensor.producer.name in _NO_TRAFFIC:
+                reads[tensor].append(elements)
+    read: dict[bool, Bytes] = {True: 0, False: 0}
+    for tensor, parts in reads.items():
+        elements = min(sum(parts), max(tensor.size, *parts))  # a gather may fetch one row many times
+        weight = _is_constant(tensor)
+        read[weight] += precision.bytes_of(elements, tensor.dtype, weight=weight)
+    stored = [op.operands[0] for op in group if op.name == "tosa.variable_write"]
+    written = sum(precision.bytes_of(tensor.size, tensor.dtype) for tensor in (*outputs_of(group), *stored))
+    return Traffic(read[True], read[False], written)
+
+
+def outputs_of(group: Sequence[Op]) -> list[Tensor]:
+    members = set(group)
+    return [
+        result
+        for op in group
+        if op.name not in _NO_TRAFFIC
+        for result in op.results
+        if any(user not in members or user.name in _NO_TRAFFIC for user in _consumers(result))
+    ]
+
+
+def parameter_bytes(ops: Iterable[Op], precision: Precision) -> Bytes:
+    """The constants that the ops read. One that several layers share counts once."""
+    sizes: dict[object, Bytes] = {}
+    for op in ops:
+        for tensor, _ in _reads(op):
+            if (producer := tensor.producer) is not None and producer.name == "tosa.const":
+                values = producer.mlir.attributes["values"]
+                # MLIR stores equal constants once, but two biases that are both still zero are two parameters.
+                shared = isinstance(values, ir.DenseElementsAttr) and not values.is_splat
+                sizes[values if shared else producer] = precision.bytes_of(tensor.size, tensor.dtype, weight=True)
+    return sum(sizes.values())
+
+
+def peak_activation_bytes(schedule: Schedule, groups: Sequence[Sequence[Op]], precision: Precision) -> Bytes:
+    """The most that is alive at once if the groups run in order and each tensor is freed after its last use."""
+    position = {op: index for index, op in enumerate(schedule.times)}
+    end = len(position)
+    finish = {op: position[group[-1]] for group in groups for op in group}
+    births = dict.fromkeys(schedule.entry.arguments, 0)
+    for group in groups:
+        handed_on = [result for op in group if op.name in _NO_TRAFFIC - VIEWS for result in op.results]
+        births |= dict.fromkeys([*outputs_of(group), *handed_on], position[group[0]])
+
+    def last_use(user: Op) -> int:
+        if user.name == "tosa.yield":
+            user = Op(user.mlir.parent)
+        return finish.get(user, end if user.name == "func.return" else 0)
+
+    changes: list[Bytes] = [0] * (end + 2)
+    for tensor, birth in births.items():
+        size = precision.bytes_of(tensor.size, tensor.dtype)
+        changes[birth] += size
+        changes[max([birth, *map(last_use, _consumers(tensor))]) + 1] -= size
+    return max(itertools.accumulate(changes))
+
+
+def _consumers(tensor: Tensor) -> Iterator[Op]:
+    """The users of a tensor and of its views."""
+    pending = [tensor]
+    while pending:
+        for user in pending.pop().users:
+            if user.name in VIEWS:
+                pending.append(user.result)
+            else:
+                yield user
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return (producer := tensor.producer) is not None and producer.name == "tosa.const"
+
+
+def _reads(op: Op) -> Iterator[tuple[Tensor, int]]:
+    """Each tensor that the op fetches from memory, with the number of elements fetched."""
+    if op.name in _NO_TRAFFIC:
+        return
+    for position, operand in enumerate(op.operands):
+        if not isinstance(operand.mlir.type, ir.ShapedType):
+            continue
+        tensor = behind_regions(operand)
+        if not _is_constant(tensor) or _is_parameter(op, position):
+            yield tensor, op.result.size if position == 0 and op.name in _READS_ONLY_ITS_RESULT else operand.size
+
+
+def _is_parameter(op: Op, position: int) -> bool:
+    """A scalar constant is part of the instruction, unless it is the weight or the bias of a very narrow layer."""
+    if op.name in PRODUCTS:
+        return position < 2 or (position == 2 and has_bias(op))
+    if op.operands[position].size > 1 or (op.name, position) == ("tosa.gather", 0):
+        return True
+    product = behind_views(op.operands[1 - position]).producer if op.name == "tosa.add" else None
+    return product is not None and product.name == "tosa.matmul" and product.origin == op.origin

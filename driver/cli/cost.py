@@ -1,0 +1,58 @@
+"""Count a model's FLOPs, bytes and memory without running it."""
+
+from __future__ import annotations
+
+import argparse
+
+from tosakit.cli import flags, pipeline_flags, report_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument(
+        "--by",
+        choices=["source", "layer", "op", "dispatch"],
+        default="source",
+        help="a row for each of the framework's ops (default), layer, TOSA op, or launch of the compiled program",
+    )
+    for kind in ("weight", "activation"):
+        meaning = f"count each {kind} as N bytes, such as 2 or 0.5; a name gives formulas"
+        parser.add_argument(f"--{kind}-bytes", metavar="N", type=_width, help=meaning)
+    parser.add_argument(
+        "--dims",
+        metavar="NAME=batch,seq_len",
+        type=_dims,
+        action="append",
+        default=[],
+        help="name an input's axes, and get formulas in those names; a number fixes an axis, and _ keeps it",
+    )
+    flags.add_build(parser)
+    report_flags.add_output(parser)
+    pipeline_flags.add_pipeline(parser, default="none, but 'default' with --by dispatch")
+    parser.set_defaults(passes=None)
+
+
+def run(args: argparse.Namespace) -> None:
+    from tosakit.compiler.backend import BuildOptions
+    from tosakit.costing import count, default_passes
+
+    report_flags.check(args)
+    args.passes = default_passes(args.by) if args.passes is None else args.passes
+    build = BuildOptions(args.target, args.backend, args.threads)
+    widths = (args.weight_bytes, args.activation_bytes)
+    flags.load_plugins(args)
+    source = flags.source(args)
+    cost = count(source, args.by, lambda module: pipeline_flags.optimized(module, args), widths, dict(args.dims), build)
+    report_flags.show("cost", cost, args)
+
+
+def _width(text: str) -> float | str:
+    return text if text.isidentifier() and text.lower() not in ("nan", "inf") else flags.positive(float)(text)
+
+
+def _dims(text: str) -> tuple[str, list[str | int | None]]:
+    name, _, listed = text.rpartition("=")
+    axes = [axis.strip() for axis in listed.split(",")]
+    if not name or not all(axis.isidentifier() or (axis.isdecimal() and int(axis) > 0) for axis in axes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=batch,seq_len")
+    return name, [None if axis == "_" else int(axis) if axis.isdecimal() else axis for axis in axes]

@@ -1,0 +1,179 @@
+"""What `compare` found, and how it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from tosakit.compiler.cost.program import Movement
+from tosakit.compiler.cost.rows import grouped
+from tosakit.profiling import Profile, charts, dispatch_table, peaks_note
+from tosakit.report import Report, units
+from tosakit.report import rows as show
+from tosakit.report.document import Block, Column, Diff, Document, Fact, Notes, Summary, Table
+from tosakit.runtime.significance import CONFIDENCE
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One model, pipeline and back end. FLOPs, bytes and memory are those of the compiled program.
+
+    `verdict` and `error`, the largest absolute one, are against `reference`. `identical` says whether the results
+    equal, bit for bit, those of the same model's first variant. `ratio` is the latency over the first variant's,
+    with its 95% confidence interval, and `speed` is "faster", "slower" or "no measurable difference".
+    """
+
+    name: str
+    model: str
+    passes: str
+    backend: str
+    reference: str | None
+    verdict: str | None
+    error: float | None
+    identical: bool | None
+    op_counts: dict[str, int]
+    flops: int | None
+    bytes_read: int
+    bytes_written: int
+    dispatches: int
+    parameter_bytes: int
+    peak_activation_bytes: int
+    compile_seconds: float
+    threads: int
+    seconds: float
+    ratio: float | None
+    ratio_interval: tuple[float, float] | None
+    speed: str | None
+    movements: tuple[Movement, ...] = field(repr=False)
+    profile: Profile | None = field(repr=False)
+
+
+_MEASURES: dict[str, Callable[[Variant], object]] = {
+    "result": lambda v: v.verdict or "unchecked",
+    "largest error": lambda v: "" if v.error is None else f"{v.error:.2g}",
+    "TOSA ops": lambda v: sum(v.op_counts.values()),
+    "FLOPs": lambda v: show.FLOPS.show(v.flops),
+    "read": lambda v: units.size(v.bytes_read),
+    "written": lambda v: units.size(v.bytes_written),
+    "dispatches": lambda v: v.dispatches,
+    "parameters": lambda v: units.size(v.parameter_bytes),
+    "peak activations": lambda v: units.size(v.peak_activation_bytes),
+    "compile time": lambda v: units.duration(v.compile_seconds),
+    "threads": lambda v: v.threads,
+    "latency": lambda v: units.duration(v.seconds),
+    "ratio": lambda v: f"{v.ratio or 1:.2f}",
+    f"{CONFIDENCE:.0%} interval": lambda v: "{:.2f} to {:.2f}".format(*v.ratio_interval) if v.ratio_interval else "",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """The first variant is the baseline."""
+
+    variants: tuple[Variant, ...]
+    _diffs: tuple[Diff, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every variant agrees with its reference."""
+        return all(variant.verdict != "differs" for variant in self.variants)
+
+    def to_dict(self) -> dict[str, Any]:
+        def record(variant: Variant) -> dict[str, Any]:
+            profile = variant.profile.to_dict() if variant.profile else None
+            return vars(variant) | {"movements": list(map(asdict, variant.movements)), "profile": profile}
+
+        return {"ok": self.ok, "variants": list(map(record, self.variants))}
+
+    def _records(self) -> list[dict[str, Any]]:
+        def record(variant: Variant) -> dict[str, Any]:
+            low, high = variant.ratio_interval or (None, None)
+            moved = sum(movement.bytes_moved for movement in variant.movements)
+            sums = {"ratio_low": low, "ratio_high": high, "ops": sum(variant.op_counts.values()), "bytes_moved": moved}
+            return {name: getattr(variant, name) for name in flat} | sums
+
+        nested = ("op_counts", "ratio_interval", "movements", "profile")
+        flat = [each.name for each in fields(Variant) if each.name not in nested]
+        return list(map(record, self.variants))
+
+    def _document(self, headline: tuple[Block, ...] = ()) -> Document:
+        variants = self.variants
+        columns = [Column(""), *(Column(variant.name, str) for variant in variants)]
+        measures = [[label, *(str(measure(v)) for v in variants)] for label, measure in _MEASURES.items()]
+        profiles = {variant.name: variant.profile for variant in variants if variant.profile}
+        blocks = [
+            *headline,
+            Notes([line for variant in variants for line in _findings(variant, variants[0])], "Findings"),
+            *(charts(profiles) if profiles else []),
+            Table("Side by side", columns, measures, ordered=True),
+            self._op_counts(),
+            *map(_movement_table, variants),
+            *(dispatch_table(f"Dispatches: {name}", profile, details=True) for name, profile in profiles.items()),
+            *self._diffs,
+        ]
+        models = ", ".join(dict.fromkeys(variant.model for variant in variants))
+        return Document(models, f"{len(variants)} variants side by side", blocks)
+
+    def _page(self) -> Document:
+        cards = [Fact(v.name, units.duration(v.seconds), _speed(v) or "the baseline") for v in self.variants]
+        page = self._document((Summary(cards),))
+        peaks = dict.fromkeys(peaks_note(variant.profile.peaks) for variant in self.variants if variant.profile)
+        return Document(page.title, page.subtitle, [*page.blocks, Notes(list(peaks), "Assumptions")])
+
+    def _op_counts(self) -> Table:
+        """The ops whose number is not the same in every variant."""
+        names = sorted({name for variant in self.variants for name in variant.op_counts})
+        counts = {name: [variant.op_counts.get(name, 0) for variant in self.variants] for name in names}
+        columns = [Column("op"), *(Column(variant.name, str) for variant in self.variants)]
+        return Table(
+            "Op counts that differ", columns, [[name, *row] for name, row in counts.items() if len(set(row)) > 1]
+        )
+
+
+def _speed(variant: Variant) -> str:
+    if variant.ratio is None or variant.speed not in ("faster", "slower"):
+        return variant.speed or ""
+    return f"{max(variant.ratio, 1 / variant.ratio):.2f} times as {'fast' if variant.ratio < 1 else 'slow'}"
+
+
+def _findings(variant: Variant, baseline: Variant) -> Iterator[str]:
+    parts = []
+    if variant.verdict:
+        relation = {"match": "matches", "close": "is close to", "differs": "DIFFERS from"}[variant.verdict]
+        parts.append(f"{relation} {variant.reference}")
+    if variant.identical is not None:
+        parts.append(f"{'the same' if variant.identical else 'not the same'} bits as this model's first variant")
+    if variant.speed:
+        parts.append(f"{_speed(variant)} {'as' if variant.speed in ('faster', 'slower') else 'from'} {baseline.name}")
+    yield f"{variant.name}: {'; '.join(parts) or 'the baseline'}."
+    if movements := [_movement_summary(group) for group in grouped(variant.movements, lambda each: each.op)]:
+        yield f"{variant.name}: {'; '.join(movements)}."
+
+
+def _movement_summary(movements: list[Movement]) -> str:
+    kind = movements[0].op.removeprefix("tosa.")
+    subject = (
+        f"{len(movements)} other {'copy' if len(movements) == 1 else 'copies'}"
+        if kind == "copy"
+        else units.counted(len(movements), kind)
+    )
+    moving = [movement.bytes_moved for movement in movements if movement.bytes_moved]
+    if not moving:
+        return f"{subject}, {'free' if len(movements) == 1 else 'all free'}"
+    which = "" if len(moving) == len(movements) else f", of which {len(moving)}"
+    return f"{subject}{which} moved {units.size(sum(moving))}"
+
+
+def _movement_table(variant: Variant) -> Table:
+    columns = [
+        Column("layer"),
+        Column("op"),
+        Column("output"),
+        Column("moved", lambda n: units.size(n) if n else "free"),
+    ]
+    rows = [
+        [show.label(m.layer), m.op, m.output, m.bytes_moved]
+        for m in sorted(variant.movements, key=lambda each: -each.bytes_moved)
+    ]
+    return Table(f"Reshapes, transposes and copies: {variant.name}", columns, rows, details=True)

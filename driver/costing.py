@@ -1,0 +1,220 @@
+"""What a model costs: FLOPs, bytes and memory, without running it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from numbers import Real
+from typing import Any, TypeAlias
+
+from tosakit import progress
+from tosakit.compiler.backend import BuildOptions, invocation, prepare
+from tosakit.compiler.cost import launches, rows
+from tosakit.compiler.cost.program import Program, program_of
+from tosakit.compiler.cost.rows import Row, Tally
+from tosakit.compiler.cost.traffic import Precision
+from tosakit.compiler.errors import UsageError
+from tosakit.compiler.module import Module
+from tosakit.pipeline import optimize
+from tosakit.pipeline_spec import Passes
+from tosakit.report import Report
+from tosakit.report import rows as show
+from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Summary, Table
+from tosakit.sources import Source
+
+Dims: TypeAlias = Mapping[str, Sequence[str | int | None]]
+Width: TypeAlias = float | str | None
+
+_COUNTERS = {"source": rows.by_source, "layer": rows.by_layer, "op": rows.by_op}
+_HEADINGS = {"source": "source op", "layer": "layer", "op": "TOSA op", "dispatch": "dispatch"}
+
+
+@dataclass(frozen=True, repr=False)
+class Cost(Report):
+    """The cost of one call. The rows add up to the totals. With named dimensions, each count is a SymPy formula."""
+
+    model: str
+    by: str
+    rows: tuple[Row, ...]
+    flops: Any
+    multiply_adds: Any
+    weight_bytes_read: Any
+    activation_bytes_read: Any
+    bytes_read: Any
+    bytes_written: Any
+    intensity: Any
+    parameter_bytes: Any
+    peak_activation_bytes: int | None
+    assumptions: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = {key: show.plain(value) for key, value in vars(self).items() if not isinstance(value, tuple)}
+        return totals | {"assumptions": list(self.assumptions), "rows": list(map(show.record, self.rows))}
+
+    @property
+    def _is_numeric(self) -> bool:
+        return isinstance(self.bytes_written, int)
+
+    def _document(self, charts: Sequence[Block] = ()) -> Document:
+        size, traffic = show.BYTES.show, f"{show.INTENSITY.show(self.intensity)} FLOPs per byte"
+        facts = [
+            show.flops_fact(self.rows),
+            Fact("Read", size(self.bytes_read), f"{size(self.weight_bytes_read)} of weights"),
+            Fact("Written", size(self.bytes_written), traffic if self._is_numeric and self.intensity else ""),
+            Fact("Parameters", size(self.parameter_bytes)),
+        ]
+        if self.peak_activation_bytes is not None:
+            facts.append(Fact("Peak activations", size(self.peak_activation_bytes)))
+        blocks = [Summary(facts), *charts, self._table(), Notes(self.assumptions, "Assumptions")]
+        return Document(self.model, f"cost of one call, by {_HEADINGS[self.by]}", blocks)
+
+    def _table(self) -> Table:
+        columns = [Column("layer"), Column("dispatch" if self.by == "dispatch" else "op"), show.FLOPS, *show.TRAFFIC]
+        if self._is_numeric:
+            columns += [show.INTENSITY, Column("output")]
+
+        def cells(row: Row) -> list[Any]:
+            measures = [row.intensity, row.output] if self._is_numeric else []
+            return [show.label(row.layer), row.op, *show.counts(row), *measures]
+
+        listed = show.as_tree(self.rows) if self.by == "layer" else self.rows
+        footer = cells(rows.total(self.rows, "total")) if self._is_numeric else None
+        return Table(f"By {_HEADINGS[self.by]}", columns, list(map(cells, listed)), footer, ordered=self.by == "layer")
+
+    def _page(self) -> Document:
+        """Nothing has run, so the charts show the least time that this machine's roofline allows."""
+        if not self._is_numeric:
+            return self._document()
+        from tosakit.roofline import measure_peaks, roofline_chart
+
+        peaks = measure_peaks(1)
+        timed = [(row, peaks.least_seconds(row)) for row in self.rows]
+        roofline = roofline_chart("Roofline of one core here, with each row at its bound", {self.model: timed}, peaks)
+        bars = Bars("Least possible time by layer", {self.model: show.sum_by_layer(timed)}, show.units.duration)
+        return self._document([roofline, bars])
+
+
+def cost(
+    source: Any,
+    by: str = "source",
+    *,
+    example_inputs: Any = None,
+    passes: Passes | None = None,
+    weight_bytes: Width = None,
+    activation_bytes: Width = None,
+    dims: Dims | None = None,
+    target: str = "host",
+    backend: str = "tuned",
+    threads: int | None = None,
+) -> Cost:
+    """Count one call of a module, or of any source that `load` takes.
+
+    `by` is "source", "layer", "op" or "dispatch". No passes run unless they are given, except that "dispatch"
+    describes what `compile` would build, with its default passes, `target`, `backend` and `threads`.
+
+    `weight_bytes` and `activation_bytes` count at another precision. `dims` names the axes of inputs, as in
+    `{"input_ids": ("batch", "seq_len")}`, and turns the counts into formulas; a precision may be a name too.
+    """
+    chosen = default_passes(by) if passes is None else passes
+    build = BuildOptions(target, backend, threads)
+    widths = (weight_bytes, activation_bytes)
+    return count(Source.of(source, example_inputs), by, lambda module: optimize(module, chosen), widths, dims, build)
+
+
+def default_passes(by: str) -> str:
+    return "default" if by == "dispatch" else "none"
+
+
+def count(
+    source: Source,
+    by: str,
+    rewrite: Callable[[Module], Module],
+    widths: tuple[Width, Width],
+    dims: Dims | None,
+    build: BuildOptions,
+) -> Cost:
+    """`cost`, with the pipeline as a function."""
+    if by not in _HEADINGS:
+        raise UsageError(f"cannot count by {by!r}; choose one of {', '.join(map(repr, _HEADINGS))}")
+    if by == "dispatch":
+        if dims or widths != (None, None):
+            raise UsageError("dispatches exist for one shape and one precision; count by source, layer or op instead")
+        tally = compiled_program(rewrite(source.load()), build).tally
+    elif dims or any(isinstance(width, str) for width in widths):
+        tally = _formulas(source, _COUNTERS[by], rewrite, widths, dims or {})
+    else:
+        precision = _precision(widths, {})
+        tally = _COUNTERS[by](rewrite(source.load()), precision)
+    whole = rows.total(tally.rows)
+    totals = {name: getattr(whole, name) for name in (*rows.COUNTS, "bytes_read", "intensity")}
+    return Cost(source.name, by, **vars(tally), **totals)
+
+
+def compiled_program(module: Module, build: BuildOptions) -> Program:
+    """What IREE launches for a module that has been through its passes."""
+
+    def lower(numbered: Module) -> list[bytes]:
+        prepared = prepare(numbered, build)
+        flags = (*prepared.flags, *launches.FLAGS)
+        return [invocation.iree_compile(prepared.module, [*flags, f"--compile-to={p}"]) for p in launches.PHASES]
+
+    with progress.step("Finding the dispatches"):
+        return program_of(module, lower)
+
+
+def _precision(widths: tuple[Width, Width], sizes: Mapping[str, int]) -> Precision:
+    def resolve(width: Width) -> Fraction | None:
+        value = sizes.get(width) if isinstance(width, str) else width
+        if width is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            raise UsageError(f"the bytes of a weight or an activation must be a positive number, not {width!r}")
+        return None if value is None else Fraction(str(value))
+
+    return Precision(*map(resolve, widths))
+
+
+def _formulas(
+    source: Source,
+    counter: Callable[[Module, Precision], Tally],
+    rewrite: Callable[[Module], Module],
+    widths: tuple[Width, Width],
+    dims: Dims,
+) -> Tally:
+    from tosakit.compiler.cost.formulas import as_formulas  # SymPy takes a second to import
+
+    if dims and source.kind == "tosa":
+        raise UsageError("a TOSA module's shapes are fixed; give the model that it came from to get formulas")
+    shapes = {spec.name: spec.shape for spec in source.load().signatures[0].inputs} if dims else {}
+    examples = _example_sizes(dims, shapes)
+    named_widths = [width for width in widths if isinstance(width, str)]
+    for name in (*examples, *named_widths):
+        if not name.isidentifier() or (name in examples and name in named_widths):
+            raise UsageError(f"{name!r} cannot name a size; use a word such as 'batch' that names nothing else")
+
+    @functools.lru_cache(maxsize=2)
+    def module_at(*values: int) -> Module:
+        sizes: dict[object, int] = dict(zip(examples, values, strict=True))
+        wanted = {
+            name: [sizes.get(axis) or axis or size for axis, size in zip(axes, shapes[name], strict=True)]
+            for name, axes in dims.items()
+        }
+        options = replace(source.options, input_shapes={**source.options.input_shapes, **wanted})  # type: ignore[dict-item]
+        return rewrite(replace(source, options=options).load())
+
+    def count_at(sizes: dict[str, int]) -> Tally:
+        return counter(module_at(*(sizes[name] for name in examples)), _precision(widths, sizes))
+
+    return as_formulas(count_at, examples | dict.fromkeys(named_widths, 2))
+
+
+def _example_sizes(dims: Dims, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    examples: dict[str, int] = {}
+    for name, axes in dims.items():
+        if name not in shapes:
+            raise UsageError(f"the model has no input {name!r}; it has {', '.join(map(repr, shapes)) or 'none'}")
+        if isinstance(axes, str | Mapping) or len(axes) != len(shapes[name]):
+            raise UsageError(f"the input {name!r} has {len(shapes[name])} axes; give a name or a size for each")
+        examples |= {axis: size for axis, size in zip(axes, shapes[name], strict=True) if isinstance(axis, str)}
+    return examples

@@ -1,0 +1,209 @@
+"""Where a compiled model's time goes: each dispatch's measured time beside its cost and the machine's roofline."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tosakit import progress
+from tosakit.benchmarking import Benchmark
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.cost.program import Program, Step
+from tosakit.compiler.cost.rows import Row, total
+from tosakit.compiler.cost.timeline import seconds_by_step
+from tosakit.compiler.errors import UsageError
+from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.types import Array
+from tosakit.compiling import Recipe
+from tosakit.costing import compiled_program
+from tosakit.examples import calls_for, supplier_of
+from tosakit.pipeline_spec import Passes
+from tosakit.pipeline_view import _difference
+from tosakit.report import Report, units
+from tosakit.report import rows as show
+from tosakit.report.document import Bars, Block, Column, Diff, Document, Fact, Notes, Summary, Table
+from tosakit.roofline import Peaks, measure_peaks, roofline_chart
+from tosakit.runtime import Executable, profiler
+from tosakit.runtime.executable import manifest_of
+from tosakit.sources import Source
+
+_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 1.0, 7, 200
+_MOST_DIFF_LINES = 3000
+
+
+@dataclass(frozen=True)
+class TimedRow(Row):
+    """A dispatch, a fill or a copy. `roofline_share` is the least time that the roofline allows, over `seconds`."""
+
+    seconds: float
+    roofline_share: float | None
+
+    @property
+    def flops_per_second(self) -> float | None:
+        return self.flops / self.seconds if self.flops is not None and self.seconds else None
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        return (self.bytes_read + self.bytes_written) / self.seconds if self.seconds else None
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Report):
+    """`seconds` is the median whole call in the run that timed the rows, which are in launch order."""
+
+    model: str
+    threads: int
+    seconds: float
+    rows: tuple[TimedRow, ...]
+    peaks: Peaks
+    _program: Program
+    _diff: Diff
+    _facts: Sequence[Fact] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        rates = ("flops_per_second", "bytes_per_second")
+        records = [show.record(row) | {name: getattr(row, name) for name in rates} for row in self.rows]
+        head = {"model": self.model, "threads": self.threads, "seconds": self.seconds}
+        return head | {"peaks": asdict(self.peaks), "rows": records}
+
+    def _document(self) -> Document:
+        whole, tally, spent = total(self.rows), self._program.tally, sum(row.seconds for row in self.rows)
+        dispatches = sum(step.is_dispatch for step in self._program.steps)
+        rate = f"{units.flop_rate(whole.flops / self.seconds)} over the call" if whole.flops else ""
+        facts = [
+            *self._facts,
+            Fact(
+                "Profiled call", units.duration(self.seconds), f"{units.percent(spent / self.seconds)} is in the rows"
+            ),
+            Fact("FLOPs", show.FLOPS.show(whole.flops), rate),
+            Fact("Dispatches", str(dispatches), f"{units.size(whole.bytes_read + whole.bytes_written)} moved"),
+            Fact(
+                "Memory", units.size(tally.peak_activation_bytes), f"and {units.size(tally.parameter_bytes)} of weights"
+            ),
+        ]
+        notes = Notes([peaks_note(self.peaks), *tally.assumptions], "Assumptions")
+        blocks = [Summary(facts), *charts({self.model: self}), dispatch_table("Dispatches", self), notes, self._diff]
+        return Document(self.model, f"time by dispatch, on {units.counted(self.threads, 'thread')}", blocks)
+
+
+@dataclass(frozen=True)
+class Build:
+    """A model at each stage of one compilation, which took `seconds` from the imported module on."""
+
+    imported: Module
+    optimized: Module
+    executable: Executable
+    program: Program
+    seconds: float
+
+    @classmethod
+    def of(cls, imported: Module, recipe: Recipe) -> Build:
+        started = time.perf_counter()
+        optimized = recipe.optimize(imported)
+        executable = replace(recipe, optimize=lambda module: module, builtin_passes=None).build(Source.of(optimized))
+        seconds = time.perf_counter() - started
+        return cls(imported, optimized, executable, compiled_program(optimized, recipe.options), seconds)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return manifest_of(self.executable).device == "cpu"
+
+
+def profile(
+    source: Any,
+    example_inputs: Any = None,
+    passes: Passes = "default",
+    target: str = "host",
+    backend: str = "tuned",
+    threads: int | None = None,
+    *,
+    inputs: Any = None,
+) -> Profile:
+    """Compile a model for the CPU and time each of its dispatches, on `inputs` or on seeded random data."""
+    model = Source.of(source, example_inputs)
+    build = Build.of(model.load(), Recipe.of(passes, BuildOptions(target, backend, threads)))
+    [arrays] = calls_for(model, build.executable, supplier_of(inputs), 1)
+    return profile_build(model.name, build, arrays)
+
+
+def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
+    executable, program = build.executable, build.program
+    if not build.is_on_cpu:
+        raise UsageError("only a CPU can be profiled; use --target host")
+    started = time.perf_counter()
+    executable(*arrays)
+    calls = min(max(round(_SECONDS / (time.perf_counter() - started)), _FEWEST_CALLS), _MOST_CALLS)
+    peaks = measure_peaks(executable.threads)
+    with progress.step("Profiling"):
+        trace = profiler.trace(executable, arrays, calls=calls)
+
+    def timed(step: Step, spent: float) -> TimedRow:
+        least = peaks.least_seconds(step.row, integer=step.is_integer, times=step.times)
+        share = least / spent if spent and step.row.flops is not None else None
+        return TimedRow(**vars(step.row), seconds=spent, roofline_share=share)
+
+    seconds = seconds_by_step(program.steps, calls, trace.durations, trace.waits, profiler.END)
+    rows = tuple(map(timed, program.steps, seconds))
+    diff = ir_diff("What the passes changed in the IR", build.imported, build.optimized)
+    return Profile(name, executable.threads, statistics.median(trace.calls), rows, peaks, program, diff)
+
+
+def with_latencies(profile: Profile, benchmark: Benchmark) -> Profile:
+    """The same profile, headed by a benchmark's figures."""
+    facts = [
+        Fact(f"Latency in {row.name}", units.duration(row.median), f"spread {units.duration(row.spread)}")
+        for row in (benchmark.compiled, benchmark.reference)
+        if row
+    ]
+    if benchmark.ratio is not None:
+        facts[0] = replace(facts[0], detail=f"{facts[0].detail}, ratio {benchmark.ratio:.2f}")
+    return replace(profile, _facts=facts)
+
+
+def ir_diff(title: str, before: Module, after: Module) -> Diff:
+    old, new = (str(module.mlir.operation.get_asm(large_elements_limit=8)) for module in (before, after))
+    lines = list(_difference(old, new))
+    left_out = len(lines) - _MOST_DIFF_LINES
+    return Diff(title, lines[:_MOST_DIFF_LINES] + [f"@@ and {left_out} more lines @@"] * (left_out > 0))
+
+
+def charts(profiles: Mapping[str, Profile]) -> list[Block]:
+    timed = {name: [(row, row.seconds) for row in profile.rows] for name, profile in profiles.items()}
+    peaks = max((profile.peaks for profile in profiles.values()), key=lambda peaks: peaks.flops_per_second)
+    steps = (step for profile in profiles.values() for step in profile._program.steps)
+    integer = any(step.is_integer and step.row.multiply_adds for step in steps)
+    by_layer = {name: show.sum_by_layer(rows) for name, rows in timed.items()}
+    return [roofline_chart("Roofline", timed, peaks, integer=integer), Bars("Time by layer", by_layer, units.duration)]
+
+
+def dispatch_table(title: str, profile: Profile, *, details: bool = False) -> Table:
+    """The slowest first."""
+    columns = [Column("layer"), Column("dispatch"), Column("time", units.duration), Column("share", units.percent)]
+    columns += [show.FLOPS, Column("bytes", units.size), Column("GFLOP/s", _giga), Column("GB/s", _giga)]
+    columns.append(Column("of roofline", units.percent))
+    spent = sum(row.seconds for row in profile.rows)
+
+    def cells(row: TimedRow) -> list[Any]:
+        timing = [row.seconds, row.seconds / spent if spent else None]
+        rates = [row.flops_per_second, row.bytes_per_second, row.roofline_share]
+        return [show.label(row.layer), row.op, *timing, row.flops, row.bytes_read + row.bytes_written, *rates]
+
+    least = sum(row.seconds * (row.roofline_share or 0) for row in profile.rows)
+    whole = TimedRow(
+        **vars(total(profile.rows, "total")), seconds=spent, roofline_share=least / spent if spent else None
+    )
+    slowest_first = sorted(profile.rows, key=lambda row: -row.seconds)
+    return Table(title, columns, list(map(cells, slowest_first)), cells(whole), details=details)
+
+
+def peaks_note(peaks: Peaks) -> str:
+    rates = f"{units.flop_rate(peaks.flops_per_second)} in float32, {_giga(peaks.integer_ops_per_second)} GOP/s in int8"
+    reads = (f"{units.size_rate(rate)} from {units.size(size)}" for size, rate in peaks.bytes_per_second.items())
+    return f"Measured peaks: {rates}; reading {', '.join(reads)}."
+
+
+def _giga(per_second: float) -> str:
+    return units.number(per_second / 1e9)

@@ -1,0 +1,94 @@
+"""What a report holds, apart from how it is drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of quantities has a `unit` that writes them out. One without holds text."""
+
+    title: str
+    unit: Callable[[Any], str] | None = None
+    missing: str = ""
+
+    def show(self, value: Any) -> str:
+        if value is None:
+            return self.missing
+        return self.unit(value) if self.unit is not None and isinstance(value, int | float) else str(value)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`details` tables are for the page, where they start folded. The rows of an `ordered` one cannot be sorted."""
+
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Any]]
+    footer: Sequence[Any] | None = None
+    details: bool = False
+    ordered: bool = False
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    facts: Sequence[Fact]
+
+
+@dataclass(frozen=True)
+class Notes:
+    lines: Sequence[str]
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    intensity: float
+    flops_per_second: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Points by series, under flat `ceilings` in FLOP/s and slanted `slopes` in bytes/s."""
+
+    title: str
+    series: Mapping[str, Sequence[Point]]
+    ceilings: Mapping[str, float]
+    slopes: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Bars:
+    """For each series, a value for each label."""
+
+    title: str
+    series: Mapping[str, Mapping[str, float]]
+    unit: Callable[[float], str]
+
+
+@dataclass(frozen=True)
+class Diff:
+    title: str
+    lines: Sequence[str]
+
+
+Block: TypeAlias = Summary | Table | Notes | Roofline | Bars | Diff
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    subtitle: str
+    blocks: Sequence[Block]

@@ -1,0 +1,41 @@
+"""A document for the terminal. Charts, diffs and details are left to the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tosakit import terminal
+from tosakit.report.document import Document, Notes, Summary, Table
+
+_WIDEST_NAME = 48
+
+
+def render(document: Document) -> str:
+    return "\n\n".join([terminal.printable(f"{document.title}: {document.subtitle}"), *_paragraphs(document)])
+
+
+def shortened(name: str, width: int) -> str:
+    """Both ends of a name tell layers apart, so the middle goes."""
+    return name if len(name) <= width else f"{name[: width // 2 - 1]}...{name[-(width - width // 2 - 2) :]}"
+
+
+def _paragraphs(document: Document) -> Iterator[str]:
+    for block in document.blocks:
+        match block:
+            case Summary(facts):
+                rows = [(fact.label, f"{fact.value} ({fact.detail})" if fact.detail else fact.value) for fact in facts]
+                yield terminal.table(rows[0], rows[1:])
+            case Notes(lines) if lines:
+                yield "\n".join(map(terminal.printable, lines))
+            case Table(details=False) if block.rows:
+                yield _table(block)
+
+
+def _table(table: Table) -> str:
+    def cells(row: Sequence[object]) -> list[str]:
+        shown = ((column, column.show(value)) for column, value in zip(table.columns, row, strict=True))
+        return [cell if column.unit else shortened(cell, _WIDEST_NAME) for column, cell in shown]
+
+    rows = [*table.rows, *([table.footer] if table.footer else [])]
+    align = "".join(">" if column.unit else "<" for column in table.columns)
+    return terminal.table([column.title for column in table.columns], map(cells, rows), align)
