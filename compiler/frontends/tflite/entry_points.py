@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tosakit.compiler import limits
 from tosakit.compiler.errors import UsageError
-from tosakit.compiler.frontends.tflite import limits
 from tosakit.compiler.frontends.tflite.model import Model, SignatureDef, TensorInfo
 from tosakit.compiler.tosa.types import Shape
 

@@ -8,16 +8,16 @@ from itertools import count
 
 import numpy as np
 
-from tosakit.compiler import tosa
+from tosakit.compiler import limits
 from tosakit.compiler.errors import BuildError, Error, FileError, UnsupportedError
 from tosakit.compiler.frontends.options import Tap
-from tosakit.compiler.frontends.tflite import limits, registry, values
+from tosakit.compiler.frontends.tflite import registry, values
 from tosakit.compiler.frontends.tflite.entry_points import EntryPoint
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Model, Operator, Subgraph, TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.structure import reachable
-from tosakit.compiler.frontends.tflite.values import Complex, Resource, Value
+from tosakit.compiler.frontends.tflite.values import Complex, Ragged, Resource, Value
 from tosakit.compiler.module import Module
 from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa import Origin, Tensor
@@ -25,6 +25,7 @@ from tosakit.compiler.tosa import Origin, Tensor
 _NOT_NUMERIC = ("uint16", "uint32", "uint64", "complex64", "complex128", "resource")
 # How Python reports the ranks, counts and sizes that a lowering takes for granted, when a file has others.
 _MISFITS = (BuildError, ValueError, IndexError, KeyError, TypeError, ArithmeticError, MemoryError)
+_DATA_DEPENDENT = {"WHERE", "UNIQUE", "EMBEDDING_LOOKUP_SPARSE", "SKIP_GRAM"}
 _LAYERS_LISTED = 3
 
 
@@ -63,6 +64,8 @@ class Importer:
             tensors, specs = [], []
             for name, index, value in outputs:
                 info = subgraph.tensors[index]
+                if isinstance(value, Ragged):
+                    raise UnsupportedError(f"output {name!r}: {Ragged.REFUSAL}")
                 if not isinstance(value, Tensor):
                     raise UnsupportedError(f"output {name!r} has the type {info.type}, which cannot be returned")
                 specs.append(_spec(name, info, value.shape))
@@ -70,6 +73,9 @@ class Importer:
             with Origin("outputs", "OUTPUT", next(self._indices)).location():
                 function.returns(tensors, specs)
         return taps
+
+    def subgraph(self, index: int) -> Subgraph:
+        return self._model.subgraphs[index]
 
     def call(self, subgraph: int, arguments: Sequence[Value]) -> list[Value]:
         callee = self._model.subgraphs[subgraph]
@@ -87,6 +93,8 @@ class Importer:
         computed = []
         for operator in subgraph.operators:
             origin = Origin(subgraph.layer_name(operator), operator.name, next(self._indices))
+            if origin.index > limits.MAX_OPS:
+                raise UnsupportedError(f"its loops unroll to more than the limit of {limits.MAX_OPS:,} ops")
             try:
                 with origin.location():
                     inputs = [
@@ -134,11 +142,13 @@ class Importer:
             raise FileError(f"it gives {len(results)} results, but the file lists {len(node.outputs)}")
         for result, info in zip(results, node.outputs, strict=True):
             _check(result, info)
+            if info.is_variable and isinstance(result, Tensor):
+                self.state.tensor(info).write(result)
         return results
 
 
 def _check(value: Value, info: TensorInfo) -> None:
-    tensor = value.real if isinstance(value, Complex) else value
+    tensor = value.real if isinstance(value, Complex) else value.source if isinstance(value, Ragged) else value
     if isinstance(tensor, Resource) and info.type == "resource":
         return
     if not isinstance(tensor, Tensor) or tensor.dtype != info.dtype:
@@ -161,7 +171,7 @@ def _spec(name: str, info: TensorInfo, shape: Sequence[int]) -> TensorSpec:
 def _across_boundary(x: Tensor, spec: TensorSpec, info: TensorInfo) -> Tensor:
     if info.type != "uint8":
         return x
-    with tosa.Origin(spec.name).location():
+    with Origin(spec.name).location():
         return values.flip_unsigned(x)
 
 
@@ -175,6 +185,9 @@ def _describe_unknown(layers: dict[tuple[str, bool], list[str]]) -> str:
         lines.append(f"  {name}{' (custom)' * is_custom} x{len(where)}, in {listed}")
     if any(name.startswith("Flex") for name in names):
         lines.append("Flex ops need TensorFlow at run time; convert the model without SELECT_TF_OPS.")
+    if not _DATA_DEPENDENT.isdisjoint(names):
+        sized = " and ".join(sorted(_DATA_DEPENDENT.intersection(names)))
+        lines.append(f"The output size of {sized} depends on the data, and tosakit compiles fixed shapes.")
     if any(is_custom for _, is_custom in layers):
         lines.append("You can lower a custom op yourself with @tosakit.custom_op; see docs/ops.md.")
     return "\n".join([*lines, "`tosakit ops` lists the supported ops."])

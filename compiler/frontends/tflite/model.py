@@ -80,6 +80,11 @@ class TensorInfo:
         """The element that stands for zero inside the graph."""
         if self.quantization is not None:
             return self.quantization.zero_point
+        return self.raw_zero
+
+    @property
+    def raw_zero(self) -> int:
+        """The element inside the graph for bytes that are zero in LiteRT."""
         return -UINT8_OFFSET if self.type == "uint8" else 0
 
     @cached_property

@@ -12,10 +12,11 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from tosakit.compiler import limits
 from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.model import Operator, Subgraph, TensorInfo
 from tosakit.compiler.frontends.tflite.state import State
-from tosakit.compiler.frontends.tflite.values import Operand, Value
+from tosakit.compiler.frontends.tflite.values import Operand, Ragged, Value
 from tosakit.compiler.tosa import Tensor
 
 # The options tables whose names do not follow from their op's.
@@ -74,6 +75,8 @@ class Scope(Protocol):
 
     state: State
 
+    def subgraph(self, index: int) -> Subgraph: ...
+
     def call(self, subgraph: int, arguments: Sequence[Value]) -> list[Value]:
         """Build a subgraph's ops at the current insertion point."""
 
@@ -98,6 +101,8 @@ class Node:
         value, info = self.values[position], self.input_infos[position]
         if value is None or info is None:
             return None
+        if isinstance(value, Ragged):
+            raise UnsupportedError(Ragged.REFUSAL)
         if not isinstance(value, Tensor):
             raise UnsupportedError(f"inputs of type {info.type} are not supported")
         return Operand(value, info)
@@ -124,6 +129,14 @@ class Node:
         if values.dtype.kind != "i":
             raise FileError(f"its {what} must be integers, not {values.dtype.name}")
         return list(values.reshape(-1).tolist())
+
+    def shape(self, position: int) -> list[int]:
+        """An input that lists the sizes of the output."""
+        sizes = self.ints(position, "shape")
+        if min(sizes, default=0) < 0:
+            raise FileError(f"its shape {sizes} is negative")
+        limits.check_shape(sizes)
+        return sizes
 
     @property
     def output(self) -> TensorInfo:

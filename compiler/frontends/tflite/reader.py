@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler import sniff
+from tosakit.compiler import limits, sniff
 from tosakit.compiler.errors import FileError, UnsupportedError
-from tosakit.compiler.frontends.tflite import constants, limits
+from tosakit.compiler.frontends.tflite import constants
 from tosakit.compiler.frontends.tflite.model import (
     UINT8_OFFSET,
     Model,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, TensorInfo
+from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.values import Resource
 from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Tensor, Variable
@@ -26,7 +26,7 @@ class State:
     def tensor(self, info: TensorInfo) -> Variable:
         """An `is_variable` tensor. LiteRT starts an int8 one at its zero point, and any other at zero."""
         if info not in self._variables:
-            start = info.zero_point if info.type == "int8" else -UINT8_OFFSET * (info.type == "uint8")
+            start = info.zero_point if info.type == "int8" else info.raw_zero
             initial = np.broadcast_to(np.array(start).astype(info.dtype), info.shape)
             self._variables[info] = self._module.variable(f"{len(self._variables)}", initial)
         return self._variables[info]

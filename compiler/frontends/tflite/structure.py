@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tosakit.compiler import limits
 from tosakit.compiler.errors import FileError, UnsupportedError
-from tosakit.compiler.frontends.tflite import limits
 from tosakit.compiler.frontends.tflite.model import Model, Subgraph
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization, TensorInfo
+from tosakit.compiler.frontends.tflite.symbolic import Sum
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
 
@@ -40,7 +41,19 @@ class Resource:
     name: str
 
 
-Value: TypeAlias = Tensor | Complex | Resource
+@dataclass(frozen=True)
+class Ragged:
+    """A slice whose size is known only at run time. It is of use only where a later op makes it whole again."""
+
+    REFUSAL: ClassVar = "a tensor's size depends on the model's data; export the model with fixed shapes"
+
+    source: Tensor
+    begin: Tensor
+    starts: tuple[Sum, ...]
+    sizes: tuple[Sum, ...]
+
+
+Value: TypeAlias = Tensor | Complex | Resource | Ragged
 
 
 def constant(array: Array) -> Value:

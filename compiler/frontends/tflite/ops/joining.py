@@ -5,6 +5,7 @@ from __future__ import annotations
 from tosakit.compiler import tosa
 from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.ops.slicing import splice
 from tosakit.compiler.frontends.tflite.quantized import concat_requantize
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
@@ -13,6 +14,12 @@ from tosakit.compiler.tosa import Tensor
 @lowering("CONCATENATION", types="moved")
 def concatenation(node: Node) -> Tensor:
     return tosa.concat([concat_requantize(x, node.output) for x in node.inputs], node.options.axis)
+    if (spliced := splice(node.values, node.options.axis)) is not None:
+        return spliced
+    wanted = node.output.quantization
+    if wanted is not None and not all(wanted.same_as(x.quantization) for x in node.inputs):
+        raise UnsupportedError("its inputs have other scales than its output")
+    return tosa.concat(node.inputs, node.options.axis)
 
 
 @lowering("PACK", ignores=["values_count"], types="moved")

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler import tosa
+from tosakit.compiler import limits, tosa
 from tosakit.compiler.errors import FileError
-from tosakit.compiler.frontends.tflite import limits
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
@@ -21,7 +20,7 @@ def _amounts(node: Node) -> list[list[int]]:
     return list(amounts.tolist())
 
 
-def _pad_with(x: Tensor, amounts: list[list[int]], value: Tensor) -> Tensor:
+def pad_with(x: Tensor, amounts: list[list[int]], value: Tensor) -> Tensor:
     if value.constant is not None:
         return tosa.pad(x, amounts, value.constant.item())
     inside = tosa.pad(tosa.full(x.shape, 1, np.int8), amounts) > 0  # TOSA's pad value has to be a constant
@@ -33,7 +32,7 @@ def pad(node: Node) -> Tensor:
     x, value = node.input(0), node.optional(2)
     if value is None:
         return tosa.pad(x, _amounts(node), node.output.zero_point)
-    return _pad_with(x, _amounts(node), value)
+    return pad_with(x, _amounts(node), value)
 
 
 @lowering("MIRROR_PAD", types="moved")
@@ -49,7 +48,7 @@ def mirror_pad(node: Node) -> Tensor:
     return x
 
 
-def _spread(x: Tensor, gaps: list[int], value: Tensor) -> Tensor:
+def spread(x: Tensor, gaps: list[int], value: Tensor) -> Tensor:
     """Put `gaps[axis]` copies of `value` between neighbours."""
     limits.check_shape([size * (gap + 1) for size, gap in zip(x.shape, gaps, strict=True)])
     for axis, gap in enumerate(gaps):
@@ -57,20 +56,20 @@ def _spread(x: Tensor, gaps: list[int], value: Tensor) -> Tensor:
             raise FileError(f"it cannot put {gap} elements between neighbours")
         if gap:
             before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            grouped = _pad_with(x.reshape(int(np.prod(before)) * size, 1, -1), [[0, 0], [0, gap], [0, 0]], value)
+            grouped = pad_with(x.reshape(int(np.prod(before)) * size, 1, -1), [[0, 0], [0, gap], [0, 0]], value)
             x = tosa.narrow(grouped.reshape(*before, -1, *after), axis, 0, size * (gap + 1) - gap)
     return x
 
 
 @lowering("DILATE", types="moved")
 def dilate(node: Node) -> Tensor:
-    return _spread(node.input(0), [factor - 1 for factor in node.ints(1, "dilations")], node.input(2))
+    return spread(node.input(0), [factor - 1 for factor in node.ints(1, "dilations")], node.input(2))
 
 
 @lowering("STABLEHLO_PAD", types="moved")
 def stablehlo_pad(node: Node) -> Tensor:
     options, value = node.options, node.input(1)
-    x = _spread(node.input(0), options.interior_padding, value)
+    x = spread(node.input(0), options.interior_padding, value)
     amounts = [list(pair) for pair in zip(options.edge_padding_low, options.edge_padding_high, strict=True)]
     limits.check_shape([size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)])
-    return _pad_with(x, amounts, value)
+    return pad_with(x, amounts, value)

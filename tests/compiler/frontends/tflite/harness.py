@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 from tests.compiler.frontends.tflite.flatbuffer import Const, Graph, Input, Output, State, as_array
 from tosakit.compiler.backend import compile_module
@@ -16,7 +17,7 @@ from tosakit.compiler.frontends.tflite import import_model
 from tosakit.runtime import Executable
 from tosakit.runtime.reference.litert import LiteRTReference
 
-__all__ = ["Case", "Const", "Graph", "Input", "Output", "State", "Suite", "load", "rand", "refusal"]
+__all__ = ["Case", "Const", "FoldedSuite", "Graph", "Input", "Output", "State", "Suite", "load", "rand", "refusal"]
 
 _CALLS = 2  # so that state counts
 
@@ -144,6 +145,25 @@ class Suite:
             self.check(name)
 
         return test
+
+
+class FoldedSuite(Suite):
+    """Inputs become constants, so that the builder evaluates each lowering and nothing has to be compiled."""
+
+    @cached_property
+    def _results(self):
+        return {name: [_folded(graph_of(case)[0])] for name, case in self.cases.items() if _imports(case)}
+
+
+def _folded(graph):
+    for index, array in zip(graph.table.inputs, graph.feeds, strict=True):
+        graph.table.tensors[index].buffer = len(graph.model.buffers)
+        graph.model.buffers.append(schema.BufferT(data=np.frombuffer(array.tobytes(), np.uint8)))
+    graph.table.inputs = []
+    (function,) = load(graph).functions
+    return [
+        y.numpy().view(spec.dtype).copy() for y, spec in zip(function.results, function.signature.outputs, strict=True)
+    ]
 
 
 def _imports(case):

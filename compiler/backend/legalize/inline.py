@@ -1,0 +1,36 @@
+"""Bringing in ops of other dialects, which the TOSA builder does not know, from a scratch function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from tosakit.compiler.tosa import Tensor, types
+
+
+def type_of(x: Tensor) -> str:
+    return str(types.tensor_type(x.shape, x.dtype))
+
+
+def inline_text(text: str, results: Sequence[str], **operands: Tensor) -> list[Tensor]:
+    """Insert the ops in `text`, in which `%name` is that operand. `results` are as `%value : type`."""
+    arguments = ", ".join(f"%{name}: {type_of(x)}" for name, x in operands.items())
+    values, kinds = (", ".join(column) for column in zip(*(result.split(" : ") for result in results), strict=True))
+    scratch = ir.Module.parse(f"func.func @ops({arguments}) -> ({kinds}) {{ {text}\n return {values} : {kinds} }}")
+    return inline(scratch, list(operands.values()))
+
+
+def inline(scratch: ir.Module, operands: Sequence[Tensor]) -> list[Tensor]:
+    """Move the body of the module's only function to the insertion point, and return its results."""
+    function = scratch.body.operations[0].operation
+    block = function.regions[0].blocks[0]
+    for argument, operand in zip(block.arguments, operands, strict=True):
+        argument.replace_all_uses_with(operand.mlir)
+    *operations, terminator = list(block.operations)
+    results = [Tensor(value) for value in terminator.operands]
+    for operation in operations:
+        operation.operation.location = ir.Location.current
+        ir.InsertionPoint.current.insert(operation.detach_from_parent())
+    function.erase()
+    return results

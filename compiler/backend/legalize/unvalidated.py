@@ -1,0 +1,44 @@
+"""Ops on types that IREE can compile but that its TOSA validator rejects. We take them to linalg ourselves."""
+
+from __future__ import annotations
+
+import numpy as np
+from iree.compiler import ir, passmanager
+
+from tosakit.compiler.backend.legalize.inline import inline
+from tosakit.compiler.backend.legalize.registry import legalizes
+from tosakit.compiler.tosa import Op, Tensor
+
+_CHECKED = """
+    abs add argmax cast ceil clamp clz cos equal erf exp floor gather greater greater_equal identity log maximum minimum
+    mul negate pow reciprocal reduce_max reduce_min reduce_product reduce_sum reverse rsqrt sigmoid sin sub tanh tile
+"""
+_REJECTED_INTEGERS = {
+    "tosa.argmax": {"int32", "int64"},
+    "tosa.cast": {"int64"},
+    "tosa.clz": {"int8", "int16"},
+    "tosa.gather": {"int64"},
+    "tosa.reduce_product": {"int32", "int64"},
+}
+
+
+@legalizes(*(f"tosa.{name}" for name in _CHECKED.split()))
+def to_linalg(op: Op) -> list[Tensor] | None:
+    ends = (op.operands[0], op.result) if op.name == "tosa.cast" else op.operands[:1]
+    if not any(x.dtype == np.float64 or x.dtype.name in _REJECTED_INTEGERS.get(op.name, ()) for x in ends):
+        return None
+    scratch, operands = ir.Module.create(), op.operands
+    inputs = [x for x in operands if x.constant is None]  # the conversion reads shapes and shifts from their constants
+    kind = ir.FunctionType.get([x.mlir.type for x in inputs], [op.result.mlir.type])
+    attributes = {"sym_name": ir.StringAttr.get("op"), "function_type": ir.TypeAttr.get(kind)}
+    function = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(scratch.body))
+    block = ir.Block.create_at_start(function.regions[0], kind.inputs)
+    with ir.InsertionPoint(block):
+        arguments = iter(block.arguments)
+        values = [next(arguments) if x.constant is None else x.mlir.owner.clone().result for x in operands]
+        copy = op.mlir.clone()
+        for position, value in enumerate(values):
+            copy.operands[position] = value
+        ir.Operation.create("func.return", operands=[copy.result])
+    passmanager.PassManager.parse("builtin.module(func.func(tosa-to-linalg))").run(scratch.operation)
+    return inline(scratch, inputs)

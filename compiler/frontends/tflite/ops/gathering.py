@@ -1,0 +1,108 @@
+"""Ops that read at positions given by a tensor. LiteRT fails on a position out of range; we clamp it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import FileError, UnsupportedError
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.frontends.tflite.values import flip_unsigned
+from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.compiler.tosa.emit import normalize_axis
+
+_CLAMPED = "an index out of range is clamped"
+
+
+def _require_within(indices: Tensor, extents: int | tuple[int, ...]) -> None:
+    if indices.constant is not None and ((indices.constant < 0) | (indices.constant >= extents)).any():
+        raise FileError(f"its constant indices are out of range for {extents} elements")
+
+
+def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    _require_within(indices, x.shape[axis])
+    known = indices.constant
+    if known is None or not known.size or (np.diff(known.reshape(-1)) != 1).any():
+        return tosa.take(x, indices, axis)
+    run = tosa.narrow(x, axis, int(known.flat[0]), known.size)
+    return run.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+@lowering("GATHER", types="moved", note=_CLAMPED)
+def gather(node: Node) -> Tensor:
+    x, indices = node.input(0), node.input(1)
+    axis, shared = normalize_axis(node.options.axis, x.rank), node.options.batch_dims
+    shared += indices.rank * (shared < 0)
+    if not shared:
+        return _take(x, indices, axis)
+    if not 0 < shared <= axis or x.shape[:shared] != indices.shape[:shared]:
+        raise FileError(f"{x} and {indices} do not share {shared} leading axes")
+    batch, between = math.prod(x.shape[:shared]), math.prod(x.shape[shared:axis])
+    rows = tosa.broadcast_to(indices.reshape(batch, 1, -1), (batch, between, indices.size // batch))
+    picked = tosa.gather(x.reshape(batch * between, x.shape[axis], -1), rows.reshape(batch * between, -1))
+    return picked.reshape(x.shape[:axis] + indices.shape[shared:] + x.shape[axis + 1 :])
+
+
+def flat_positions(coordinates: Tensor, extents: tuple[int, ...]) -> Tensor:
+    """From coordinates on the last axis, each within its extent, to int32 positions in row-major order."""
+    strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    return tosa.reduce_sum(tosa.cast(coordinates, np.int32) * strides, -1)
+
+
+@lowering("GATHER_ND", types="moved", note=_CLAMPED)
+def gather_nd(node: Node) -> Tensor:
+    x, indices = node.input(0), node.input(1)
+    extents, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    _require_within(indices, extents)
+    inside = tosa.minimum(tosa.clamp(indices, 0), np.minimum(np.array(extents) - 1, np.iinfo(indices.dtype).max))
+    return _take(x.reshape(math.prod(extents), *rest), flat_positions(inside, extents), 0)
+
+
+@lowering("EMBEDDING_LOOKUP", note=f"{_CLAMPED}; a quantized table stays quantized")
+def embedding_lookup(node: Node) -> Tensor:
+    ids, table = node.input(0), node.input(1)
+    quantization = table.quantization
+    if node.output.dtype.kind != "f" or table.dtype.kind == "f":
+        return tosa.cast(_take(table, ids, 0), node.output.dtype)
+    if quantization is None or (quantization.per_channel and quantization.axis and not quantization.block_size):
+        raise UnsupportedError("a quantized table needs one scale, or scales for each row")
+    if (quantization.zero_points != table.info.raw_zero).any():
+        raise UnsupportedError("a quantized table must have zero points of 0")
+    rows = _take(table, ids, 0)
+    if table.info.type == "uint8":  # old converters stored int8 under this name
+        rows = flip_unsigned(rows)
+    scales = tosa.const(quantization.scales[0])
+    if quantization.per_channel:
+        scales = tosa.take(quantization.scales.reshape(table.shape[0], -1, 1), ids)
+    blocks = tosa.cast(rows, np.float32).reshape(*ids.shape, quantization.scales.size // table.shape[0] or 1, -1)
+    return tosa.cast((blocks * scales).reshape(rows.shape), node.output.dtype)
+
+
+@lowering("HASHTABLE_LOOKUP")
+def hashtable_lookup(node: Node) -> list[Tensor]:
+    wanted, keys, values = node.input(0), node.input(1), node.input(2)
+    matches = tosa.equal(wanted.reshape(-1, 1), keys)
+    found = tosa.reduce_any(matches, 1)
+    rows = tosa.take(values, tosa.argmax(tosa.cast(matches, np.int8), 1))
+    rows = tosa.select(found.reshape(-1, *[1] * (values.rank - 1)), rows, node.output.raw_zero)
+    return [rows, flip_unsigned(tosa.cast(found, np.int8))]
+
+
+@lowering("TOPK_V2")
+def top_k(node: Node) -> list[Tensor]:
+    (k,) = node.ints(1, "k")
+    values, positions = extensions.top_k(node.input(0), k)
+    return [values, tosa.cast(positions, node.outputs[1].dtype)]
+
+
+@lowering("SELECT", "SELECT_V2", types="moved")
+def select(node: Node) -> Tensor:
+    condition: Tensor = node.input(0)
+    if node.name == "SELECT" and condition.rank == 1:  # it chooses whole rows
+        condition = condition.reshape(-1, *[1] * (node.input(1).rank - 1))
+    chosen = tosa.select(condition, node.input(1), node.input(2))
+    keeps_recorded_shape = chosen.size == 1 and set(node.output.shape) <= {1}  # as LiteRT does
+    return chosen.reshape(node.output.shape) if keeps_recorded_shape else chosen

@@ -1,0 +1,96 @@
+"""Ops that reorder or repeat a tensor's elements."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tosakit.compiler import limits, tosa
+from tosakit.compiler.errors import FileError
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.emit import normalize_axis
+
+
+@lowering("TRANSPOSE", types="moved")
+def transpose(node: Node) -> Tensor:
+    return tosa.transpose(node.input(0), node.ints(1, "permutation"))
+
+
+@lowering("REVERSE_V2", types="moved")
+def reverse(node: Node) -> Tensor:
+    x: Tensor = node.input(0)
+    for axis in node.ints(1, "axes"):
+        x = tosa.reverse(x, axis)
+    return x
+
+
+@lowering("REVERSE_SEQUENCE", types="moved")
+def reverse_sequence(node: Node) -> Tensor:
+    x, lengths = node.input(0), node.input(1).reshape(-1, 1)
+    leading = [normalize_axis(axis, x.rank) for axis in (node.options.batch_dim, node.options.seq_dim)]
+    order = leading + [axis for axis in range(x.rank) if axis not in leading]
+    moved = x.transpose(order)
+    steps = tosa.const(np.arange(moved.shape[1]), lengths.dtype)
+    rows = tosa.select(steps < lengths, lengths - 1 - steps, steps)
+    reversed_rows = tosa.gather(moved.reshape(*moved.shape[:2], -1), rows)
+    return reversed_rows.reshape(moved.shape).transpose(np.argsort(order).tolist())
+
+
+@lowering("TILE", types="moved")
+def tile(node: Node) -> Tensor:
+    return tosa.tile(node.input(0), node.ints(1, "multiples"))
+
+
+@lowering("BROADCAST_TO", types="moved")
+def broadcast_to(node: Node) -> Tensor:
+    return tosa.broadcast_to(node.input(0), node.shape(1))
+
+
+@lowering("SPACE_TO_DEPTH", types="moved")
+def space_to_depth(node: Node) -> Tensor:
+    x, block = node.input(0), node.options.block_size
+    batch, height, width, depth = x.shape
+    blocks = x.reshape(batch * (height // block), block, width // block, block * depth)
+    return blocks.transpose(0, 2, 1, 3).reshape(batch, height // block, width // block, -1)
+
+
+@lowering("DEPTH_TO_SPACE", types="moved")
+def depth_to_space(node: Node) -> Tensor:
+    x, block = node.input(0), node.options.block_size
+    batch, height, width, depth = x.shape
+    blocks = x.reshape(batch * height, width, block, depth // block)
+    return blocks.transpose(0, 2, 1, 3).reshape(batch, height * block, width * block, -1)
+
+
+def _blocks_and_margins(node: Node) -> tuple[list[int], list[list[int]]]:
+    """The block's size on each spatial axis, and the padding or cropping on every axis."""
+    blocks = node.ints(1, "block shape")
+    margins = np.reshape(node.ints(2, "margins"), (len(blocks), 2))
+    if min(blocks) < 1 or margins.min() < 0:
+        raise FileError(f"its blocks {blocks} or its margins {margins.tolist()} are not valid")
+    limits.check_shape([*blocks, int(margins.max())])
+    return blocks, np.pad(margins, [(1, node.input(0).rank - 1 - len(blocks)), (0, 0)]).tolist()
+
+
+@lowering("SPACE_TO_BATCH_ND", types="moved")
+def space_to_batch(node: Node) -> Tensor:
+    blocks, margins = _blocks_and_margins(node)
+    x, count = tosa.pad(node.input(0), margins, node.output.zero_point), len(blocks)
+    sizes, rest = [x.shape[1 + axis] // block for axis, block in enumerate(blocks)], x.shape[1 + count :]
+    split = x.reshape(x.shape[0], *zip(sizes, blocks, strict=True), math.prod(rest))
+    last = 2 * count + 1
+    return split.transpose(range(2, last, 2), 0, range(1, last, 2), last).reshape(-1, *sizes, *rest)
+
+
+@lowering("BATCH_TO_SPACE_ND", types="moved")
+def batch_to_space(node: Node) -> Tensor:
+    blocks, margins = _blocks_and_margins(node)
+    x, count = node.input(0), len(blocks)
+    sizes, rest = x.shape[1 : 1 + count], x.shape[1 + count :]
+    split = x.reshape(*blocks, -1, *sizes, math.prod(rest))
+    woven = split.transpose(count, *((count + 1 + axis, axis) for axis in range(count)), 2 * count + 1)
+    merged = woven.reshape(-1, *(size * block for size, block in zip(sizes, blocks, strict=True)), *rest)
+    return tosa.pad(merged, [(-before, -after) for before, after in margins])

@@ -1,0 +1,79 @@
+"""Ops that write or accumulate at positions given by a tensor. An update out of range is dropped."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.ops.gathering import flat_positions
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.frontends.tflite.values import flip_unsigned
+from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.compiler.tosa.extensions import Combiner
+
+_DROPPED = "an update out of range is dropped"
+_SEGMENT_COMBINERS: dict[str, Combiner] = {
+    "UNSORTED_SEGMENT_SUM": "add",
+    "UNSORTED_SEGMENT_PROD": "mul",
+    "UNSORTED_SEGMENT_MAX": "max",
+    "UNSORTED_SEGMENT_MIN": "min",
+}
+
+
+def scatter_at(x: Tensor, coordinates: Tensor, updates: Tensor, combiner: Combiner) -> Tensor:
+    """`coordinates` `[W, D]` address the first D axes of `x`."""
+    count, depth = coordinates.shape
+    extents, inner = x.shape[:depth], math.prod(x.shape[depth:])
+    inside = tosa.reduce_all((coordinates >= 0) & (coordinates < extents), 1)
+    rows = tosa.select(inside, flat_positions(coordinates, extents), -1)
+    flat = extensions.scatter_reduce(
+        x.reshape(math.prod(extents), inner), rows, updates.reshape(count, inner), combiner
+    )
+    return flat.reshape(x.shape)
+
+
+@lowering("SCATTER_ND", note=_DROPPED)
+def scatter_nd(node: Node) -> Tensor:
+    indices, updates = node.input(0), node.input(1)
+    bits = flip_unsigned if updates.info.type == "uint8" else lambda x: x
+    zeros = tosa.full(node.shape(2), 0, updates.dtype)
+    return bits(scatter_at(zeros, indices.reshape(math.prod(indices.shape[:-1]), -1), bits(updates), "add"))
+
+
+@lowering("SPARSE_TO_DENSE", ignores=["validate_indices"], note=_DROPPED)
+def sparse_to_dense(node: Node) -> Tensor:
+    shape = node.shape(1)
+    coordinates = node.input(0).reshape(-1, len(shape))
+    background = tosa.broadcast_to(node.input(3).reshape(()), shape)
+    return scatter_at(background, coordinates, tosa.broadcast_to(node.input(2), coordinates.shape[:1]), "replace")
+
+
+def _reduce_segments(x: Tensor, ids: Tensor, count: int, combiner: Combiner) -> Tensor:
+    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    neutral = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[combiner]
+    return scatter_at(tosa.full((count, *x.shape[ids.rank :]), neutral, x.dtype), ids.reshape(-1, 1), x, combiner)
+
+
+@lowering(*_SEGMENT_COMBINERS, note=_DROPPED)
+def unsorted_segments(node: Node) -> Tensor:
+    (count,) = node.shape(2)
+    return _reduce_segments(node.input(0), node.input(1), count, _SEGMENT_COMBINERS[node.name])
+
+
+@lowering("SEGMENT_SUM", note="the segment ids set the shape, so they must be constant")
+def segment_sum(node: Node) -> Tensor:
+    return _reduce_segments(node.input(0), node.input(1), max(node.ints(1, "segment ids")) + 1, "add")
+
+
+@lowering("CUMSUM")
+def cumsum(node: Node) -> Tensor:
+    x: Tensor = node.input(0)
+    axis, backwards = range(x.rank)[node.ints(1, "axis")[0]], node.options.reverse
+    x = tosa.reverse(x, axis) if backwards else x
+    if node.options.exclusive:
+        x = tosa.pad(x, [(1, -1) if i == axis else (0, 0) for i in range(x.rank)])
+    sums = extensions.cumsum(x, axis)
+    return tosa.reverse(sums, axis) if backwards else sums

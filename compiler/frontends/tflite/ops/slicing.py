@@ -1,0 +1,136 @@
+"""Reading and writing windows of a tensor. A window's position may be computed at run time; its size may not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tosakit.compiler import tosa
+from tosakit.compiler.errors import FileError, UnsupportedError
+from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.frontends.tflite.symbolic import Sum, sums
+from tosakit.compiler.frontends.tflite.values import Ragged
+from tosakit.compiler.tosa import Tensor
+
+
+def _clamped(start: Tensor, room: int) -> Tensor:
+    """A window that would stick out is moved back inside."""
+    return tosa.cast(tosa.clamp(start, 0, room), np.int32)
+
+
+def _element(positions: Tensor, axis: int) -> Tensor:
+    """One element, as a constant if it is fixed although its neighbours are not."""
+    known = sums(positions)[axis].known
+    return positions.reshape(-1)[axis] if known is None else tosa.const(known, positions.dtype)
+
+
+def _read(x: Tensor, axis: int, start: Tensor, size: int) -> Tensor:
+    if not 0 <= size <= x.shape[axis]:
+        raise FileError(f"{size} elements do not fit axis {axis} of {x}")
+    if size == x.shape[axis]:
+        return x
+    start = _clamped(start, x.shape[axis] - size)
+    if start.constant is not None:
+        return tosa.narrow(x, axis, start.constant.item(), size)
+    return tosa.take(x, start + np.arange(size), axis)
+
+
+def _write(x: Tensor, axis: int, start: Tensor, update: Tensor) -> Tensor:
+    extent, size = x.shape[axis], update.shape[axis]
+    start = _clamped(start, extent - size)
+    if start.constant is not None:
+        head, _, tail = tosa.split(x, [start.constant.item(), size, extent - size - start.constant.item()], axis)
+        return tosa.concat([head, update, tail], axis)
+    outer = math.prod(x.shape[:axis])
+    rows = tosa.broadcast_to(start + np.arange(size), (outer, size))
+    return tosa.scatter(x.reshape(outer, extent, -1), rows, update.reshape(outer, size, -1)).reshape(x.shape)
+
+
+def _update(x: Tensor, starts: Sequence[Tensor], update: Tensor) -> Tensor:
+    if update.rank != x.rank or len(starts) != x.rank:
+        raise FileError(f"it cannot write {update} into {x} at {len(starts)} positions")
+    axis = next((axis for axis in range(x.rank) if x.shape[axis] != update.shape[axis]), None)
+    if axis is None or not update.size:
+        return update if axis is None else x
+    if x.shape[axis + 1 :] != update.shape[axis + 1 :]:
+        update = _update(_read(x, axis, starts[axis], update.shape[axis]), starts, update)
+    return _write(x, axis, starts[axis], update)
+
+
+@lowering("DYNAMIC_UPDATE_SLICE", types="moved")
+def dynamic_update_slice(node: Node) -> Tensor:
+    starts = node.input(2)
+    return _update(node.input(0), [_element(starts, axis) for axis in range(starts.size)], node.input(1))
+
+
+@lowering("SLICE", types="moved", note="the start may be computed at run time")
+def slice_(node: Node) -> Tensor | Ragged:
+    x, begin = node.input(0), node.input(1)
+    starts = sums(begin)
+    sizes = [
+        Sum(extent) - start if size.known == -1 else size
+        for extent, start, size in zip(x.shape, starts, sums(node.input(2)), strict=True)
+    ]
+    if any(size.terms for size in sizes):
+        return Ragged(x, begin, tuple(starts), tuple(sizes))
+    counts = [size.offset for size in sizes]
+    if begin.constant is not None:
+        return tosa.slice(x, [start.offset for start in starts], counts)
+    y: Tensor = x
+    for axis, count in enumerate(counts):
+        y = _read(y, axis, _element(begin, axis), count)
+    return y
+
+
+def splice(parts: Sequence[object], axis: int) -> Tensor | None:
+    """`concat(x[:i], item, x[i + len(item):])` is how converters write one item of a TensorList in a loop."""
+    match parts:
+        case [Ragged() as head, Tensor() as item, Ragged() as tail] if head.source == tail.source:
+            x = head.source
+            axis, whole = range(x.rank)[axis], [Sum(extent) for extent in x.shape]
+            at = head.sizes[axis]
+            after = at + Sum(item.shape[axis])
+            windows = [(Sum(0), at), (after, whole[axis] - after)]
+            for part, window in zip((head, tail), windows, strict=True):
+                expected = [window if i == axis else (Sum(0), extent) for i, extent in enumerate(whole)]
+                if list(zip(part.starts, part.sizes, strict=True)) != expected:
+                    return None
+            if item.shape[:axis] + item.shape[axis + 1 :] == x.shape[:axis] + x.shape[axis + 1 :]:
+                return _write(x, axis, _element(tail.begin, axis) - item.shape[axis], item)
+    return None
+
+
+@lowering("STRIDED_SLICE", types="moved", note="the start may be computed at run time")
+def strided_slice(node: Node) -> Tensor:
+    options, begin, strides = node.options, node.input(1), node.ints(3, "strides")
+    masks = options.ellipsis_mask, options.new_axis_mask, options.shrink_axis_mask, options.begin_mask, options.end_mask
+    flags = [[bool(mask >> position & 1) for mask in masks] for position in range(len(strides))]
+    x: Tensor = node.input(0)
+    starts, ends, end_is_size = sums(begin), sums(node.input(2)), options.offset
+    skipped = x.rank - sum(not (ellipsis or new_axis) for ellipsis, new_axis, *_ in flags)
+    key: list[object] = []
+    axis = 0
+    for position, (ellipsis, new_axis, shrink, from_edge, to_edge) in enumerate(flags):
+        if ellipsis or new_axis:
+            key.append(... if ellipsis else None)
+            axis += skipped * ellipsis
+            continue
+        extent, stride = x.shape[axis], strides[position]
+        start = Sum(0 if stride > 0 else extent - 1) if from_edge else starts[position]
+        if start.known is not None and (shrink or end_is_size):
+            start = Sum(start.offset + extent * (start.offset < 0))
+        end = start + ends[position] if end_is_size else ends[position]
+        if start.known is not None and (shrink or to_edge or end.known is not None):
+            stop = None if to_edge else end.offset
+            key.append(start.offset if shrink else slice(None if from_edge else start.offset, stop, stride))
+        elif shrink or (stride > 0 and not to_edge and (end - start).known is not None):
+            first = _element(begin, position)
+            x = _read(x, axis, tosa.select(first < 0, first + extent, first), 1 if shrink else (end - start).offset)
+            key.append(0 if shrink else slice(None, None, stride))
+        else:
+            raise UnsupportedError(Ragged.REFUSAL)
+        axis += 1
+    return x[tuple(key)]
