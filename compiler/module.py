@@ -59,6 +59,13 @@ class Function(Block):
         if specs is not None:
             self.operation.attributes["res_attrs"] = _spec_attributes(specs)
 
+    def describe(self, signature: Signature) -> None:
+        """Take the names, outer dtypes and quantization of `signature`."""
+        with self.operation.context:
+            self.operation.attributes["tosakit.name"] = ir.StringAttr.get(signature.name)
+            self.operation.attributes["arg_attrs"] = _spec_attributes(signature.inputs)
+            self.operation.attributes["res_attrs"] = _spec_attributes(signature.outputs)
+
     def _specs(self, key: str, stem: str, tensors: Sequence[Tensor]) -> tuple[TensorSpec, ...]:
         attributes = self.operation.attributes
         specs = []

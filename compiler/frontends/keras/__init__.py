@@ -1,0 +1,47 @@
+"""The Keras frontend: a traced model goes through TensorFlow's TFLite converter, and then our TFLite frontend."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tosakit.compiler.errors import FileError, UnsupportedError, UsageError
+from tosakit.compiler.frontends import tflite
+from tosakit.compiler.frontends.keras.converter import to_tflite
+from tosakit.compiler.frontends.options import ImportOptions, Tap
+from tosakit.compiler.keras_source.tracing import Trace, Traceable
+from tosakit.compiler.module import Module
+from tosakit.compiler.tosa import Origin
+
+
+def import_model(source: Any, options: ImportOptions) -> Module:
+    """`source` is a model, or the path of a .keras file, an .h5 file or a SavedModel folder."""
+    model = _traceable(source, options)
+    return _import(model.trace())
+
+
+def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap]]:
+    """The taps are the outputs of Keras's layers, not of the converter's ops."""
+    model = _traceable(source, options)
+    trace = model.trace(layers=True)
+    taps = [Tap(y.key, Origin(y.layer, y.kind, index)) for index, y in enumerate(trace.layer_outputs)]
+    return _import(trace), taps
+
+
+def _traceable(source: Any, options: ImportOptions) -> Traceable:
+    if options.gradients:
+        raise UsageError("gradients=True needs a PyTorch model; a Keras model is imported for inference only")
+    return Traceable(source, options.example_inputs, options.input_shapes, options.signature)
+
+
+def _import(trace: Trace) -> Module:
+    try:
+        module = tflite.import_model(to_tflite(trace), ImportOptions())
+    except (FileError, UnsupportedError) as error:
+        raise UnsupportedError(str(error).replace("the .tflite", "the Keras model", 1)) from error.__cause__
+    function = module.functions[0]
+    converted, names = function.signature, [*trace.output_names, *(y.key for y in trace.layer_outputs)]
+    inputs = tuple(replace(x, name=spec.name) for x, spec in zip(converted.inputs, trace.inputs, strict=True))
+    outputs = tuple(replace(y, name=name) for y, name in zip(converted.outputs, names, strict=True))
+    function.describe(replace(converted, name=trace.name, inputs=inputs, outputs=outputs))
+    return module

@@ -1,0 +1,53 @@
+"""TensorFlow's TFLite converter, with no quantization and no TensorFlow ops left over."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from ai_edge_litert import schema_py_generated as schema
+
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.keras_source import framework
+from tosakit.compiler.keras_source.tracing import Trace
+
+_UNCONVERTED = re.compile(r"error: (?:loc\(.*\): )?'tf\.(\w+)' op is neither a custom op nor a flex op")
+
+
+def to_tflite(trace: Trace) -> bytearray:
+    """Its first subgraph has the trace's inputs and outputs, in their order."""
+    tf, _ = framework.load()
+    owner = None  # without one the converter freezes the variables, and with one it keeps those that are written
+    if trace.is_stateful:
+        owner = tf.Module()
+        owner.state = list(trace.function.variables)
+    try:
+        with framework.quiet():
+            model = bytearray(tf.lite.TFLiteConverter.from_concrete_functions([trace.function], owner).convert())
+    except Exception as error:  # the converter raises every kind
+        raise UnsupportedError(_explain(error)) from error
+    _restore_order(model)
+    return model
+
+
+def _restore_order(model: bytearray) -> None:
+    """The converter shuffles a signature's tensors, but their names still end in their positions."""
+    root = schema.Model.GetRootAs(model, 0)
+    if not root.SignatureDefsLength():
+        return
+    signature, graph = schema.SignatureDefT.InitFromObj(root.SignatureDefs(0)), root.Subgraphs(0)
+    for entries, indices in ((signature.inputs, graph.InputsAsNumpy()), (signature.outputs, graph.OutputsAsNumpy())):
+        if entries:
+            ordered = sorted(entries, key=lambda entry: int(entry.name.rpartition(b"_")[2]))
+            indices[:] = [entry.tensorIndex for entry in ordered]  # a view of the model's own bytes
+
+
+def _explain(error: Exception) -> str:
+    if counts := Counter(_UNCONVERTED.findall(str(error))):
+        ops = ", ".join(f"{name} × {count}" for name, count in counts.items())
+        return (
+            f"TensorFlow's TFLite converter has no equivalent for {ops}; rewrite those layers with other ops, "
+            "or in float32 if they use another type"
+        )
+    first = re.search(r"error: (.+)", str(error))
+    return f"TensorFlow's TFLite converter failed: {framework.gist(ValueError(first[1]) if first else error)}"

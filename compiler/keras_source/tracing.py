@@ -1,0 +1,121 @@
+"""Tracing a model, in inference mode and on static shapes."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tosakit.compiler.errors import Error, UnsupportedError, UsageError
+from tosakit.compiler.keras_source import calling, framework, loading
+from tosakit.compiler.signature import TensorSpec
+
+_WRITES = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
+
+
+@dataclass(frozen=True)
+class LayerOutput:
+    """One result of one call of a layer. `key` is unique in the model."""
+
+    key: str
+    layer: str
+    kind: str
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`function` takes the inputs, and returns a list of the outputs and then of the layers' outputs."""
+
+    name: str
+    function: Any
+    inputs: list[TensorSpec]
+    output_names: list[str]
+    layer_outputs: list[LayerOutput]
+
+    @property
+    def is_stateful(self) -> bool:
+        graphs = [
+            self.function.graph,
+            *(inner.graph for inner in self.function.graph._functions.values() if inner.graph),
+        ]
+        return any(op.type in _WRITES for graph in graphs for op in graph.get_operations())
+
+
+class Traceable:
+    """A model with its inputs settled. It keeps the model's variables alive for the traces."""
+
+    def __init__(
+        self, source: Any, example_inputs: Any, input_shapes: Mapping[str, Sequence[int]], signature: str | None
+    ) -> None:
+        self._model = loading.load_model(Path(source)) if isinstance(source, str | os.PathLike) else source
+        self._convention = calling.convention_of(self._model, example_inputs, input_shapes, signature)
+        self._inputs = calling.static_inputs(self._convention.inputs, input_shapes)
+
+    def trace(self, *, layers: bool = False) -> Trace:
+        tf, _ = framework.load()
+        if layers and not hasattr(self._model, "layers"):
+            raise UnsupportedError("only a Keras model has layers to compare; give the model or its .keras file")
+        names: list[str] = []
+        recorded: dict[LayerOutput, Any] = {}
+
+        def flat(*tensors: Any) -> list[Any]:
+            recorded.clear()  # a trace that creates variables runs twice
+            with _recording(self._model, recorded) if layers else ExitStack():
+                outputs = self._convention.call(*tensors)
+            names[:] = outputs
+            return [tf.convert_to_tensor(y) for y in (*outputs.values(), *recorded.values())]
+
+        specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(self._inputs)]
+        try:
+            with framework.quiet():
+                function = tf.function(flat).get_concrete_function(*specs)
+        except Error:
+            raise
+        except Exception as error:  # the model's own code runs here
+            inputs = ", ".join(map(str, self._inputs))
+            raise UsageError(f"the model cannot be traced on {inputs}: {framework.gist(error)}") from error
+        if not names:
+            raise UnsupportedError("the model returns no tensor")
+        return Trace(self._convention.name, function, self._inputs, names, list(recorded))
+
+
+def _layers(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for layer in model.layers:
+        if getattr(layer, "layers", None):
+            yield from _layers(layer, f"{prefix}{layer.name}/")
+        else:
+            yield f"{prefix}{layer.name}", layer
+
+
+@contextmanager
+def _recording(model: Any, recorded: dict[LayerOutput, Any]) -> Iterator[None]:
+    """Note what each layer returns, in the order of the calls. Those inside a loop or a branch are out of reach."""
+    tf, keras = framework.load()
+    graph, counts = tf.compat.v1.get_default_graph(), Counter[str]()
+
+    def watched(path: str, layer: Any) -> Any:
+        original = layer.call
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outputs = original(*args, **kwargs)
+            for y in keras.tree.flatten(outputs):
+                if getattr(y, "graph", None) is graph:
+                    recorded[LayerOutput(f"{path}:{counts[path]}", path, type(layer).__name__)] = y
+                    counts[path] += 1
+            return outputs
+
+        return call
+
+    with ExitStack() as stack:
+        for path, layer in {id(layer): (path, layer) for path, layer in _layers(model)}.values():
+            attributes = vars(layer)
+            if "call" in attributes:
+                stack.callback(attributes.update, call=layer.call)
+            else:
+                stack.callback(attributes.pop, "call")
+            attributes["call"] = watched(path, layer)
+        yield
