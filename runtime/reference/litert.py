@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,21 +56,19 @@ class LiteRTReference:
         self.reset()
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
-        with self._explained():
-            self._invoke(self._interpreter, arrays)
-            return [self._interpreter.get_tensor(index, self._subgraph) for index in self._outputs]
+        self._invoke(self._interpreter, arrays)
+        return [self._interpreter.get_tensor(index, self._subgraph) for index in self._outputs]
 
     def reset(self) -> None:
         """A new interpreter: resetting the old one would leave its resource variables as they are."""
-        with self._explained():
-            self._interpreter = self._start()
+        self._interpreter = self._start()
 
     def layers(self, arrays: Sequence[NDArray[Any]], keys: Sequence[str]) -> dict[str, NDArray[Any]]:
         """A key is a tensor's index. The run starts from the initial state, and leaves the current one alone."""
-        with self._explained(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that keeping every tensor costs memory
             interpreter = self._start(experimental_preserve_all_tensors=True)
-            self._invoke(interpreter, arrays)
+        self._invoke(interpreter, arrays)
         found = {}
         for key in keys:
             try:
@@ -81,21 +78,23 @@ class LiteRTReference:
         return found
 
     def _start(self, **settings: Any) -> Any:
-        interpreter = Interpreter(model_content=self._model, **self._settings, **settings)
-        # The public methods reach only the first subgraph, or a signature's tensors by name.
-        for index, shape in self._input_shapes.items():
-            interpreter._interpreter.ResizeInputTensor(index, np.array(shape, np.int32), False, self._subgraph)
-        interpreter._interpreter.AllocateTensors(self._subgraph)
+        try:
+            interpreter = Interpreter(model_content=self._model, **self._settings, **settings)
+            # The public methods reach only the first subgraph, or a signature's tensors by name.
+            for index, shape in self._input_shapes.items():
+                interpreter._interpreter.ResizeInputTensor(index, np.array(shape, np.int32), False, self._subgraph)
+            interpreter._interpreter.AllocateTensors(self._subgraph)
+        except (RuntimeError, ValueError) as error:
+            raise self._cannot_run(error) from None
         return interpreter
 
     def _invoke(self, interpreter: Any, arrays: Sequence[NDArray[Any]]) -> None:
-        for index, array in zip(self._inputs, arrays, strict=True):
-            interpreter._interpreter.SetTensor(index, array, self._subgraph)
-        interpreter._interpreter.Invoke(self._subgraph)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
         try:
-            yield
+            for index, array in zip(self._inputs, arrays, strict=True):
+                interpreter._interpreter.SetTensor(index, array, self._subgraph)
+            interpreter._interpreter.Invoke(self._subgraph)
         except (RuntimeError, ValueError) as error:
-            raise UnsupportedError(f"{self.name} cannot run the model: {' '.join(str(error).split())}") from None
+            raise self._cannot_run(error) from None
+
+    def _cannot_run(self, error: Exception) -> UnsupportedError:
+        return UnsupportedError(f"{self.name} cannot run the model: {' '.join(str(error).split())}")

@@ -135,7 +135,8 @@ class Importer:
         for info in (*node.input_infos, *node.outputs):
             if lowering.types == "numeric" and info is not None and info.type in _NOT_NUMERIC:
                 raise UnsupportedError(f"tensors of type {info.type} are not supported here")
-        returned = lowering.function(node)
+        with np.errstate(all="ignore"):  # real files have scales of zero
+            returned = lowering.function(node)
         node.options.refuse_unread(lowering.ignores)
         results = list(returned) if isinstance(returned, Sequence) else [returned]
         if len(results) != len(node.outputs):

@@ -13,13 +13,9 @@ from tosakit.compiler.tosa import Tensor
 
 @lowering("CONCATENATION", types="moved")
 def concatenation(node: Node) -> Tensor:
-    return tosa.concat([concat_requantize(x, node.output) for x in node.inputs], node.options.axis)
     if (spliced := splice(node.values, node.options.axis)) is not None:
         return spliced
-    wanted = node.output.quantization
-    if wanted is not None and not all(wanted.same_as(x.quantization) for x in node.inputs):
-        raise UnsupportedError("its inputs have other scales than its output")
-    return tosa.concat(node.inputs, node.options.axis)
+    return tosa.concat([concat_requantize(x, node.output) for x in node.inputs], node.options.axis)
 
 
 @lowering("PACK", ignores=["values_count"], types="moved")

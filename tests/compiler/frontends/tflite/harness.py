@@ -160,7 +160,8 @@ def _folded(graph):
         graph.table.tensors[index].buffer = len(graph.model.buffers)
         graph.model.buffers.append(schema.BufferT(data=np.frombuffer(array.tobytes(), np.uint8)))
     graph.table.inputs = []
-    (function,) = load(graph).functions
+    module = load(graph)
+    (function,) = module.functions
     return [
         y.numpy().view(spec.dtype).copy() for y, spec in zip(function.results, function.signature.outputs, strict=True)
     ]
