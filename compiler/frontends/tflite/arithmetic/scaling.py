@@ -33,9 +33,8 @@ class Affine:
 
 def round_half_away(x: ArrayLike) -> Array:
     """C's `round`."""
-    x = np.asarray(x)
-    whole = np.trunc(x)
-    return np.asarray(whole + np.copysign(np.abs(x - whole) >= 0.5, x), x.dtype)
+    fraction, whole = np.modf(x)
+    return np.asarray(whole + np.trunc(2 * fraction))
 
 
 @dataclass(frozen=True)

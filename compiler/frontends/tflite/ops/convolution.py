@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -17,6 +18,7 @@ from tosakit.compiler.frontends.tflite.quantized import activate, affine, channe
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.types import Array
 from tosakit.compiler.tosa.window import Padding
 
 # It takes the input, the weights, the bias and the two zero points, and returns the accumulator.
@@ -29,31 +31,44 @@ def window_padding(node: Node) -> Padding:
     return "same" if node.options.padding == schema.Padding.SAME else 0
 
 
-def _window(node: Node) -> dict[str, Padding]:
+def _window(node: Node) -> dict[str, Any]:
     options = node.options
     stride, dilation = (options.stride_h, options.stride_w), (options.dilation_h_factor, options.dilation_w_factor)
     return {"stride": stride, "dilation": dilation, "pad": window_padding(node)}
 
 
 def _convolve(
-    node: Node, convolve: Convolve, x: Operand, weight: Operand, bias: Operand | None, channel_axis: int = 0
+    node: Node,
+    convolve: Convolve,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    *,
+    channel_axis: int = 0,
+    parts: int = 1,
 ) -> Tensor:
+    """Integers are convolved and rescaled in that many `parts` of the channels, which are then joined."""
     if x.dtype.kind == "f":
         return activate(node, convolve(x, float_weights(weight, x), None if bias is None else float_weights(bias, x)))
     source, target = affine(x.info), affine(node.output)
-    scales = channel_scales(weight, channel_axis)
+    scales = np.broadcast_to(channel_scales(weight, channel_axis), weight.shape[channel_axis])
     if weight.dtype != np.int8 or (x.dtype == np.int16 and source.zero_point):
         raise UnsupportedError("integer convolutions need weights of 8 bits or fewer, and no zero point on int16")
     if x.info.type == "uint8":  # only this kernel has a zero point for the weights, and a product in float32
-        products, weight_zp = np.float64(source.scale * np.float32(scales)), weight.info.zero_point
+        products, weight_zp = (source.scale * scales.astype(np.float32)).astype(np.float64), weight.info.zero_point
     else:
         products, weight_zp = np.float64(source.scale) * scales, 0
-    wide_bias = bias if bias is None or x.dtype == np.int8 else tosa.const(bias.numpy(), tosa.INT48)
-    total = convolve(x, weight, wide_bias, input_zp=source.zero_point, weight_zp=weight_zp)
-    if x.dtype == np.int16 and _accumulates_in_int32(node, bias):
-        total = multiply(total, Multiplier.of(1))
-    multiplier = Multiplier.of(products / np.float64(target.scale))
-    return activate(node, multiply(total, multiplier, target.dtype, output_zp=target.zero_point))
+    offsets = bias if bias is None or x.dtype == np.int8 else tosa.const(bias.numpy(), tosa.INT48)
+
+    def rescaled(part: Tensor, taps: Tensor, offset: Tensor | None, product: Array) -> Tensor:
+        total = convolve(part, taps, offset, input_zp=source.zero_point, weight_zp=weight_zp)
+        if x.dtype == np.int16 and _accumulates_in_int32(node, bias):
+            total = multiply(total, Multiplier.of(1))
+        return multiply(total, Multiplier.of(product / target.scale), target.dtype, output_zp=target.zero_point)
+
+    biases = [None] * parts if offsets is None else tosa.split(offsets, parts, 0)
+    results = map(rescaled, tosa.split(x, parts, -1), tosa.split(weight, parts, 0), biases, np.split(products, parts))
+    return activate(node, tosa.concat(list(results), -1))
 
 
 def _accumulates_in_int32(node: Node, bias: Operand | None) -> bool:
@@ -64,15 +79,18 @@ def _accumulates_in_int32(node: Node, bias: Operand | None) -> bool:
 @lowering("CONV_2D", ignores=["quantized_bias_type"], note="Grouped too.")
 def conv_2d(node: Node) -> Tensor:
     x, weight_ohwi = node.input(0), node.input(1)
-    convolve = partial(tosa.conv2d, groups=x.shape[3] // weight_ohwi.shape[3])
-    return _convolve(node, partial(convolve, **_window(node)), x, weight_ohwi, node.optional(2))
+    groups = x.shape[3] // weight_ohwi.shape[3]
+    # Rescaling each group before they are joined moves a quarter of the bytes, and TOSA cannot join int48.
+    parts = groups if x.dtype.kind == "i" and weight_ohwi.shape[3] > 1 else 1
+    convolve = partial(tosa.conv2d, groups=groups // parts, **_window(node))
+    return _convolve(node, convolve, x, weight_ohwi, node.optional(2), parts=parts)
 
 
 @lowering("DEPTHWISE_CONV_2D", ignores=["depth_multiplier"])  # the shapes give the multiplier, as in LiteRT
 def depthwise_conv_2d(node: Node) -> Tensor:
-    def convolve(x: Tensor, weight_1hwo: Tensor, bias: Tensor | None, **zero_points: int) -> Tensor:
+    def convolve(x: Tensor, weight_1hwo: Tensor, bias: Tensor | None, **zero_points: Any) -> Tensor:
         weight_hwcm = weight_1hwo.reshape(*weight_1hwo.shape[1:3], x.shape[3], -1)
-        return partial(tosa.depthwise_conv2d, **_window(node))(x, weight_hwcm, bias, **zero_points)
+        return tosa.depthwise_conv2d(x, weight_hwcm, bias, **_window(node) | zero_points)
 
     return _convolve(node, convolve, node.input(0), node.input(1), node.optional(2), channel_axis=3)
 
@@ -126,7 +144,7 @@ def _steps_3d(node: Node) -> tuple[list[int], list[int]]:
 def conv_3d(node: Node) -> Tensor:
     stride, dilation = _steps_3d(node)
 
-    def convolve(x: Tensor, weight_dhwio: Tensor, bias: Tensor | None, **zero_points: int) -> Tensor:
+    def convolve(x: Tensor, weight_dhwio: Tensor, bias: Tensor | None, **zero_points: Any) -> Tensor:
         weight = tosa.move_axis(weight_dhwio, 4, 0)
         return tosa.conv3d(x, weight, bias, stride=stride, dilation=dilation, pad=window_padding(node), **zero_points)
 

@@ -79,6 +79,12 @@ def batch_matmul(node: Node) -> Tensor:
     first, second, target = affine(a.info), _as_litert_reads(b.info), affine(node.output)
     if a.dtype == np.int16 and (first.zero_point or second.zero_point):
         raise UnsupportedError("a product of int16 matrices can have no zero points")
+    # The product gets its final shape only once it is rescaled, because TOSA cannot reshape an int48.
+    batch, rows, columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), left.shape[-2], right.shape[-1]
+    if right.size == right.shape[-2] * columns:
+        left, right = left.reshape(1, -1, left.shape[-1]), right.reshape(1, -1, columns)
+    else:
+        left, right = (tosa.broadcast_to(x, (*batch, *x.shape[-2:])).reshape(-1, *x.shape[-2:]) for x in (left, right))
     total = tosa.matmul(left, tosa.cast(right, a.dtype), a_zp=first.zero_point, b_zp=second.zero_point)
     multiplier = Multiplier.of(np.float64(first.scale * second.scale) / target.scale)
-    return multiply(total, multiplier, target.dtype, output_zp=target.zero_point)
+    return multiply(total, multiplier, target.dtype, output_zp=target.zero_point).reshape(*batch, rows, columns)
