@@ -18,7 +18,8 @@ Invoker: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
 _ALIGNMENT = 64  # what IREE's kernels assume of every buffer
 _LARGE_BYTES = 16 << 10  # a smaller result is cheaper to copy than to prove unshared
-_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
+_HOST_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+_DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _USAGE = int(rt.BufferUsage.DEFAULT)
 _instance = rt.VmInstance()
 
@@ -50,8 +51,7 @@ class Session:
         staged = [_empty(spec) for spec in signature.inputs]
         arguments, results = rt.VmVariantList(len(staged)), rt.VmVariantList(len(signature.outputs))
         for array in staged:
-            memory = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
-            buffer = self._device.allocator.import_host_allocation(array.reshape(-1).view(np.uint8), memory, _USAGE)
+            buffer = self._device.allocator.import_host_allocation(array.reshape(-1).view(np.uint8), _HOST_MEMORY, _USAGE)
             arguments.push_ref(rt.HalBufferView(buffer, array.shape, _element_type(array.dtype)))
         # A result of a stateful module may be the state itself, which the next call overwrites.
         layouts = [
@@ -80,15 +80,22 @@ class Session:
             for array in arrays:
                 dense = np.array(array, order="C")
                 element = _element_type(dense.dtype)
-                arguments.push_ref(device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, device, dense, element))
+                arguments.push_ref(device.allocator.allocate_buffer_copy(_DEVICE_MEMORY, _USAGE, device, dense, element))
             invoke(function, arguments, results)
             views = [results.get_as_object(position, rt.HalBufferView) for position in range(len(results))]
-            return [
-                np.array(rt.DeviceArray(device, view).to_host()).view(spec.dtype)
-                for view, spec in zip(views, signature.outputs, strict=True)
-            ]
+            return [_download(device, view, spec) for view, spec in zip(views, signature.outputs, strict=True)]
 
         return call
+
+
+def _download(device: rt.HalDevice, view: rt.HalBufferView, spec: TensorSpec) -> Array:
+    """IREE's own `DeviceArray.to_host` hands Vulkan memory that is not page-aligned, and fails."""
+    source, usage = view.get_buffer(), int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED)
+    staging = device.allocator.allocate_buffer(_HOST_MEMORY, usage, source.byte_length())
+    copied = rt.HalFence.create_at(device.create_semaphore(0), 1)
+    device.queue_copy(source, staging, wait_semaphores=[], signal_semaphores=copied)
+    copied.wait()
+    return np.ndarray(spec.shape, spec.dtype, staging.map()).copy()
 
 
 def _is_shared(output: Array, others: Sequence[Array]) -> bool:
