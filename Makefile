@@ -1,0 +1,64 @@
+# Each target sets up what it needs, in .venv/ and build/. PYTHON picks the interpreter, and TESTS the tests.
+IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13; do $$p -c '$(IS_NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+EDITABLE := --config-settings editable_mode=strict --editable
+
+# A strict editable install links each file, so the list of files is part of its stamp's name.
+FILE_LIST := $(shell find compiler driver passes runtime -type f ! -name '*.pyc' | LC_ALL=C sort | cksum | cut -d' ' -f1)
+CORE := build/installed-$(FILE_LIST)
+DEVELOPMENT := .venv/development-installed
+ARM_TOOLS := build/arm-tools/installed
+
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/arm-tools/bin
+
+.PHONY: demo test test-slow lint format bench arm-tools clean
+.NOTPARALLEL:
+
+demo: $(CORE)
+	$(BIN)/python samples/demo.py build/demo
+
+test: $(DEVELOPMENT) $(CORE)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+
+test-slow: $(DEVELOPMENT) $(CORE)
+	$(BIN)/pytest -m slow $(TESTS)
+
+lint: $(DEVELOPMENT) $(CORE)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p tosakit
+	$(BIN)/lint-imports
+
+format: $(DEVELOPMENT)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(DEVELOPMENT) $(CORE)
+	$(BIN)/python -m benchmarks
+
+arm-tools: $(ARM_TOOLS)
+
+clean:
+	rm -rf .venv build *.egg-info
+
+.venv/pyvenv.cfg:
+	$(if $(PYTHON),,$(error tosakit needs Python 3.11 or newer; name one with PYTHON=/path/to/python))
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+$(CORE): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt
+	@echo "Installing tosakit into .venv"
+	@rm -f build/installed-*
+	@$(INSTALL) -c requirements/pins.txt $(EDITABLE) .
+	@touch $@
+
+$(DEVELOPMENT): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt requirements/dev.txt
+	@echo "Installing PyTorch, TensorFlow and the development tools into .venv; this takes some minutes"
+	@$(INSTALL) -r requirements/dev.txt $(EDITABLE) '.[keras,torch]'
+	@touch $@
+
+$(ARM_TOOLS): .venv/pyvenv.cfg requirements/arm-tools.txt
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r requirements/arm-tools.txt
+	@touch $@
