@@ -1,0 +1,92 @@
+"""Installing as a user does: into a new venv, far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.environment import DIGITS, ROOT, SAMPLES, require_tool
+
+pytestmark = pytest.mark.slow
+
+FOLDERS = {"driver": "tosakit", **{name: f"tosakit/{name}" for name in ("compiler", "passes", "runtime")}}
+EXTRAS = {
+    "torch": "import torch; model, example = torch.nn.Linear(4, 2), torch.ones(1, 4)",
+    "keras": "import keras; model, example = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]), None",
+}
+
+
+def run(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree's files, committed to a repository of their own."""
+    git, folder = require_tool("git"), tmp_path_factory.mktemp("repository")
+    for name in FOLDERS:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    run(git, "init", "-q", cwd=folder)
+    run(git, "add", ".", cwd=folder)
+    run(git, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-qm", "Copy", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=folder)
+    return next(folder.glob("tosakit-*.whl"))
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Installs a requirement in a new venv, and returns the folder of its programs."""
+
+    def install(requirement):
+        run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+        programs = tmp_path / "venv" / "bin"
+        run(
+            programs / "pip", "install", "--no-compile", "-c", ROOT / "requirements/pins.txt", requirement, cwd=tmp_path
+        )
+        return programs
+
+    yield install
+    shutil.rmtree(tmp_path / "venv", ignore_errors=True)  # some gigabytes
+
+
+def test_the_wheel_has_every_source_file_and_no_other_package(repository, wheel):
+    files = [(path, folder) for folder in FOLDERS for path in (repository / folder).rglob("*") if path.is_file()]
+    expected = {f"{FOLDERS[folder]}/{path.relative_to(repository / folder).as_posix()}" for path, folder in files}
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+    assert "tosakit/py.typed" in expected
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_the_core_alone_compiles_and_runs_a_tflite(route, repository, wheel, install, tmp_path):
+    programs = install(wheel if route == "wheel" else f"git+{repository.as_uri()}")
+    installed = {line.partition("==")[0] for line in run(programs / "pip", "freeze", cwd=tmp_path).splitlines()}
+    assert not installed & {"keras", "tensorflow", "torch"}
+
+    run(programs / "tosakit", "compile", DIGITS, "--no-cache", "-o", "digits.vmfb", cwd=tmp_path)
+    run(programs / "tosakit", "run", "digits.vmfb", "--input", SAMPLES / "digit.npy", "-o", "out.npz", cwd=tmp_path)
+    [scores] = np.load(tmp_path / "out.npz").values()
+    assert scores.argmax() == np.load(SAMPLES / "digits_held_out.npz")["labels"][0]
+    run(programs / "tosakit", "cost", DIGITS, "--html", "cost.html", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_an_extra_installs_and_verifies_a_model(extra, wheel, install, tmp_path):
+    programs = install(f"{wheel}[{extra}]")
+    script = f"{EXTRAS[extra]}; import tosakit; print(tosakit.verify(model, example).verdict)"
+    assert run(programs / "python", "-c", script, cwd=tmp_path).split()[-1] == "match"
