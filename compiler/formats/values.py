@@ -76,7 +76,7 @@ def to_python(attribute: ir.Attribute) -> Any:
         return {entry.name: to_python(entry.attr) for entry in attribute}
     if isinstance(attribute, ir.TypeAttr) and isinstance(attribute.value, ir.IntegerType | ir.FloatType):
         return types.dtype_of(attribute.value)
-    if isinstance(attribute, ir.DenseElementsAttr | ir.DenseResourceElementsAttr | ir.TypeAttr):
+    if isinstance(attribute, ir.DenseElementsAttr | ir.TypeAttr):
         return attribute
     text = str(attribute)
     if not text.lower().startswith("#tosa"):
@@ -93,10 +93,11 @@ class Constants:
         self._module = module
 
     def array(self, attribute: ir.Attribute) -> Array:
-        if not isinstance(attribute, ir.DenseElementsAttr | ir.DenseResourceElementsAttr):
+        is_dense = isinstance(attribute, ir.DenseElementsAttr)
+        if not is_dense and not str(attribute).startswith("dense_resource<"):
             raise UnsupportedError("its constant is neither `dense` nor `dense_resource`")
         declared, element = Declared.of(attribute.type), str(attribute.type.element_type)
-        if isinstance(attribute, ir.DenseResourceElementsAttr):
+        if not is_dense:
             return _decode(self._resource(attribute), declared, element)
         array = None if element.endswith("i4") else types.from_elements(attribute)
         if array is not None:
