@@ -87,7 +87,7 @@ def run_steps(
         seconds = time.perf_counter() - started
         before, counts = counts, count_ops(module)
         yield PassReport(str(step), outcome.hits, seconds, _changes(before, counts), outcome.declines)
-        undoing.check(position)
+        undoing.check(position, outcome.last_hit)
         if checker is not None:
             checker.check(module, step)
 
@@ -102,9 +102,9 @@ class _UndoDetector:
     def __init__(self, module: Module, steps: Sequence[Pass]) -> None:
         self._module, self._steps = module, steps
         self._states: dict[int, object] = {}
-        self.check(-1)
+        self.check(-1, "")
 
-    def check(self, position: int) -> None:
+    def check(self, position: int, last_hit: str) -> None:
         if not any(self._is_pair(first) for first in (position - 1, position, position + 1)):
             return
         states = self._states
@@ -113,8 +113,8 @@ class _UndoDetector:
             first, second = self._steps[position - 1 : position + 1]
             if first._functions != second._functions:
                 raise PassError(
-                    f"the passes {describe(first)} and {describe(second)} undo each other: "
-                    "after both, the module is as it was before them; drop one"
+                    f"the passes {describe(first)} and {describe(second)} undo each other"
+                    f"{last_hit and f' on {last_hit}'}: after both, the module is as it was before them; drop one"
                 )
 
     def _is_pair(self, first: int) -> bool:

@@ -19,6 +19,7 @@ from tosakit.passes.engine.base import describe
 from tosakit.passes.engine.structure import structure_of
 from tosakit.runtime import Executable
 from tosakit.runtime.differences import difference
+from tosakit.runtime.executable import results_of
 from tosakit.runtime.samples import random_inputs
 
 # Calls follow one another, so they exercise a model's state too. The larger inputs reach bounds such as ReLU6's.
@@ -76,8 +77,8 @@ class NumericsChecker:
         for position, entry in enumerate(executable.signatures.values()):
             for seed, scale in enumerate(_SCALES_OF_FLOAT_INPUTS):
                 drawn = [np.asarray(x * scale) if x.dtype.kind == "f" else x for x in random_inputs(entry, seed)]
-                outputs = entry(*(self._inputs if self._inputs is not None and position == 0 else drawn))
-                results += zip(entry.outputs, outputs if isinstance(outputs, tuple) else [outputs], strict=True)
+                outputs = results_of(entry, self._inputs if self._inputs is not None and position == 0 else drawn)
+                results += zip(entry.outputs, outputs, strict=True)
         return results
 
     def _warn_if_blind(self, expected: Results) -> None:

@@ -79,8 +79,11 @@ def _resolve_item(item: str, catalog: Catalog) -> list[Pass]:
         if call and call[2] and "does not refer" not in str(error):
             raise UsageError(f"MLIR does not accept the pass {item!r}; check its options") from None
     close = difflib.get_close_matches(name, [*catalog.entries(), *RESERVED_NAMES, "canonicalize", "cse"], 1)
-    remedy = f"did you mean {close[0]}?" if close else "`tosakit passes` lists them, and --plugin loads your own"
-    raise UsageError(f"there is no pass called {name!r}; {remedy}")
+    guess = f" (did you mean {close[0]}?)" if close else ""
+    raise UsageError(
+        f"there is no pass called {name!r}{guess}; `tosakit passes` lists them, and --plugin adds the @rule "
+        "functions of a file"
+    )
 
 
 def _parse_options(step: Pass, text: str) -> dict[str, Any]:

@@ -61,6 +61,7 @@ def _plain(value: Any) -> Any:
 
 
 def _in_full(row: dict[str, Any]) -> str:
-    options = " ".join(f"{key}={value}" for key, value in row["options"].items())
-    title = f"{row['name']}{{{options}}}" if options else row["name"]
+    from tosakit.passes.engine.base import spell
+
+    title = spell(row["name"], row["options"])
     return f"{title}  ({row['source']})\n{textwrap.indent(row['doc'], '  ')}".rstrip()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import warnings
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from tosakit.compiler.module import Module
+    from tosakit.passes.engine.catalog import Catalog
 
 
 def add_plugin_flag(parser: argparse._ActionsContainer) -> None:
@@ -40,6 +42,16 @@ def add_pipeline(parser: argparse.ArgumentParser, default: str = "default") -> N
     flags.add_argument("--diff", action="store_true", help="show what each pass changed in the IR")
 
 
+def load_plugins(args: argparse.Namespace) -> Catalog:
+    """Run the `--plugin` files, once however often it is called."""
+    from tosakit.passes.engine.catalog import Catalog
+
+    if "catalog" not in args:
+        args.catalog = Catalog(args.plugin)
+    catalog: Catalog = args.catalog
+    return catalog
+
+
 def is_plain(args: argparse.Namespace) -> bool:
     """Whether a cached result will do: the passes are all built in, and nobody is watching them."""
     from tosakit.pipeline import is_builtin
@@ -50,15 +62,15 @@ def is_plain(args: argparse.Namespace) -> bool:
 
 def optimized(module: Module, args: argparse.Namespace, inputs: Sequence[ArrayLike] | None = None) -> Module:
     """A new module, with what the flags ask to see on stderr. `--verify-each` uses `inputs`, or random ones."""
-    from tosakit.pipeline import catalog_with, run_steps
+    from tosakit.pipeline import run_steps
     from tosakit.pipeline_spec import resolve
     from tosakit.pipeline_view import Viewer, explained_passes, unused_plugins
 
-    catalog = catalog_with(args.plugin)
+    catalog = load_plugins(args)
     steps = resolve(args.passes, catalog)
     explained = explained_passes(args.explain, steps)
     for warning in unused_plugins(catalog, steps):
-        print(f"warning: {warning}", file=sys.stderr)
+        warnings.warn(warning, stacklevel=2)
     result = module.clone()
     viewer = Viewer(result, sys.stderr, explained=explained, dump_ir=args.dump_ir, diff=args.diff)
     verify_each = args.verify_each and (inputs or True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import shlex
 import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -33,6 +34,7 @@ class Outcome:
     """What one run of a pass did. MLIR's own passes count no hits."""
 
     hits: int | None = 0
+    last_hit: str = ""
     declines: list[Decline] = field(default_factory=list)
 
 
@@ -59,17 +61,25 @@ class Pass(ABC):
         """Change `module` in place. After an error it is in no state to be used."""
 
     @property
+    def _changed_options(self) -> dict[str, Any]:
+        return {key: value for key, value in self.options.items() if value is not self._defaults[key]}
+
+    @property
     def _functions(self) -> list[Callable[..., Any]]:
         """The Python code behind the pass."""
         return []
 
     def __str__(self) -> str:
         """As it is written in a pipeline."""
-        changed = [f"{key}={value}" for key, value in self.options.items() if value is not self._defaults[key]]
-        return f"{self.name}{{{' '.join(changed)}}}" if changed else self.name
+        return spell(self.name, self._changed_options)
 
     def __repr__(self) -> str:
         return f"<pass {self}>"
+
+
+def spell(name: str, options: dict[str, Any]) -> str:
+    values = [str(value).lower() if isinstance(value, bool) else shlex.quote(str(value)) for value in options.values()]
+    return f"{name}{{{' '.join(map('{}={}'.format, options, values))}}}" if options else name
 
 
 def run_pass(step: Pass, module: Module, *, explain: bool = False) -> Outcome:
@@ -126,6 +136,9 @@ def file_of(function: Callable[..., Any]) -> str | None:
 
 
 def summarize(error: BaseException) -> str:
+    """For an error in a user's code. The exit that a signal asks for is not one, and goes on its way."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128:
+        raise error
     return str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}".removesuffix(": ")
 
 

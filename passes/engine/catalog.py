@@ -16,7 +16,7 @@ from types import ModuleType
 
 from tosakit import passes
 from tosakit.compiler.errors import FileError, PassError
-from tosakit.passes.engine.base import Pass, is_built_in, line_of, summarize
+from tosakit.passes.engine.base import Pass, line_of, summarize
 
 ENTRY_POINT_GROUP = "tosakit.passes"
 BUILT_IN = "built in"
@@ -37,10 +37,7 @@ class Catalog:
         self._has_installed = False
         self._add(_built_in(), BUILT_IN)
         for path in {os.path.realpath(path): os.fspath(path) for path in plugins}.values():
-            steps = _passes_in(_import_file(path))
-            if all(map(is_built_in, steps)):
-                raise PassError(f"the plugin {path} defines no pass; put @rule(...) on a function at its top level")
-            self._add(steps, path)
+            self._add(_passes_in(_import_file(path)), path)
         self.from_plugins = [entry for entry in self._entries.values() if entry.source != BUILT_IN]
 
     def get(self, name: str) -> Pass | None:
@@ -60,7 +57,7 @@ class Catalog:
                 raise PassError(f"{source} has a pass called {step.name}, which is the name of a pipeline; rename it")
             known = self._entries.setdefault(step.name, Entry(step, source))
             if known.step._functions != step._functions:
-                raise PassError(f"two passes are called {step.name}, one {known.source}, one in {source}; rename one")
+                raise PassError(f"two passes are called {step.name} ({known.source}; {source}); rename one")
 
 
 @functools.cache

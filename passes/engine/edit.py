@@ -77,7 +77,10 @@ class Editor:
         known = {*operation.operands, *(result for new in created for result in new.results)}
         for value in (*values, *(operand for new in created for operand in new.operands)):
             if value not in known and not _is_available(value, operation):
-                raise _Mistake("the replacement uses the op's own result or a later one; build it from the operands")
+                raise _Mistake(
+                    "the replacement uses a tensor of another module, the op's own result or a later one; "
+                    "build it from what comes before the op"
+                )
         for new in created:
             new.move_before(operation)
         for new in created:
@@ -112,9 +115,7 @@ def _value(item: Any, result: ir.Value) -> ir.Value:
     value = item.mlir
     if value == result:
         raise _Mistake("it returned the op's own result; return None to decline")
-    if value.context is not result.context:
-        raise _Mistake("it returned a tensor of another module")
-    if value.type != result.type:
+    if str(value.type) != str(result.type):  # as text, since a stray tensor may be of another context
         raise _Mistake(f"it returned {item} in place of {Tensor(result)}; keep the result's shape and type")
     return value
 

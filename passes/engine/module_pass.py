@@ -69,7 +69,7 @@ class ModulePass(Pass):
                 f"`rewrite`, and return nothing\n  {definition_of(self._function)}"
             )
         apply_rules(module, [])
-        return Outcome(running.hits, running.declines)
+        return Outcome(running.hits, declines=running.declines)
 
 
 def module_pass(function: Callable[..., None]) -> Pass:

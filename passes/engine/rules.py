@@ -51,7 +51,7 @@ class Group(Pass):
 
     @property
     def _members(self) -> list[Rule]:
-        changed = {key: value for key, value in self.options.items() if value is not self._defaults[key]}
+        changed = self._changed_options
         return [r.with_options(**{key: changed[key] for key in r.options if key in changed}) for r in self._rules]
 
     @property
@@ -102,7 +102,7 @@ def apply_rules(module: Module, rules: Sequence[Rule], *, explain: bool = False)
     greedy.apply_patterns_and_fold_greedily(module.mlir, patterns.freeze(), config)
     if run.failure is not None:
         raise run.failure
-    return Outcome(run.hits, run.declines(module))
+    return Outcome(run.hits, run.last_hit(), run.declines(module))
 
 
 def _require_op(member: Rule, op_name: str) -> None:
@@ -130,6 +130,7 @@ class _Run:
         self._recent: deque[Rule] = deque(maxlen=32)
         self._reasons: dict[int, dict[Rule, str]] = {}
         self._elements = 0
+        self._last: tuple[str, ir.Location] | None = None
 
     def visit(self, member: Rule, view: ir.OpView, rewriter: greedy.PatternRewriter) -> bool:
         """True means "no match" to the driver. No exception may pass through its C++, so one ends all matching."""
@@ -148,6 +149,9 @@ class _Run:
         except BaseException as error:
             self.failure = error
             return True
+
+    def last_hit(self) -> str:
+        return f"{self._last[0]} of {Origin.of(self._last[1])}" if self._last else ""
 
     def declines(self, module: Module) -> list[Decline]:
         """The last reason of each rule for each op that is still there."""
@@ -170,6 +174,7 @@ class _Run:
     def _count(self, member: Rule, operation: ir.Operation, edit: Edit) -> None:
         self.hits += 1
         self._recent.append(member)
+        self._last = operation.name, operation.location
         self._elements += sum(Op(new).result.size for new in edit.created if new.name == "tosa.const")
         if self.hits <= _SPARE_REWRITES and self._elements <= _SPARE_ELEMENTS:
             return
@@ -184,8 +189,7 @@ class _Run:
             else (f"the rule {names} matches what it builds", "let it decline its own result")
         )
         lines = "".join(f"\n  {definition_of(culprit._function)}" for culprit in culprits)
-        subject = f"{operation.name} of {Origin.of(operation.location)}"
-        raise PassError(f"{cause}: still rewriting {subject} after {self.hits} hits; {remedy}{lines}")
+        raise PassError(f"{cause}: still rewriting {self.last_hit()} after {self.hits} hits; {remedy}{lines}")
 
     @functools.cached_property
     def _limits(self) -> tuple[int, int]:
