@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from tosakit.compiler import host
+from tosakit.compiler import cpu, host
 from tosakit.compiler.backend import invocation
 from tosakit.compiler.backend.legalize import legalize
 from tosakit.compiler.backend.parallelism import gains_from_threads
@@ -61,7 +59,7 @@ class Prepared:
 
     module: Module
     flags: tuple[str, ...]
-    kernels: Any
+    kernels: list[cpu.Launch]
     manifest: Manifest
 
 
@@ -92,13 +90,9 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
     architecture = ""
     if gpu:
         flags = gpu.iree_flags
-    elif not importlib.util.find_spec("tosakit.compiler.cpu"):  # TEMPORARY
-        flags, architecture = [*_CPU_FLAGS, "--iree-llvmcpu-target-cpu=host"], host.architecture()
     else:
-        cpu = importlib.import_module("tosakit.compiler.cpu")
         machine = cpu.machine_for(options.target)
         flags, architecture, features = [*_CPU_FLAGS, *machine.iree_flags], machine.architecture, set(machine.features)
-        flags = list(dict.fromkeys(flags))
         if options.target == "host":
             features |= {name for name, present in host.features().items() if present}
         if options.backend == "tuned":

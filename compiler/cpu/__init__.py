@@ -1,0 +1,30 @@
+"""Our CPU kernels: shape-specialised vector code, which IREE compiles as it stands."""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from tosakit.compiler.cpu.lowering import Launch, Lowering
+from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
+from tosakit.compiler.cpu.prepare import prepare
+from tosakit.compiler.cpu.stage import Options
+from tosakit.compiler.module import Module
+
+__all__ = ["TARGETS", "Launch", "Machine", "lower", "machine_for"]
+
+
+def lower(
+    module: Module, machine: Machine, *, threads: int = 1, winograd: bool = True, tune_seconds: float = 0.0
+) -> list[Launch]:
+    """Replace every op that has a kernel with a dispatch, in place.
+
+    For one thread, each phase is a dispatch of its own. For more, phases that follow each other
+    share one, because our barrier is much cheaper than IREE's.
+    """
+    with module.mlir.context, ir.Location.unknown():
+        prepare(module)
+        lowering = Lowering(Options(machine, threads, winograd), merge=threads > 1)
+        for function in module.functions:
+            lowering.lower_block(function)
+        lowering.finish(module.mlir)
+    return lowering.launches

@@ -1,0 +1,120 @@
+"""Which ops get a kernel of ours. Each is the anchor of a stage, and the elementwise ops after it join that stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tosakit.compiler.cpu.code import F32, I8
+from tosakit.compiler.cpu.elementwise import REDUCTIONS
+from tosakit.compiler.cpu.expression import Expression, is_supported
+from tosakit.compiler.cpu.kernels.convolution import Convolution
+from tosakit.compiler.cpu.kernels.gather import Gather
+from tosakit.compiler.cpu.kernels.matmul import Matmul
+from tosakit.compiler.cpu.kernels.reduction import reduction_shape
+from tosakit.compiler.cpu.kernels.resize import Resize
+from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.cpu.kernels.window import AveragePool, Depthwise, MaxPool
+from tosakit.compiler.cpu.rescale import Range
+from tosakit.compiler.cpu.stage import Options, Stage
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.types import Shape
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """`ops` give one value of `shape`. A reduction has no `build`, but the shape that it views its operand in."""
+
+    ops: list[Op]
+    shape: Shape
+    build: Callable[[Sequence[Op], Tensor, Expression, Options], Stage] | None = None
+    range: Range = (None, None)
+    reduces: Shape = ()
+
+
+def find_anchor(op: Op) -> Anchor | None:
+    finder = _FINDERS.get(op.name)
+    return finder(op) if finder and is_supported(op.operands[0], op.result) else None
+
+
+def _has_computed_input(op: Op) -> bool:
+    return View.of(op.operands[0]).constant is None
+
+
+def _convolution(op: Op) -> Anchor | None:
+    weights = Weights.of(op)
+    if weights is None or not _has_computed_input(op):
+        return None
+    channels = op.operands[0].shape[-1]
+    if op.name != "tosa.depthwise_conv2d" or channels == 1:
+        return Anchor([op], op.result.shape, partial(Convolution, weights=weights), weights.range)
+    if channels == len(weights.ohwi):
+        return Anchor([op], op.result.shape, partial(Depthwise, weights=weights), weights.range)
+    return None
+
+
+def _matmul(op: Op) -> Anchor | None:
+    return _convolution(op) or (Anchor([op], op.result.shape, Matmul) if op.result.dtype == F32 else None)
+
+
+def _pool(op: Op) -> Anchor | None:
+    source, attrs = op.operands[0], op.attrs
+    if not _has_computed_input(op) or attrs.get("nan_mode") == "IGNORE":
+        return None
+    if op.name == "tosa.max_pool2d":
+        return Anchor([op], op.result.shape, MaxPool)
+    if source.dtype != F32:
+        return None
+    if attrs["kernel"] == source.shape[1:3] and not any(attrs["pad"]):
+        return _reduction_of([op], 1, 2)
+    return Anchor([op], op.result.shape, AveragePool)
+
+
+def _resize(op: Op) -> Anchor | None:
+    if not _has_computed_input(op) or any(operand.constant is None for operand in op.operands[1:]):
+        return None
+    is_scaled = op.operands[0].dtype == I8 and op.attrs["mode"] == "BILINEAR"
+    units = int(np.prod(op.operands[1].numpy()[::2]))
+    return Anchor([op], op.result.shape, Resize, (-128 * units, 127 * units) if is_scaled else (None, None))
+
+
+def is_row_reduction(op: Op) -> bool:
+    """These are part of an expression, not anchors."""
+    return op.name in REDUCTIONS and op.attrs["axis"] == op.result.rank - 1 and is_supported(op.result)
+
+
+def _reduction(op: Op) -> Anchor | None:
+    """Reductions of one kind over neighbouring axes are done at once."""
+    if is_row_reduction(op):
+        return None
+    ops, first, last = [op], op.attrs["axis"], op.attrs["axis"]
+    while op.name != "tosa.argmax" and (earlier := ops[0].operands[0].producer) and earlier.name == op.name:
+        attrs = earlier.attrs
+        if len(earlier.result.users) > 1 or attrs["axis"] not in (first - 1, last + 1):
+            break
+        if attrs.get("nan_mode") != op.attrs.get("nan_mode") or earlier.mlir.block != op.mlir.block:
+            break
+        ops, first, last = [earlier, *ops], min(first, attrs["axis"]), max(last, attrs["axis"])
+    return _reduction_of(ops, first, last)
+
+
+def _reduction_of(ops: list[Op], first_axis: int, last_axis: int) -> Anchor:
+    outer, count, inner = reduction_shape(ops[0].operands[0].shape, first_axis, last_axis)
+    return Anchor(ops, (outer, 1, inner), reduces=(outer, count, inner))
+
+
+_FINDERS: dict[str, Callable[[Op], Anchor | None]] = {
+    "tosa.argmax": _reduction,
+    "tosa.avg_pool2d": _pool,
+    "tosa.conv2d": _convolution,
+    "tosa.depthwise_conv2d": _convolution,
+    "tosa.gather": lambda op: Anchor([op], op.result.shape, Gather),
+    "tosa.matmul": _matmul,
+    "tosa.max_pool2d": _pool,
+    "tosa.resize": _resize,
+    **dict.fromkeys(REDUCTIONS, _reduction),
+}

@@ -1,0 +1,257 @@
+"""A group of elementwise ops as one formula, which any kernel can evaluate in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tosakit.compiler.cpu.code import I32, Index, Value
+from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS, RULES, look_up
+from tosakit.compiler.cpu.frame import Frame
+from tosakit.compiler.cpu.rescale import Range, Rescale
+from tosakit.compiler.cpu.views import ALIASES, View
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.types import Array, DType, Shape, element_name
+
+_ELEMENTS = {"i1", "i8", "i16", "i32", "i64", "f32"}
+# Trailing operands that must be constants, which rules take as attributes.
+_PARAMETERS = {
+    "tosa.mul": ("shift",),
+    "tosa.negate": ("input_zp", "output_zp"),
+    "tosa.rescale": ("multiplier", "shift", "input_zp", "output_zp"),
+    "tosa.table": ("table",),
+}
+
+
+def is_supported(*tensors: Tensor) -> bool:
+    return all(element_name(tensor.dtype) in _ELEMENTS and tensor.dtype.kind != "u" for tensor in tensors)
+
+
+def data_operands(op: Op) -> list[Tensor]:
+    operands = op.operands
+    return operands[:1] if op.name in ALIASES else operands[: len(operands) - len(_PARAMETERS.get(op.name, ()))]
+
+
+def is_elementwise(op: Op) -> bool:
+    if op.name not in RULES and op.name not in _PARAMETERS:
+        return False
+    data, operands = data_operands(op), op.operands
+    if op.name == "tosa.pow" and (operands[1].constant is None or np.any(operands[1].constant != 0.5)):
+        return False
+    if op.name == "tosa.rescale" and data[0].dtype.itemsize > 4:
+        return False
+    return is_supported(op.result, *data) and all(x.constant is not None for x in operands[len(data) :])
+
+
+@dataclass(eq=False)
+class Node:
+    """An op, or with no inputs a leaf. `view` is what a leaf reads, or where a rescale finds its channel."""
+
+    name: str
+    dtype: DType
+    inputs: list[Node] = field(default_factory=list)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    view: View | None = None
+    range: Range = (None, None)
+
+    def __post_init__(self) -> None:
+        if self.range[0] is None and self.dtype.kind == "i":
+            self.range = (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+
+
+class Expression:
+    """`result` in terms of `ops`, which are in order. `seed` is a value that the kernel itself supplies.
+
+    Every view is broadcast to the shape of the op that reads it, which has as many elements as `shape`.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        result: Tensor,
+        shape: Shape,
+        seed: Tensor | None = None,
+        seed_range: Range = (None, None),
+    ) -> None:
+        self.shape = shape
+        self.seed = Node("seed", (result if seed is None else seed).dtype, range=seed_range)
+        self._nodes = {} if seed is None else {seed: self.seed}
+        for op in ops:
+            self._nodes[op.result] = self._node_for(op)
+        self.root = self._operand(result, result.shape)
+        self.nodes = in_order(self.root)
+
+    @classmethod
+    def reading(cls, view: View) -> Expression:
+        """Just the elements of a view."""
+        expression = cls([], view.base, view.shape, seed=view.base)
+        expression.root = Node("load", view.dtype, view=view)
+        expression.nodes = [expression.root]
+        return expression
+
+    @property
+    def views(self) -> list[View]:
+        return [node.view for node in self.nodes if node.view]
+
+    @property
+    def cost(self) -> int:
+        """Roughly, in instructions for each vector."""
+        return sum(COSTS.get(node.name, 1) for node in self.nodes if node.inputs)
+
+    def fits(self, domain: Sequence[int]) -> bool:
+        """Whether a kernel may loop over this shape."""
+        return all(view.reshape(domain) for view in self.views)
+
+    def _operand(self, tensor: Tensor, shape: Shape) -> Node:
+        if tensor in self._nodes:
+            return self._nodes[tensor]
+        view = View.of(tensor)
+        if (data := view.constant) is not None:
+            if not any(data.strides) or data.size == 1:
+                number = data.flat[0].item()
+                return Node("number", tensor.dtype, attrs={"number": number}, range=(number, number))
+        elif not view.broadcast_to(self._spread(shape)).reshape(self.shape):
+            view = View.dense(tensor)
+        return Node("load", tensor.dtype, view=view.broadcast_to(self._spread(shape)))
+
+    def _spread(self, shape: Shape) -> Shape:
+        """Ops on the result of a reduction have one column, and are spread over the whole row."""
+        return shape if np.prod(shape) == np.prod(self.shape) else (*shape[:-1], self.shape[-1])
+
+    def _node_for(self, op: Op) -> Node:
+        result, data = op.result, data_operands(op)
+        inputs = [self._operand(x, x.shape if op.name in (*ALIASES, *REDUCTIONS) else result.shape) for x in data]
+        if op.name in ALIASES:
+            return inputs[0]
+        parameters = zip(_PARAMETERS.get(op.name, ()), op.operands[len(data) :], strict=True)
+        attrs = op.attrs | {
+            name: x.numpy() if name == "table" or x.size > 1 else x.numpy().item() for name, x in parameters
+        }
+        if op.name == "tosa.rescale":
+            return self._rescale(op, inputs[0], attrs)
+        if op.name == "tosa.clamp" and inputs[0].name == "tosa.rescale" and not inputs[0].attrs["output_unsigned"]:
+            return _clamped(inputs[0], op.attrs["min_val"], op.attrs["max_val"])
+        return Node(op.name, result.dtype, inputs, attrs, range=_range_after(op.name, inputs, attrs, result.dtype))
+
+    def _rescale(self, op: Op, x: Node, attrs: dict[str, Any]) -> Node:
+        dtype, unsigned = op.result.dtype, attrs["output_unsigned"]
+        limits = np.iinfo(f"u{dtype.itemsize}" if unsigned else dtype)
+        input_zp, output_zp, x_range = attrs["input_zp"], attrs["output_zp"], x.range
+        if attrs["input_unsigned"]:
+            input_zp, x_range = input_zp % (1 << 8 * x.dtype.itemsize), (0, (1 << 8 * x.dtype.itemsize) - 1)
+        multiplier, shift = (np.asarray(attrs[name], np.int64).reshape(-1) for name in ("multiplier", "shift"))
+        channels = op.result.shape[-1] if multiplier.size > 1 else 1
+        if channels != self.shape[-1] or channels == 1:
+            x_range = (np.min(x_range[0]), np.max(x_range[1]))
+        x_range = (np.asarray(x_range[0], np.int64) - input_zp, np.asarray(x_range[1], np.int64) - input_zp)
+        double = attrs["rounding_mode"] == "DOUBLE_ROUND"
+        zero_point = output_zp % (limits.max + 1) if unsigned else output_zp
+        rescale = Rescale(multiplier, shift, double, zero_point, limits.min, limits.max)
+        view = View.whole(Tensor(multiplier)).broadcast_to(self._spread(op.result.shape)) if channels > 1 else None
+        attrs |= {"rescale": rescale, "x_range": x_range, "input_zp": input_zp}
+        least, most = rescale.range(x_range)
+        return Node(op.name, dtype, [x], attrs, view, (None, None) if unsigned else (least.min(), most.max()))
+
+
+def _clamped(node: Node, low: int, high: int) -> Node:
+    """A rescale saturates anyway, so a clamp after it only moves the bounds."""
+    rescale = node.attrs["rescale"]
+    rescale = replace(rescale, low=min(max(rescale.low, low), high), high=max(min(rescale.high, high), low))
+    return replace(node, attrs=node.attrs | {"rescale": rescale}, range=tuple(np.clip(node.range, low, high)))
+
+
+def _range_after(name: str, inputs: Sequence[Node], attrs: dict[str, Any], dtype: DType) -> Range:
+    if dtype.kind != "i" or any(node.dtype.kind != "i" for node in inputs) or attrs.get("input_unsigned"):
+        return None, None
+    (low, high), (other_low, other_high) = (
+        (int(np.min(x.range[0])), int(np.max(x.range[1]))) for x in (inputs[0], inputs[-1])
+    )
+    if name == "tosa.add":
+        low, high = low + other_low, high + other_high
+    elif name == "tosa.sub":
+        low, high = low - other_high, high - other_low
+    elif name == "tosa.mul" and not attrs["shift"]:
+        products = [a * b for a in (low, high) for b in (other_low, other_high)]
+        low, high = min(products), max(products)
+    elif name != "tosa.cast":
+        return None, None
+    return (low, high) if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max else (None, None)
+
+
+def in_order(root: Node, known: Container[Node] = ()) -> list[Node]:
+    """What must be computed to have `root`, operands first."""
+    order: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in order and node not in known:
+            for operand in node.inputs:
+                visit(operand)
+            order[node] = None
+
+    visit(root)
+    return list(order)
+
+
+class Evaluator:
+    """An expression inside one kernel, which loops over `domain` and puts the result in `destination`."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        expression: Expression,
+        domain: Shape,
+        destination: View | None,
+        written: Shape | None = None,
+    ) -> None:
+        self._frame, self._expression = frame, expression
+        self._destination = destination and reshaped(destination, written or domain)
+        self._views = {node: reshaped(node.view, domain) for node in expression.nodes if node.view}
+        self._views |= {node: frame.placed(view) for node, view in self._views.items() if node.name == "load"}
+
+    def store(self, position: Sequence[Index], lanes: int, known: dict[Node, Value]) -> None:
+        assert self._destination
+        value = self.evaluate(self._expression.root, position, lanes, known)
+        self._frame.store(self._destination, position, value.broadcast(lanes))
+
+    def finish(self, position: Sequence[Index], seed: Value) -> None:
+        """Apply the expression to a vector that the kernel has computed, and store it."""
+        self.store(position, seed.lanes, {self._expression.seed: seed})
+
+    def evaluate(self, node: Node, position: Sequence[Index], lanes: int, known: dict[Node, Value]) -> Value:
+        """A scalar where the value is the same in every lane. `known` gains all that is computed."""
+        if node not in known:
+            operands = [self.evaluate(operand, position, lanes, known) for operand in node.inputs]
+            known[node] = self._compute(node, operands, position, lanes)
+        return known[node]
+
+    def _compute(self, node: Node, operands: list[Value], position: Sequence[Index], lanes: int) -> Value:
+        frame, attrs = self._frame, node.attrs
+        if node.name == "number":
+            return frame.code.constant(attrs["number"], node.dtype)
+        if node.name == "load":
+            return frame.load(self._views[node], position, lanes)
+        if node.name == "tosa.table":
+            return look_up(operands[0], frame.constant(attrs["table"]))
+        if node.name != "tosa.rescale":
+            width = max(operand.lanes for operand in operands)
+            return RULES[node.name](*(operand.broadcast(width) for operand in operands), dtype=node.dtype, **attrs)
+
+        def per_channel(array: Array) -> Value:
+            if np.all(array == array.flat[0]):
+                return frame.code.constant(array.flat[0], array.dtype, lanes)
+            return frame.load(frame.placed(replace(self._views[node], base=Tensor(array))), position, lanes)
+
+        x = operands[0].broadcast(lanes).convert(I32, unsigned=attrs["input_unsigned"])
+        x = x - attrs["input_zp"] if attrs["input_zp"] else x
+        y: Value = attrs["rescale"].emit(x, attrs["x_range"], per_channel)
+        return y.convert(node.dtype)
+
+
+def reshaped(view: View, shape: Sequence[int]) -> View:
+    """For a view that is known to fit."""
+    result = view.reshape(shape)
+    assert result, f"{view} does not fit {shape}"
+    return result

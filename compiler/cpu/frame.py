@@ -1,0 +1,115 @@
+"""What a kernel sees while it is written: its tensors, its constants and its scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tosakit.compiler.cpu.code import I8, Code, Index, Pointer, Value
+from tosakit.compiler.cpu.machine import Machine
+from tosakit.compiler.cpu.views import View, dense_strides
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.types import Array, DType
+
+CACHE_LINE = 64
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """An image of which only the latest `rows` rows exist, each of `row_size` elements."""
+
+    rows: int
+    row_size: int
+
+
+class Blob:
+    """Arrays laid end to end, each on a cache line."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[int, Array]] = []
+        self.size = 0
+
+    def add(self, array: Array) -> int:
+        """Returns the array's offset in bytes."""
+        self.parts.append((self.size, array))
+        self.size += round_up(array.nbytes, CACHE_LINE)
+        return self.parts[-1][0]
+
+    def extend(self, other: Blob) -> int:
+        start = self.size
+        for _, array in other.parts:
+            self.add(array)
+        return start
+
+    def drain(self) -> Array:
+        """All the bytes. Each part is let go once it is copied, so that the weights are never held twice."""
+        data = np.zeros(self.size, np.uint8)
+        while self.parts:
+            offset, array = self.parts.pop()
+            data[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        return data
+
+
+class Frame:
+    """A kernel's function takes its constants, its scratch, one pointer for each tensor, and a range of items."""
+
+    def __init__(self, machine: Machine, tensors: Sequence[Tensor], rings: Mapping[Tensor, Ring]) -> None:
+        self.machine = machine
+        self.code = Code()
+        self.constants = Blob()
+        self.scratch_bytes = 0
+        self._rings = rings
+        self._pointers = {tensor: Pointer(self.code, f"%tensor{i}", tensor.dtype) for i, tensor in enumerate(tensors)}
+        self._placed: dict[tuple[str, bytes], Pointer] = {}
+
+    def constant(self, array: Array) -> Pointer:
+        key = (array.dtype.name, array.tobytes()) if array.nbytes <= 1 << 16 else None
+        if key in self._placed:
+            return self._placed[key]
+        pointer = Pointer(self.code, "%constants", array.dtype, self.constants.add(array))
+        if key:
+            self._placed[key] = pointer
+        return pointer
+
+    def scratch(self, size: int, dtype: DType) -> Pointer:
+        """Memory of this thread's own, with a cache line to spare after it."""
+        pointer = Pointer(self.code, "%scratch", I8, self.scratch_bytes).cast(dtype)
+        self.scratch_bytes += round_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE
+        return pointer
+
+    def placed(self, view: View) -> View:
+        """The view to address. That of a constant is moved onto a copy of just the elements it shows."""
+        if view.base in self._pointers or (array := view.constant) is None:
+            return view
+        distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+        base = Tensor(np.asarray(distinct))
+        self._pointers[base] = self.constant(base.numpy())
+        return View(base, base.shape, dense_strides(base.shape)).broadcast_to(view.shape)
+
+    def address(self, view: View, position: Sequence[Index]) -> Pointer:
+        """A ring's rows are axis 1 of the view."""
+        pointer, offset, indices = self._pointers[view.base], view.offset, list(position)
+        if ring := self._rings.get(view.base):
+            first_row, offset = divmod(offset, ring.row_size)
+            indices[1] = (indices[1] + first_row) % ring.rows
+        for index, stride in zip(indices, view.strides, strict=True):
+            if stride:
+                pointer += index * stride
+        return pointer + offset
+
+    def load(self, view: View, position: Sequence[Index], lanes: int) -> Value:
+        """`lanes` elements along the last axis."""
+        return self.address(view, position).load(lanes, view.strides[-1])
+
+    def store(self, view: View, position: Sequence[Index], value: Value) -> None:
+        self.address(view, position).store(value, view.strides[-1])

@@ -1,0 +1,244 @@
+"""Dividing the ops of a block into stages, and the ops that are left to IREE."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tosakit.compiler.cpu.anchors import Anchor, find_anchor, is_row_reduction
+from tosakit.compiler.cpu.expression import Expression, data_operands, is_elementwise, is_supported
+from tosakit.compiler.cpu.kernels.elementwise import Map
+from tosakit.compiler.cpu.kernels.reduction import Reduction
+from tosakit.compiler.cpu.stage import Options, Stage
+from tosakit.compiler.cpu.views import ALIASES, View, is_view
+from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa.types import Shape
+
+# Bounds the registers, the arguments and the compile time of one stage.
+_MAX_FUSED_OPS = 48
+_MAX_STAGE_INPUTS = 12
+
+
+def fuse(block: Block, options: Options) -> list[Stage | Op]:
+    """Every stage and remaining op that the block needs, in an order in which they can run."""
+    return _Fusion(block, options).steps()
+
+
+def operands_within(op: Op) -> Iterator[Tensor]:
+    """Its own operands, and those of the ops in its regions."""
+    for each in (op, *(inner for region in op.regions for inner in region.walk())):
+        yield from each.operands
+
+
+def has_effects(op: Op) -> bool:
+    is_tosa = op.name.startswith("tosa.") and op.name != "tosa.yield"
+    return not is_tosa or op.name.startswith("tosa.variable") or bool(op.regions) or not op.results
+
+
+@dataclass
+class _Epilogue:
+    anchor: Anchor
+    ops: list[Op]
+
+
+class _Fusion:
+    def __init__(self, block: Block, options: Options) -> None:
+        self._options = options
+        self._ops = block.ops
+        self._order = {op: position for position, op in enumerate(self._ops)}
+        self._claimed: set[Op] = set()
+        self._epilogues: dict[Op, _Epilogue] = {}
+        # Where a value is wanted, if that is inside a concatenation or a padded tensor.
+        self._destinations: dict[Tensor, View] = {}
+
+    def steps(self) -> list[Stage | Op]:
+        # The last anchor chooses first, so that a residual add goes to the branch that finishes last.
+        for op in reversed(self._ops):
+            if op not in self._claimed and (anchor := find_anchor(op)):
+                epilogue = _Epilogue(anchor, self._grow_forwards(anchor))
+                self._epilogues[[*anchor.ops, *epilogue.ops][-1]] = epilogue
+                self._claimed.update(anchor.ops, epilogue.ops)
+        wanted: set[Tensor] = set()
+        steps: list[Stage | Op] = []
+        for op in reversed(self._ops):
+            if has_effects(op) or any(result in wanted for result in op.results):
+                stages = self._stages_for(op, wanted)
+                if stages is None:
+                    wanted.update(operands_within(op))
+                for stage in stages or ():
+                    wanted.update(stage.inputs)
+                steps += [op] if stages is None else stages
+        return steps[::-1]
+
+    def _stages_for(self, op: Op, wanted: set[Tensor]) -> list[Stage] | None:
+        if op in self._epilogues:
+            stage = self._anchored(self._epilogues[op], op.result)
+        elif op.name in ("tosa.concat", "tosa.pad") and is_supported(op.result):
+            return self._assemble(op, wanted)
+        elif is_elementwise(op) or is_row_reduction(op):
+            stage = self._map(op)
+        elif is_view(op) and op.name not in ALIASES and is_supported(op.result):
+            stage = self._copy([op], op.result, View.whole(op.result))
+        else:
+            return None
+        if destination := self._destinations.get(op.result):
+            own, stage.destination = stage.destination, destination
+            if not stage.fits(stage.domain):
+                stage.destination = own
+                copy = Map([], op.result, Expression.reading(own.reshape(destination.shape) or own), self._options)
+                copy.destination = destination
+                return [copy, stage]
+        return [stage]
+
+    def _is_free(self, op: Op | None) -> bool:
+        return op in self._order and op not in self._claimed
+
+    def _grow_forwards(self, anchor: Anchor) -> list[Op]:
+        """The longest chain that ends in a single value, as narrow as any along the way."""
+        seed = anchor.ops[-1].result
+        ops: list[Op] = []
+        best, narrowest = 0, seed.dtype.itemsize
+        pending = set(seed.users)
+        while pending and len(ops) < _MAX_FUSED_OPS and all(self._is_free(op) for op in pending):
+            op = min(pending, key=self._order.__getitem__)
+            if not (op.name in ALIASES or is_elementwise(op)) or op.result.size != seed.size:
+                break
+            if not Expression([*ops, op], op.result, anchor.shape, seed).fits(anchor.shape):
+                break
+            ops.append(op)
+            pending.remove(op)
+            dtype = op.result.dtype
+            if not pending and op.name not in ALIASES and dtype.kind != "b" and dtype.itemsize <= narrowest:
+                best, narrowest = len(ops), dtype.itemsize
+            pending.update(op.result.users)
+        return ops[:best]
+
+    def _grow_backwards(
+        self, ops: list[Op], shape: Shape, seed: Tensor | None = None, *, rows: bool = False
+    ) -> list[Op]:
+        """`ops`, and the elementwise ops that feed them alone. With `rows`, reductions of the last axis too."""
+        members, size = set(ops), math.prod(shape)
+        queue = [-self._order[op] for op in ops]
+        heapq.heapify(queue)
+        seen, inputs = set(ops), set[Tensor]()
+        while queue:
+            op = self._ops[-heapq.heappop(queue)]
+            if op not in members:
+                is_full = len(members) >= _MAX_FUSED_OPS or len(inputs) >= _MAX_STAGE_INPUTS
+                if is_full or not all(user in members for user in op.result.users):
+                    continue
+                if not self._can_join(op, shape, size, rows):
+                    continue
+                members.add(op)
+                inputs.discard(op.result)
+            for operand in data_operands(op)[: 1 if op.name == "tosa.avg_pool2d" else None]:
+                producer = operand.producer
+                if operand.constant is None:
+                    inputs.add(operand)
+                if producer and operand != seed and producer not in seen and self._is_free(producer):
+                    seen.add(producer)
+                    heapq.heappush(queue, -self._order[producer])
+        return sorted(members, key=self._order.__getitem__)
+
+    def _can_join(self, op: Op, shape: Shape, size: int, rows: bool) -> bool:
+        if is_row_reduction(op):
+            source = op.operands[0]
+            return rows and source.size == size and source.shape[-1:] == shape[-1:] and self._stays_by_row(op, shape)
+        if op.name in ALIASES:
+            producer = View.dense(op.result).base.producer
+            is_worthwhile = (
+                producer and self._is_free(producer) and (is_elementwise(producer) or is_row_reduction(producer))
+            )
+            return bool(is_worthwhile) and (op.result.size == size or (rows and self._stays_by_row(op, shape)))
+        if not is_elementwise(op):
+            return False
+        if op.result.size != size:
+            return rows and self._stays_by_row(op, shape) and Expression([op], op.result, shape).fits(shape)
+        return Expression([op], op.result, shape).fits(shape)
+
+    def _stays_by_row(self, op: Op, shape: Shape) -> bool:
+        """Whether the op has one value for each row, which its users spread along that same row."""
+        if not shape or op.result.size * shape[-1] != math.prod(shape) or op.result.shape[-1:] != (1,):
+            return False
+        if op.name in ALIASES and op.operands[0].shape[-1:] != (1,):
+            return False
+        return all(user.name in ALIASES or user.result.shape[:-1] == op.result.shape[:-1] for user in op.result.users)
+
+    def _anchored(self, epilogue: _Epilogue, result: Tensor) -> Stage:
+        anchor, seed = epilogue.anchor, epilogue.anchor.ops[-1].result
+        ops = self._grow_backwards(epilogue.ops, anchor.shape, seed)
+        if anchor.build:
+            expression = Expression(ops, result, anchor.shape, seed, anchor.range)
+            return anchor.build([*anchor.ops, *ops], result, expression, self._options)
+        before = self._grow_backwards(anchor.ops[:1], anchor.reduces)[:-1]
+        operand = Expression(before, anchor.ops[0].operands[0], anchor.reduces)
+        seed_range = anchor.range
+        if anchor.ops[0].name == "tosa.reduce_sum" and seed.dtype.kind == "i":
+            low, high = (int(bound) * anchor.reduces[1] for bound in operand.root.range)
+            seed_range = (low, high) if low >= -(1 << 31) and high < 1 << 31 else seed_range
+        expression = Expression(ops, result, anchor.shape, seed, seed_range)
+        return Reduction([*anchor.ops, *before, *ops], result, expression, self._options, operand)
+
+    def _map(self, op: Op) -> Stage:
+        shape = (op.operands[0] if is_row_reduction(op) else op.result).shape or (1,)
+        ops = self._grow_backwards([op], shape, rows=True)
+        return Map(ops, op.result, Expression(ops, op.result, shape), self._options)
+
+    def _copy(self, ops: list[Op], source: Tensor, destination: View) -> Stage:
+        stage = Map(ops, destination.base, Expression([], source, source.shape or (1,)), self._options)
+        stage.destination = destination
+        return stage
+
+    def _assemble(self, op: Op, wanted: set[Tensor]) -> list[Stage] | None:
+        """Each part is written in its place: by its own stage where nothing else needs it, or else by a copy."""
+        parts = _parts(op)
+        if parts is None:
+            return None
+        stages: list[Stage] = []
+        for part, destination in parts:
+            base = View.dense(part).base
+            if self._can_redirect(op, part, base) and sum(View.dense(other).base == base for other, _ in parts) == 1:
+                self._destinations[base] = destination
+                wanted.add(base)
+            else:
+                stages.append(self._copy([] if stages else [op], part, destination))
+        return stages
+
+    def _can_redirect(self, op: Op, part: Tensor, base: Tensor) -> bool:
+        while len(part.users) == 1 and part != base and (alias := part.producer):
+            part = alias.operands[0]
+        producer = part.producer
+        if len(part.users) != 1 or producer not in self._order or producer is None:
+            return False
+        return producer in self._epilogues or is_elementwise(producer)
+
+
+def _parts(op: Op) -> list[tuple[Tensor, View]] | None:
+    """The boxes that make up the result of a concat or a pad."""
+    whole, operands = View.whole(op.result), op.operands
+    rank = len(whole.shape)
+    if op.name == "tosa.concat":
+        axis = op.attrs["axis"]
+        starts = np.cumsum([0, *(part.shape[axis] for part in operands)]).tolist()
+        corners = [[start * (i == axis) for i in range(rank)] for start in starts]
+        return [(part, whole.slice(corner, part.shape)) for part, corner in zip(operands, corners, strict=False)]
+    source, amounts, fill = operands[0], operands[1].constant, operands[2].constant
+    if amounts is None or fill is None or amounts.min() < 0:
+        return None
+    parts = []
+    for axis, (before, _) in enumerate(amounts.reshape(-1, 2).tolist()):
+        size = source.shape[axis]
+        for start, count in ((0, before), (before + size, whole.shape[axis] - before - size)):
+            if count:
+                box = whole.slice(
+                    [start * (i == axis) for i in range(rank)], (*whole.shape[:axis], count, *whole.shape[axis + 1 :])
+                )
+                parts.append((Tensor(np.broadcast_to(fill.reshape(()), box.shape)), box))
+        whole = whole.slice(
+            [before * (i == axis) for i in range(rank)], (*whole.shape[:axis], size, *whole.shape[axis + 1 :])
+        )
+    return [*parts, (source, whole)]

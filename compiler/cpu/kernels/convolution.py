@@ -1,0 +1,259 @@
+"""Convolutions and dense layers as an implicit matrix product: no im2col buffer and no padded tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tosakit.compiler.cpu.code import I8, Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
+from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
+from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
+from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.cpu.kernels.winograd import winograd_programs
+from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op, Tensor
+
+# A longer epilogue runs in a loop of its own, after the tiles: copying it for each register costs compile time.
+_INLINE_EPILOGUE_COST = 5
+# With fewer input channels than this, a tap is too short to pay for checking it against the padding.
+_NARROW_INPUT = 8
+
+
+class Convolution(Stage):
+    def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, weights: Weights):
+        super().__init__(ops, result, expression, options)
+        op, self.weights = ops[0], weights
+        self.source = View.channels_last(op.operands[0])
+        if op.name == "tosa.matmul":
+            self.source, self.domain = reshaped(self.source, (1, *self.source.shape)), (1, *self.domain)
+            self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
+        else:
+            self.y, self.x = window_axes(op, weights.ohwi.shape[1:3])
+        is_int8 = weights.is_float or (weights.ohwi.min() >= -128 and weights.ohwi.max() <= 127)
+        self.dot = choose_dot(self.machine, self.source.dtype, bool(is_int8))
+        self.weight_bytes = weights.ohwi.size * self.dot.dtype.itemsize
+        self.name = f"conv{self.y.taps}x{self.x.taps}"
+
+    def sources(self) -> list[tuple[View, Rows | None]]:
+        return [(self.source, self.y.reach)]
+
+    def row_program(self) -> Program | None:
+        if not self.is_image:
+            return None
+        tile = ranked_tiles(self.machine, self.dot, *self.domain[2:])[0]
+        return _Nest(self, self.source, self.y, self.x, tile).program()
+
+    def program(self) -> Program:
+        candidates = self.candidates()
+        return candidates[min(self.options.tuned.get(self.schedule_key, 0), len(candidates) - 1)]
+
+    @property
+    def schedule_key(self) -> str:
+        """All that decides which of the candidates is fastest."""
+        shapes = (self.source.shape, self.source.strides, self.y, self.x, self.domain)
+        return repr((*shapes, self.dot, self.expression.cost, self.options.threads, self.options.winograd))
+
+    def candidates(self) -> list[Program]:
+        """Schedules worth trying, the fastest by estimate first."""
+        source, y, x, pixels = self.source, self.y, self.x, math.prod(self.domain[:3])
+        flat = source.reshape((1, 1, pixels, source.shape[3])) if y.is_pointwise and x.is_pointwise else None
+        if flat and self.fits((1, 1, pixels, self.domain[3])):
+            source, y, x = flat, Axis(1, 1), Axis(pixels, pixels)
+        tiles = ranked_tiles(self.machine, self.dot, x.outputs, self.domain[3])[:4]
+        programs = [self._blocked(source, y, x, tile).program() for tile in tiles]
+        if self.options.winograd:
+            programs += winograd_programs(self, self.source, self.y, self.x, self.weights)
+        return sorted(programs, key=lambda program: program.cycles)
+
+    def _blocked(self, source: View, y: Axis, x: Axis, tile: Tile) -> _Nest:
+        """A block of inputs should stay in cache while all the weights pass over it."""
+        cache, threads = self.machine.l2_bytes, self.options.threads
+        pixel_bytes = source.shape[3] * self.dot.dtype.itemsize * y.stride * x.stride
+        if self.weight_bytes <= cache // 8:
+            block = max((16 << 10) // (pixel_bytes + self.domain[3] * self.output.dtype.itemsize), 4 * tile.rows)
+        else:
+            block = max(cache // 2 // pixel_bytes, 96)
+        block = min(block, 256)
+        by_tiles = y.outputs == 1 and x.is_pointwise
+        units, unit_pixels = (ceil_div(x.outputs, tile.rows), tile.rows) if by_tiles else (y.outputs, x.outputs)
+        blocks = units if y.dilation > 1 and not by_tiles else min(max(round(units * unit_pixels / block), 1), units)
+        groups = 1
+        if source.shape[0] * blocks < 4 * threads and source.shape[0] * blocks % threads:
+            # Threads share whichever is smaller, the inputs or the weights, and split the other.
+            panels = ceil_div(self.domain[3], tile.panel)
+            if panels >= 2 * threads and (
+                self.weight_bytes > source.size * self.dot.dtype.itemsize or units < 4 * threads
+            ):
+                groups = threads
+            else:
+                blocks = min(round_up(blocks, threads), units)
+        return _Nest(self, source, y, x, tile, (1, blocks) if by_tiles else (blocks, 1), groups)
+
+
+@dataclass
+class _Nest:
+    """An item is one of the `blocks` of rows or tiles, with one of the `groups` of panels. By default it is a row."""
+
+    stage: Convolution
+    source: View
+    y: Axis
+    x: Axis
+    tile: Tile
+    blocks: tuple[int, int] | None = None
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        self.row_blocks, self.tile_blocks = self.blocks or (self.y.outputs, 1)
+        self.depth, self.channels = self.source.shape[3], self.stage.domain[3]
+        self.tiles = ceil_div(self.x.outputs, self.tile.rows)
+        self.shape = (self.source.shape[0], self.row_blocks, self.tile_blocks, self.groups)
+        is_padded = self.y.is_padded or self.x.is_padded
+        # Staging copies the few input rows of an item into cache, widened and with their padding.
+        self.is_staged = not self.stage.weights.is_float or (is_padded and self.depth < _NARROW_INPUT)
+        self.checks_taps = is_padded and not self.is_staged
+        is_dense = self.is_staged or (self.source.strides[2] == self.depth and not self.checks_taps)
+        # A run is a stretch of inputs that lie side by side: one tap, or a whole row of taps.
+        self.runs_per_row = 1 if is_dense and self.x.dilation == 1 else self.x.taps
+        self.run = self.depth * self.x.taps // self.runs_per_row
+        self.packed_run = round_up(self.run, self.tile.dot.group)
+        self.block_pixels = min(ceil_div(self.tiles, self.tile_blocks) * self.tile.rows, self.x.outputs)
+
+    def program(self) -> Program:
+        steps = self.y.taps * self.runs_per_row * self.packed_run / (1.5 if self.tile.dot.group > 1 else 1)
+        vectors = self.x.outputs * ceil_div(self.channels, self.stage.machine.lanes)
+        row_cycles = steps * self.tile.cycles(self.x.outputs, self.channels) + vectors * (
+            2 + self.stage.expression.cost / 2
+        )
+        return Program(math.prod(self.shape), self.shape[0] * self.y.outputs * (row_cycles + 50), self.emit)
+
+    @cached_property
+    def _staged_shape(self) -> tuple[int, int]:
+        rows = ceil_div(self.y.outputs, self.row_blocks)
+        columns = (self.block_pixels - 1) * self.x.stride + (self.x.taps - 1) * self.x.dilation + 1
+        return (rows - 1) * self.y.stride + self.y.taps, columns
+
+    def emit(self, frame: Frame, item: Index) -> None:
+        code, stage, tile, lanes = frame.code, self.stage, self.tile, frame.machine.lanes
+        image, row_block, tile_block, group = unravel(item, self.shape)
+        rows, tiles = share(row_block, self.row_blocks, self.y.outputs), share(tile_block, self.tile_blocks, self.tiles)
+        first_pixel = lesser(tiles[0] * tile.rows, self.x.outputs - self.block_pixels)
+        source = self.source
+        staged = self._stage_rows(frame, source, image, rows[0], first_pixel) if self.is_staged else None
+
+        runs = self.y.taps * self.runs_per_row
+        weights = frame.constant(tile.pack(stage.weights.ohwi.reshape(self.channels, runs, self.run)))
+        bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
+        panel_size = tile.panel * runs * self.packed_run
+        domain = (self.shape[0], self.y.outputs, self.x.outputs, self.channels)
+        epilogue = Evaluator(frame, stage.expression, domain, stage.destination)
+        is_inline = stage.expression.cost <= _INLINE_EPILOGUE_COST
+        spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, tile.dot.accumulator)
+
+        panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
+        for panel, count in tile.panels(code, *panels, self.channels):
+            channel, vectors = panel * tile.panel, ceil_div(count, lanes)
+            for row in [rows[0]] if self.row_blocks == self.y.outputs else code.loop(*rows):
+                for number, pixel in tile.starts(code, *tiles, self.x.outputs):
+                    totals = [(bias + channel + v * lanes).load(lanes) for v in range(vectors)] * tile.rows
+                    if staged:
+                        taps = self._staged_taps(staged, row - rows[0], pixel - first_pixel, totals)
+                    else:
+                        taps = self._direct_taps(frame, source, image, row, pixel, totals)
+                    for run, inputs in taps:
+                        packed = weights + panel * panel_size + run * (self.packed_run * vectors * lanes)
+                        ahead = self._prefetch(weights + (panel + 1) * panel_size, number - tiles[0], run)
+                        tile.accumulate(totals, inputs, packed, self.run, prefetch=ahead)
+                    for i, total in enumerate(totals):
+                        p, offset = i // vectors, i % vectors * lanes
+                        if is_inline:
+                            narrowed = total.shuffle(range(min(lanes, count - offset)))
+                            epilogue.finish((image, row, pixel + p, channel + offset), narrowed)
+                        else:
+                            (spilled + (pixel - first_pixel + p) * tile.panel + offset).store(total)
+                if not is_inline:
+                    start = lesser(tiles[0] * tile.rows, self.x.outputs - tile.rows)
+                    for pixel in code.loop(start, lesser(tiles[1] * tile.rows, self.x.outputs)):
+                        for offset, width in _pieces(count, lanes * (1 if stage.weights.is_float else 2)):
+                            total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
+                            epilogue.finish((image, row, pixel, channel + offset), total)
+
+    def _prefetch(self, next_panel: Pointer, tile_number: Index, run: Index) -> tuple[Pointer, int] | None:
+        """Large weights come from memory, so the tiles of one panel take turns to fetch the next."""
+        tiles = self.tiles // self.tile_blocks
+        if self.stage.weight_bytes < self.stage.machine.l2_bytes // 2 or tiles < 2:
+            return None
+        steps = self.packed_run // self.tile.dot.group
+        step_bytes = ceil_div(self.tile.panel * self.tile.dot.group * self.tile.dot.dtype.itemsize, tiles)
+        done = (tile_number * (self.y.taps * self.runs_per_row) + run) * (steps * step_bytes)
+        return next_panel.cast(I8) + done, step_bytes
+
+    def _direct_taps(
+        self, frame: Frame, source: View, image: Index, row: Index, pixel: Index, totals: list[Value]
+    ) -> Iterator[tuple[Index, list[Pointer]]]:
+        """A tap that falls on the padding reads zeros instead."""
+        code, y, x = frame.code, self.y, self.x
+        for tap_y in code.loop(0, y.taps, carrying=totals):
+            for tap_x in code.loop(0, self.runs_per_row, carrying=totals):
+                top, left = y.source(row, tap_y), x.source(pixel, tap_x)
+                first = frame.address(source, (image, top, left, 0))
+                inputs = [first + p * x.stride * source.strides[2] for p in range(self.tile.rows)]
+                if self.checks_taps:
+                    zeros, inside = frame.constant(np.zeros(self.depth, np.float32)), code.index(top).within(y.size)
+                    checks = [inside & code.index(left + p * x.stride).within(x.size) for p in range(len(inputs))]
+                    inputs = [pointer.where(check, zeros) for pointer, check in zip(inputs, checks, strict=True)]
+                yield tap_y * self.runs_per_row + tap_x, inputs
+
+    def _staged_taps(
+        self, staged: Pointer, row: Index, pixel: Index, totals: list[Value]
+    ) -> Iterator[tuple[Index, list[Pointer]]]:
+        code, x = staged.code, self.x
+        for tap_y in code.loop(0, self.y.taps, carrying=totals):
+            for tap_x in code.loop(0, self.runs_per_row, carrying=totals):
+                column = (row * self.y.stride + tap_y) * self._staged_shape[1] + pixel * x.stride + tap_x * x.dilation
+                first = staged + column * self.depth
+                yield (
+                    tap_y * self.runs_per_row + tap_x,
+                    [first + p * x.stride * self.depth for p in range(self.tile.rows)],
+                )
+
+    def _stage_rows(self, frame: Frame, source: View, image: Index, first_row: Index, first_pixel: Index) -> Pointer:
+        code, dot, depth, lanes = frame.code, self.tile.dot, self.depth, frame.machine.lanes
+        rows, columns = self._staged_shape
+        staged = frame.scratch(rows * columns * depth, dot.dtype)
+        width = 4 * lanes // dot.dtype.itemsize
+        before = min(self.x.before, columns)
+        copied = min(self.x.size, columns - before)
+        fill = self.stage.weights.input_zp
+
+        def converted(value: Value) -> Value:
+            return value ^ -128 if dot.input_bias else value.convert(dot.dtype)
+
+        def pad(target: Pointer, pixels: int) -> None:
+            for start, count in code.overlapping_spans(pixels * depth, width) if pixels else ():
+                (target + start).store(converted(code.constant(fill, source.dtype, count)))
+
+        for row in code.loop(0, rows):
+            target, top = staged + row * (columns * depth), code.index(self.y.source(first_row, row))
+            if self.y.is_padded:
+                with code.when(top.within(self.y.size) ^ 1):
+                    pad(target, columns)
+            with code.when(top.within(self.y.size)):
+                pad(target, before)
+                pad(target + (before + copied) * depth, columns - before - copied)
+                pieces = 1 if source.strides[2] == depth else copied
+                for piece in code.loop(0, pieces if copied else 0):
+                    inputs = frame.address(source, (image, top, first_pixel + piece, 0))
+                    for start, count in code.overlapping_spans(copied * depth // pieces, width):
+                        (target + (before + piece) * depth + start).store(converted((inputs + start).load(count)))
+        return staged
+
+
+def _pieces(extent: int, width: int) -> list[tuple[int, int]]:
+    return [(start, min(width, extent - start)) for start in range(0, extent, width)]

@@ -1,0 +1,126 @@
+"""Any elementwise formula or copy, with reductions along the last axis: softmax and layer norm are one stage each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from tosakit.compiler.cpu.code import Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS
+from tosakit.compiler.cpu.expression import Evaluator, Node, in_order
+from tosakit.compiler.cpu.frame import Frame, ceil_div
+from tosakit.compiler.cpu.stage import Program, Stage
+from tosakit.compiler.tosa.types import Shape
+
+_ITEM_CYCLES = 4000
+
+
+class Map(Stage):
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "rowwise" if self._reductions else "elementwise" if self.expression.cost else "copy"
+
+    @property
+    def _reductions(self) -> list[Node]:
+        return [node for node in self.expression.nodes if node.name in REDUCTIONS]
+
+    def fits(self, domain: Sequence[int]) -> bool:
+        return self.expression.fits(domain) and self.destination.reshape(self._written(domain)) is not None
+
+    def _written(self, domain: Sequence[int]) -> Shape:
+        """A stage that ends in a reduction writes one column."""
+        return tuple(domain) if self.destination.size == math.prod(domain) else (*domain[:-1], 1)
+
+    def _cycles(self, domain: Shape) -> float:
+        gathers = sum(view.strides[-1] not in (0, 1) for view, _ in self.reads)
+        vectors = math.prod(domain[:-1]) * ceil_div(domain[-1], self.machine.lanes)
+        return vectors * (1 + len(self.reads) + self.expression.cost / 2 + gathers * self.machine.lanes)
+
+    def program(self) -> Program:
+        domain = [1, 1, *self.domain]
+        for axis in reversed(range(2, len(domain) - 1 - bool(self._reductions))):
+            merged = [*domain[:axis], domain[axis] * domain[axis + 1], *domain[axis + 2 :]]
+            domain = merged if self.fits(merged) else domain
+        cycles, outer = self._cycles(tuple(domain)), math.prod(domain[:-2])
+        blocks = ceil_div(ceil_div(int(cycles), _ITEM_CYCLES), outer)
+        splits_row = domain[-2] == 1 and not self._reductions
+        blocks = min(blocks, ceil_div(domain[-1], 256) if splits_row else domain[-2])
+        grid = (*domain[:-2], 1, blocks) if splits_row else (*domain[:-2], blocks, 1)
+        return Program(outer * blocks, cycles, partial(self._emit, tuple(domain), grid))
+
+    def row_program(self) -> Program | None:
+        if not self.is_image or self._written(self.domain) != self.domain:
+            return None
+        flat = (*self.domain[:2], 1, self.domain[2] * self.domain[3])
+        domain = flat if self.fits(flat) and not self._reductions else self.domain
+        return Program(domain[1], self._cycles(domain), partial(self._emit, domain, (*domain[:2], 1, 1)))
+
+    def _emit(self, domain: Shape, grid: Shape, frame: Frame, item: Index) -> None:
+        code = frame.code
+        *outer, row_block, column_block = unravel(item, grid)
+        written = self._written(domain)
+        evaluator = Evaluator(frame, self.expression, domain, self.destination, written)
+        columns = ceil_div(written[-1], grid[-1])
+        first = lesser(column_block * columns, written[-1] - columns)
+        narrowest = min(node.dtype.itemsize for node in self.expression.nodes)
+        is_gather = any(view.strides[-1] not in (0, 1) for view, _ in self.reads)
+        width = frame.machine.lanes * (
+            1 if is_gather or narrowest >= 4 else 2 if self.expression.cost else 4 // narrowest
+        )
+        if columns < width:
+            width = 1 << (columns.bit_length() - 1) if columns >= 4 else columns
+        for row in code.loop(*share(row_block, grid[-2], domain[-2])):
+            row_values = _RowValues(frame, evaluator, [*outer, row], domain[-1])
+            for reduction in self._reductions:
+                row_values.reduce(reduction)
+            for column, lanes in code.overlapping_spans(columns, width):
+                evaluator.store([*outer, row, first + column], lanes, row_values.known(column, lanes))
+
+
+class _RowValues:
+    """What is known of one row: its reductions, and the costly values that were computed on the way to them."""
+
+    def __init__(self, frame: Frame, evaluator: Evaluator, row: list[Index], columns: int) -> None:
+        self._frame, self._evaluator, self._row, self._columns = frame, evaluator, row, columns
+        self._reduced: dict[Node, Value] = {}
+        self._kept: dict[Node, Pointer] = {}
+
+    def known(self, column: Index, lanes: int) -> dict[Node, Value]:
+        return self._reduced | {node: (kept + column).load(lanes) for node, kept in self._kept.items()}
+
+    def reduce(self, node: Node) -> None:
+        code, operand = self._frame.code, node.inputs[0]
+        combine = partial(REDUCTIONS[node.name], **node.attrs)
+        keeps = operand not in self._kept and self._is_costly(operand)
+        kept = self._frame.scratch(self._columns * keeps, operand.dtype)
+
+        def values(column: Index, lanes: int) -> Value:
+            known = self.known(column, lanes)
+            value = self._evaluator.evaluate(operand, [*self._row, column], lanes, known).broadcast(lanes)
+            if keeps:
+                (kept + column).store(value)
+            return value
+
+        width = min(self._frame.machine.lanes * (1 if keeps else 2), self._columns)
+        whole = self._columns - self._columns % width
+        totals = [values(0, width)]
+        for column in code.loop(width, whole, width, totals):
+            totals[0] = combine(totals[0], values(column, width))
+        total = _fold_lanes(totals[0], combine)
+        if whole < self._columns:
+            total = combine(total, _fold_lanes(values(whole, self._columns - whole), combine))
+        self._reduced[node] = total
+        if keeps:
+            self._kept[operand] = kept
+
+    def _is_costly(self, node: Node) -> bool:
+        return any(each.name in COSTS for each in in_order(node, {*self._reduced, *self._kept}))
+
+
+def _fold_lanes(value: Value, combine: partial[Value]) -> Value:
+    if value.lanes == 1:
+        return value
+    half = value.lanes // 2
+    folded = _fold_lanes(combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half))), combine)
+    return combine(folded, value.lane(2 * half)) if value.lanes % 2 else folded

@@ -1,0 +1,59 @@
+"""Batched float products of two computed matrices. Either may be transposed or sliced: both are read in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tosakit.compiler.cpu.code import F32, Index, unravel
+from tosakit.compiler.cpu.expression import Evaluator, Expression
+from tosakit.compiler.cpu.frame import Frame, ceil_div
+from tosakit.compiler.cpu.kernels.gemm import choose_dot, ranked_tiles
+from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op, Tensor
+
+
+class Matmul(Stage):
+    """An item gathers one panel of the right matrix into cache, and takes every row of the left through it."""
+
+    name = "matmul"
+
+    def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
+        super().__init__(ops, result, expression, options)
+        self.left, self.right = (View.of(operand) for operand in ops[0].operands[:2])
+        self.tile = ranked_tiles(self.machine, choose_dot(self.machine, F32), *self.domain[1:])[0]
+        self.panels = ceil_div(self.domain[2], self.tile.panel)
+
+    def sources(self) -> list[tuple[View, Rows | None]]:
+        return [(self.left, None), (self.right, None)]
+
+    def program(self) -> Program:
+        batch, rows, columns = self.domain
+        cycles = batch * self.left.shape[2] * (self.tile.cycles(rows, columns) + columns / 2)
+        return Program(batch * self.panels, cycles, self._emit)
+
+    def _emit(self, frame: Frame, item: Index) -> None:
+        code, tile, lanes = frame.code, self.tile, frame.machine.lanes
+        (batches, rows, columns), depth = self.domain, self.left.shape[2]
+        left, right = frame.placed(self.left), frame.placed(self.right)
+        epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
+        packed, spilled = frame.scratch(depth * tile.panel, F32), frame.scratch(tile.rows * tile.panel, F32)
+        batch, number = unravel(item, (batches, self.panels))
+        for panel, count in tile.panels(code, number, number + 1, columns):
+            first, vectors = panel * tile.panel, ceil_div(count, lanes)
+            for step in code.loop(0, depth):
+                target = packed + step * (vectors * lanes)
+                if count % lanes:  # stale bytes could be denormals, which are slow
+                    (target + (vectors - 1) * lanes).store(code.constant(0, F32, lanes))
+                for offset, width in code.spans(count, lanes):
+                    (target + offset).store(frame.load(right, (batch, step, first + offset), width).broadcast(width))
+            for _, row in tile.starts(code, 0, ceil_div(rows, tile.rows), rows):
+                totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
+                inputs = [frame.address(left, (batch, row + p, 0)) for p in range(tile.rows)]
+                tile.accumulate(totals, inputs, packed, depth, left.strides[2])
+                for i, total in enumerate(totals):
+                    (spilled + i * lanes).store(total)
+                for p in code.loop(0, tile.rows):
+                    for offset, width in code.spans(count, lanes):
+                        total = (spilled + p * (vectors * lanes) + offset).load(width)
+                        epilogue.finish((batch, row + p, first + offset), total)

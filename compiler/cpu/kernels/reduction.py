@@ -1,0 +1,80 @@
+"""Reductions over inner axes, with the vectors running along the axes that remain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tosakit.compiler.cpu.code import I32, Index, Value, lesser, unravel
+from tosakit.compiler.cpu.elementwise import REDUCTIONS
+from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
+from tosakit.compiler.cpu.frame import Frame, ceil_div
+from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op, Tensor
+
+_ROWS_PER_ITEM = 64
+
+
+class Reduction(Stage):
+    """Reduces the middle axis of `operand`, an expression of shape `[outer, count, inner]`."""
+
+    def __init__(
+        self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, operand: Expression
+    ):
+        super().__init__(ops, result, expression, options)
+        self.kind, self.attrs, self.operand = ops[0].name, ops[0].attrs, operand
+        self.name = self.kind.removeprefix("tosa.")
+        self.outer, self.count, self.inner = operand.shape
+        self.domain = (self.outer, 1, self.inner)
+        self.width = min(4 * self.machine.lanes if operand.cost < 10 else self.machine.lanes, self.inner)
+        self.rows = min(self.outer, _ROWS_PER_ITEM if self.count * self.inner < 256 else 1)
+
+    def sources(self) -> list[tuple[View, Rows | None]]:
+        return [(reshaped(view, self.operand.shape), None) for view in self.operand.views]
+
+    def program(self) -> Program:
+        items = ceil_div(self.outer, self.rows) * ceil_div(self.inner, self.width)
+        vectors = self.outer * self.count * ceil_div(self.inner, self.machine.lanes)
+        return Program(items, vectors * (1.5 + self.operand.cost / 2), self._emit)
+
+    def _emit(self, frame: Frame, item: Index) -> None:
+        block, span = unravel(item, (ceil_div(self.outer, self.rows), ceil_div(self.inner, self.width)))
+        first, column = (
+            lesser(block * self.rows, self.outer - self.rows),
+            lesser(span * self.width, self.inner - self.width),
+        )
+        operand = Evaluator(frame, self.operand, self.operand.shape, None)
+        epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
+        for row in frame.code.loop(0, self.rows):
+
+            def element(index: Index, row: Index = row) -> Value:
+                return operand.evaluate(self.operand.root, (first + row, index, column), self.width, {}).broadcast(
+                    self.width
+                )
+
+            totals = [element(0)]
+            if self.kind == "tosa.argmax":
+                totals.append(frame.code.constant(0, I32, self.width))
+            for index in frame.code.loop(1, self.count, carrying=totals):
+                totals[:] = self._combine(totals, element(index), frame.code.index(index))
+            total = totals[-1] / self.count if self.kind == "tosa.avg_pool2d" else totals[-1]
+            epilogue.finish((first + row, 0, column), total)
+
+    def _combine(self, totals: list[Value], value: Value, index: Value) -> list[Value]:
+        if self.kind != "tosa.argmax":
+            return [REDUCTIONS.get(self.kind, REDUCTIONS["tosa.reduce_sum"])(totals[0], value, **self.attrs)]
+        best, position = totals
+        wins = value > best
+        if value.dtype.kind == "f":  # the first NaN wins, or with IGNORE the first number
+            newcomer, holder = (best, value) if self.attrs.get("nan_mode") == "IGNORE" else (value, best)
+            wins |= newcomer.compare("uno", newcomer) & holder.compare("ord", holder)
+        return [wins.select(value, best), wins.select(index.convert(I32), position)]
+
+
+def reduction_shape(shape: Sequence[int], first_axis: int, last_axis: int) -> tuple[int, int, int]:
+    return (
+        math.prod(shape[:first_axis]),
+        math.prod(shape[first_axis : last_axis + 1]),
+        math.prod(shape[last_axis + 1 :]),
+    )

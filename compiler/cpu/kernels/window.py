@@ -1,0 +1,209 @@
+"""Windows that keep channels apart: depthwise convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tosakit.compiler.cpu.code import F32, I32, Index, Pointer, Value, unravel
+from tosakit.compiler.cpu.elementwise import maximum
+from tosakit.compiler.cpu.expression import Evaluator, Expression
+from tosakit.compiler.cpu.frame import Frame, ceil_div
+from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
+from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op, Tensor
+
+_INLINE_EPILOGUE_COST = 5
+_UNROLLED_TAPS = 11  # along a row; wider windows get a loop
+
+
+class Window(Stage):
+    """An item is an output row. Neighbouring pixels are computed together, and share their loads."""
+
+    fill: float = 0
+
+    def __init__(
+        self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, kernel: tuple[int, ...]
+    ):
+        super().__init__(ops, result, expression, options)
+        self.source = View.channels_last(ops[0].operands[0])
+        self.y, self.x = window_axes(ops[0], kernel)
+        self.attrs = ops[0].attrs
+
+    @abstractmethod
+    def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value: ...
+
+    @abstractmethod
+    def _combiner(self, frame: Frame, tap: Index, channel: Index, lanes: int) -> Callable[[Value, Value], Value]:
+        """What takes a total and an input at this tap to the next total."""
+
+    def _widen(self, value: Value) -> Value:
+        return value
+
+    def _conclude(self, frame: Frame, total: Value, row: Index, pixel: Index, channel: Index) -> Value:
+        return total
+
+    def sources(self) -> list[tuple[View, Rows | None]]:
+        return [(self.source, self.y.reach)]
+
+    def program(self) -> Program:
+        vectors = math.prod(self.domain[:3]) * ceil_div(self.domain[3], self.machine.lanes)
+        cycles = vectors * (0.7 * self.y.taps * self.x.taps + 1 + self.expression.cost / 2)
+        return Program(math.prod(self.domain[:2]), cycles, self._emit)
+
+    def row_program(self) -> Program | None:
+        return self.program() if self.is_image else None
+
+    def _emit(self, frame: Frame, item: Index) -> None:
+        code, y, x, channels = frame.code, self.y, self.x, self.domain[3]
+        image, row = unravel(item, self.domain[:2])
+        source = self.source
+        epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
+        pixel_stride = source.strides[2]
+        # Rows of padding are read from here, and columns of padding are known while the code is written.
+        padding_size = (x.size - 1) * abs(pixel_stride) + channels if y.is_padded else channels
+        padding = frame.constant(np.full(padding_size, self.fill, source.dtype))
+        padding += max(-pixel_stride, 0) * (x.size - 1) * y.is_padded
+        is_inline = self.expression.cost <= _INLINE_EPILOGUE_COST
+        seed = self.expression.seed.dtype
+        spilled = frame.scratch(0 if is_inline else x.outputs * channels, seed)
+
+        for pixel, count, static_pixel in self._pixel_tiles(frame):
+            for channel, lanes in code.overlapping_spans(channels, frame.machine.lanes):
+                totals = [self._initial(frame, channel, lanes)] * count
+                for tap_y in code.loop(0, y.taps, carrying=totals):
+                    top = code.index(y.source(row, tap_y))
+                    inputs = frame.address(source, (image, top, 0, 0))
+                    inputs = inputs.where(top.within(y.size), padding) if y.is_padded else inputs
+                    taps = tap_y * x.taps
+                    self._add_row(frame, totals, inputs + channel, pixel_stride, pixel, static_pixel, taps, channel)
+                for p, total in enumerate(totals):
+                    value = self._conclude(frame, total, row, pixel + p, channel)
+                    if is_inline:
+                        epilogue.finish((image, row, pixel + p, channel), value)
+                    else:
+                        (spilled + (pixel + p) * channels + channel).store(value)
+        if not is_inline:
+            for channel, lanes in code.overlapping_spans(channels, frame.machine.lanes * (1 if seed == F32 else 2)):
+                for pixel in code.loop(0, x.outputs):
+                    epilogue.finish((image, row, pixel, channel), (spilled + pixel * channels + channel).load(lanes))
+
+    def _add_row(
+        self,
+        frame: Frame,
+        totals: list[Value],
+        inputs: Pointer,
+        stride: int,
+        pixel: Index,
+        static_pixel: int,
+        first_tap: Index,
+        channel: Index,
+    ) -> None:
+        code, x, lanes = frame.code, self.x, totals[0].lanes
+        fill = code.constant(self.fill, inputs.dtype, lanes)
+        if x.taps > _UNROLLED_TAPS:
+            for tap in code.loop(0, x.taps, carrying=totals):
+                combine = self._combiner(frame, first_tap + tap, channel, lanes)
+                for p, total in enumerate(totals):
+                    left = code.index(x.source(pixel + p, tap))
+                    inside = left.within(x.size)
+                    value = (inputs + (inside.select(left, 0) if x.is_padded else left) * stride).load(lanes)
+                    totals[p] = combine(total, self._widen(inside.select(value, fill) if x.is_padded else value))
+            return
+        combiners = [self._combiner(frame, first_tap + tap, channel, lanes) for tap in range(x.taps)]
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for p in range(len(totals)):
+            for tap in range(x.taps):
+                uses.setdefault(p * x.stride + tap * x.dilation, []).append((p, tap))
+        for column in sorted(uses):
+            is_inside = 0 <= x.reach(static_pixel)[0] + column < x.size
+            value = self._widen((inputs + (x.source(pixel) + column) * stride).load(lanes) if is_inside else fill)
+            for p, tap in uses[column]:
+                totals[p] = combiners[tap](totals[p], value)
+
+    def _pixel_tiles(self, frame: Frame) -> Iterator[tuple[Index, int, int]]:
+        """Each tile's first pixel and size, and a pixel whose tile meets the padding in the same way."""
+        x = self.x
+        most = min(max(frame.machine.registers - min(x.taps, 7) - 4, 4), 8)
+        count = ceil_div(x.outputs, ceil_div(x.outputs, most))
+        starts = range(0, x.outputs, count)
+        inner = [s for s in starts if s + count <= x.outputs and (x.taps > _UNROLLED_TAPS or _is_inside(x, s, count))]
+        for start in starts:
+            if start not in inner:
+                yield start, min(count, x.outputs - start), start
+            elif start == inner[0]:
+                for pixel in frame.code.loop(start, inner[-1] + 1, count):
+                    yield pixel, count, start
+
+
+def _is_inside(x: Axis, start: int, count: int) -> bool:
+    return x.reach(start)[0] >= 0 and x.reach(start + count - 1)[1] < x.size
+
+
+class Depthwise(Window):
+    """int8 is summed in float32 where that is exact, since it is faster than multiplying 32-bit integers."""
+
+    def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, weights: Weights):
+        super().__init__(ops, result, expression, options, weights.ohwi.shape[1:3])
+        self.name = f"depthwise{self.y.taps}x{self.x.taps}"
+        self.fill = weights.input_zp
+        self.is_float = weights.is_float
+        self.bias = weights.folded_bias()
+        taps = weights.ohwi.reshape(len(weights.ohwi), -1).T
+        is_exact = self.is_float or np.abs(taps, dtype=np.int32).sum(0).max() * 128 <= 1 << 24
+        self.taps = taps.astype(F32 if is_exact else I32, order="C")
+        self.weight_bytes = self.taps.nbytes
+
+    def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value:
+        if self.is_float:
+            return (frame.constant(self.bias) + channel).load(lanes)
+        return frame.code.constant(0, self.taps.dtype, lanes)
+
+    def _widen(self, value: Value) -> Value:
+        return value.convert(self.taps.dtype)
+
+    def _combiner(self, frame: Frame, tap: Index, channel: Index, lanes: int) -> Callable[[Value, Value], Value]:
+        weights = (frame.constant(self.taps) + tap * self.domain[3] + channel).load(lanes)
+        return lambda total, value: value.multiply_add(weights, total)
+
+    def _conclude(self, frame: Frame, total: Value, row: Index, pixel: Index, channel: Index) -> Value:
+        return total if self.is_float else total.convert(I32) + (frame.constant(self.bias) + channel).load(total.lanes)
+
+
+class MaxPool(Window):
+    name = "max_pool"
+
+    def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
+        super().__init__(ops, result, expression, options, ops[0].attrs["kernel"])
+        self.fill = -np.inf if self.source.dtype == F32 else np.iinfo(self.source.dtype).min
+
+    def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value:
+        return frame.code.constant(self.fill, self.source.dtype, lanes)
+
+    def _combiner(self, frame: Frame, tap: Index, channel: Index, lanes: int) -> Callable[[Value, Value], Value]:
+        return maximum
+
+
+class AveragePool(Window):
+    name = "average_pool"
+
+    def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
+        super().__init__(ops, result, expression, options, ops[0].attrs["kernel"])
+
+    def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value:
+        return frame.code.constant(0, F32, lanes)
+
+    def _combiner(self, frame: Frame, tap: Index, channel: Index, lanes: int) -> Callable[[Value, Value], Value]:
+        return Value.__add__
+
+    def _conclude(self, frame: Frame, total: Value, row: Index, pixel: Index, channel: Index) -> Value:
+        def taps_inside(axis: Axis, output: Index) -> Value:
+            first = frame.code.index(axis.source(output))
+            return (first + axis.taps).at_most(axis.size) - first.at_least(0)
+
+        return total / (taps_inside(self.y, row) * taps_inside(self.x, pixel)).convert(F32)

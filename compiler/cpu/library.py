@@ -1,0 +1,113 @@
+"""The one executable of a module: the stages' functions as LLVM bitcode, and a thin export for each dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from iree.compiler import ir
+from llvmlite import binding as llvm
+
+from tosakit.compiler.cpu import launcher
+from tosakit.compiler.cpu.code import Code
+from tosakit.compiler.cpu.launcher import Callee
+from tosakit.compiler.cpu.machine import Machine
+
+_NO_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+_LINKED = 'hal.import.bitcode = true, sym_visibility = "private"'
+_BINDING = "memref<1xi8, strided<[1], offset: ?>>"  # IREE packs tensors into shared buffers, hence the offset
+_METADATA = "memref<i8>, index, index, index"
+
+
+class Library:
+    symbol = "tosakit_kernels"
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._callees: list[Callee] = []
+        self._numbers: dict[str, int] = {}
+        self._declarations: set[str] = set()
+        self._exports: dict[str, tuple[Sequence[int], int]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._exports)
+
+    def function(self, name: str, code: Code, tensors: int) -> int:
+        """The function's number. Stages that come out as the same code share one."""
+        pointers = ["%constants", "%scratch", *(f"%tensor{i}" for i in range(tensors))]
+        arguments = "".join(f"ptr noalias {pointer}, " for pointer in pointers)
+        text = f"({arguments}i64 %first, i64 %stop) noinline nounwind {code}"
+        if text not in self._numbers:
+            self._numbers[text] = len(self._callees)
+            self._callees.append(Callee(f"{name}_code{len(self._callees)}", len(pointers)))
+            self._declarations |= code.declarations
+        return self._numbers[text]
+
+    def export(self, name: str, slots: Sequence[int], workers: int) -> str:
+        """`slots` says what each binding is to the launcher."""
+        symbol = f"{name}_{len(self._exports)}"
+        self._exports[symbol] = slots, workers
+        return symbol
+
+    def assembly(self) -> str:
+        functions = [
+            f"define internal void @{self._callees[number].symbol}{text}" for text, number in self._numbers.items()
+        ]
+        declarations = set(self._declarations)
+        for is_parallel in self._launchers:
+            head, code = launcher.launcher(self.machine, self._callees, is_parallel)
+            functions.append(f"{head} {code}")
+            declarations |= code.declarations
+        return "\n".join([*sorted(declarations), *functions])
+
+    def add_to(self, module: ir.Module) -> None:
+        bitcode = np.frombuffer(llvm.parse_assembly(self.assembly(), llvm.create_context()).as_bitcode(), np.int8)
+        data = f'dense<"0x{bitcode.tobytes().hex()}"> : vector<{bitcode.size}xi8>'
+        objects = f'hal.executable.objects = [#hal.executable.object<{{path = "kernels.bc", data = {data}}}>]'
+        lines = [f"stream.executable private @{self.symbol} {{"]
+        for symbol, (_, workers) in self._exports.items():
+            lines += [
+                f"stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{",
+                f"%workers = arith.constant {workers} : index",
+                "%one = arith.constant 1 : index",
+                "stream.return %workers, %one, %one : index, index, index }",
+            ]
+        lines.append("builtin.module {")
+        for is_parallel in self._launchers:
+            lines.append(
+                f"llvm.func @{launcher.symbol(is_parallel)}(!llvm.ptr, i64) attributes {{{_LINKED}, {objects}}}"
+            )
+        lines += [_entry(symbol, slots, workers) for symbol, (slots, workers) in self._exports.items()]
+        parsed = ir.Module.parse("\n".join([*lines, "}}"]))
+        parsed.body.operations[0].operation.clone(ip=ir.InsertionPoint(module.body))
+
+    @property
+    def _launchers(self) -> list[bool]:
+        return sorted({workers > 1 for _, workers in self._exports.values()})
+
+
+def _entry(symbol: str, slots: Sequence[int], workers: int) -> str:
+    """Puts the address of each binding in its slot, and calls the launcher."""
+    arguments = ", ".join(f"%binding{slot}: !stream.binding" for slot in slots)
+    lines = [
+        f"func.func @{symbol}({arguments}) attributes {{{_NO_PIPELINE}}} {{",
+        "%zero = arith.constant 0 : index",
+        f"%count = arith.constant {max(slots) + 1} : i64",
+        "%slots = llvm.alloca %count x i64 : (i64) -> !llvm.ptr",
+    ]
+    for slot in slots:
+        lines += [
+            f"%memory{slot} = stream.binding.subspan %binding{slot}[%zero] : !stream.binding -> {_BINDING}",
+            f"%parts{slot}:4 = memref.extract_strided_metadata %memory{slot} : {_BINDING} -> {_METADATA}",
+            f"%start{slot} = memref.extract_aligned_pointer_as_index %parts{slot}#0 : memref<i8> -> index",
+            f"%sum{slot} = arith.addi %start{slot}, %parts{slot}#1 : index",
+            f"%address{slot} = arith.index_cast %sum{slot} : index to i64",
+            f"%slot{slot} = llvm.getelementptr %slots[{slot}] : (!llvm.ptr) -> !llvm.ptr, i64",
+            f"llvm.store %address{slot}, %slot{slot} : i64, !llvm.ptr",
+        ]
+    lines += [
+        "%workgroup = stream.dispatch.workgroup.id[0] : index",
+        "%worker = arith.index_cast %workgroup : index to i64",
+        f"llvm.call @{launcher.symbol(workers > 1)}(%slots, %worker) : (!llvm.ptr, i64) -> ()",
+    ]
+    return "\n".join([*lines, "return }"])

@@ -1,0 +1,163 @@
+"""Replacing the ops that have kernels with dispatches."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from tosakit.compiler.cpu.code import I8
+from tosakit.compiler.cpu.dispatch import Dispatch, build_dispatch
+from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
+from tosakit.compiler.cpu.library import Library
+from tosakit.compiler.cpu.schedule import Phase, schedule
+from tosakit.compiler.cpu.stage import Options, Stage
+from tosakit.compiler.tosa import Block, Op, Tensor, types
+
+_MAX_TENSOR_BINDINGS = 24  # IREE allows 32 bindings
+_MAX_WEIGHT_BYTES = 64 << 20  # packing holds a dispatch's weights twice for a moment
+_MIN_PARALLEL_CYCLES = 100_000  # less work is done before a second thread wakes
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A dispatch that has been put in the module."""
+
+    symbol: str
+    stages: list[str]
+    workers: int
+
+
+class Lowering:
+    """With `merge`, kernels that follow each other share a dispatch. The old ops stay until `finish`."""
+
+    def __init__(self, options: Options, merge: bool) -> None:
+        self.launches: list[Launch] = []
+        self._options, self._merge = options, merge
+        self._library = Library(options.machine)
+        self._values: dict[Tensor, ir.Value] = {}
+        self._replaced: list[Op] = []
+
+    def lower_block(self, block: Block) -> None:
+        old = block.ops
+        *steps, terminator = fuse(block, self._options)
+        assert isinstance(terminator, Op)
+        uses = Counter(x for step in (*steps, terminator) for x in {*_reads(step), *_writes(step)})
+        for stages, ops in _rounds(steps):
+            with ir.InsertionPoint(terminator.mlir):
+                for phases in self._batches(schedule(stages, uses, self._options), uses):
+                    self._launch(phases, uses)
+            for op in ops:
+                op.mlir.move_before(terminator.mlir)
+                for region in op.regions:
+                    self.lower_block(region)
+        kept = {terminator, *(step for step in steps if isinstance(step, Op))}
+        self._replaced += [op for op in old if op not in kept]
+
+    def finish(self, module: ir.Module) -> None:
+        for tensor, value in self._values.items():
+            tensor.mlir.replace_all_uses_with(value)
+        _erase(self._replaced)
+        if self._library:
+            self._library.add_to(module)
+
+    def _batches(self, phases: Sequence[Phase], uses: Counter[Tensor]) -> Iterator[list[Phase]]:
+        batch: list[Phase] = []
+        inside: Counter[Tensor] = Counter()
+        weight_bytes = 0
+        for phase in phases:
+            touched = Counter(x for stage in phase.stages for x in (stage.output, *stage.inputs))
+            added = sum(stage.weight_bytes for stage in phase.stages)
+            merged = inside + touched
+            bindings = sum(count < uses[x] for x, count in merged.items())
+            if batch and (
+                not self._merge or bindings > _MAX_TENSOR_BINDINGS or weight_bytes + added > _MAX_WEIGHT_BYTES
+            ):
+                yield batch
+                batch, merged, weight_bytes = [], touched, 0
+            inside = Counter({x: count for x, count in merged.items() if count < uses[x]})
+            batch.append(phase)
+            weight_bytes += added
+        if batch:
+            yield batch
+
+    def _launch(self, phases: list[Phase], uses: Counter[Tensor]) -> None:
+        stages = [stage for phase in phases for stage in phase.stages]
+        touched = Counter(x for stage in stages for x in (stage.output, *stage.inputs))
+        written = {stage.output for stage in stages}
+        outputs = [x for x, count in touched.items() if x in written and count < uses[x]]
+        inputs = [x for x in touched if x not in written or x in self._values]
+        is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
+        workers = self._options.threads if is_parallel else 1
+        dispatch = build_dispatch(self._library, phases, inputs, outputs, workers)
+        locations = [op.mlir.location for stage in stages for op in stage.ops]
+        with ir.Location.fused(locations) if locations else ir.Location.unknown():
+            self._values.update(zip(outputs, self._create(dispatch), strict=True))
+        self.launches.append(Launch(dispatch.symbol, [stage.name for stage in stages], workers))
+
+    def _create(self, dispatch: Dispatch) -> list[ir.Value]:
+        data = dispatch.constants
+        kind = types.tensor_type(data.shape, I8)
+        # A resource refers to the array, where dense elements would copy it.
+        blob = ir.DenseResourceElementsAttr.get_from_buffer(data, dispatch.symbol, kind, alignment=8)
+        operands = [ir.Operation.create("arith.constant", [kind], attributes={"value": blob}).result]
+        operands += [self._values.get(x) or x.mlir for x in dispatch.inputs]
+        results = [types.tensor_type([dispatch.arena_bytes], I8), *(x.mlir.type for x in dispatch.outputs)]
+        tied = [-1, *(1 + dispatch.inputs.index(x) if x in dispatch.inputs else -1 for x in dispatch.outputs)]
+        if dispatch.sync_bytes:
+            results.append(types.tensor_type([dispatch.sync_bytes], I8))
+            tied.append(len(operands))
+            zero = ir.IntegerAttr.get(types.element_type(I8), 0)
+            scalar = ir.Operation.create("arith.constant", [zero.type], attributes={"value": zero}).result
+            operands.append(ir.Operation.create("flow.tensor.splat", results[-1:], [scalar]).result)
+        attributes = {
+            "entry_points": ir.ArrayAttr.get([ir.SymbolRefAttr.get([Library.symbol, dispatch.symbol])]),
+            "tied_operands": ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), index) for index in tied]),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, len(operands), 0, 0]),
+        }
+        return list(ir.Operation.create("flow.dispatch", results, operands, attributes).results)[1:][
+            : len(dispatch.outputs)
+        ]
+
+
+def _reads(step: Stage | Op) -> list[Tensor]:
+    return list(operands_within(step)) if isinstance(step, Op) else step.inputs
+
+
+def _writes(step: Stage | Op) -> list[Tensor]:
+    return step.results if isinstance(step, Op) else [step.output]
+
+
+def _rounds(steps: Sequence[Stage | Op]) -> list[tuple[list[Stage], list[Op]]]:
+    """Stages and IREE's ops by turns, in as few turns as their dependencies allow."""
+    rounds: list[tuple[list[Stage], list[Op]]] = []
+    ready: dict[Tensor, int] = {}  # stages have the even turns, ops the odd ones
+    last_effect = 0
+    for step in steps:
+        is_op = isinstance(step, Op)
+        turn = max((ready.get(x, 0) for x in (*_reads(step), *_writes(step))), default=0)
+        if isinstance(step, Op) and has_effects(step):
+            turn = last_effect = max(turn, last_effect)
+        turn += turn % 2 != is_op
+        ready.update(dict.fromkeys(_writes(step), turn))
+        rounds += [([], []) for _ in range(turn // 2 + 1 - len(rounds))]
+        if isinstance(step, Op):
+            rounds[turn // 2][1].append(step)
+        else:
+            rounds[turn // 2][0].append(step)
+    return rounds
+
+
+def _erase(ops: list[Op]) -> None:
+    """Users first. Those in inner blocks come before the ops around them in the list, so it may take two sweeps."""
+    while ops:
+        used = []
+        for op in reversed(ops):
+            if any(next(iter(result.uses), None) is not None for result in op.mlir.results):
+                used.append(op)
+            else:
+                op.mlir.erase()
+        assert len(used) < len(ops), f"{used[0]} was replaced, but is still used"
+        ops = used[::-1]

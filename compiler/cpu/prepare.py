@@ -1,0 +1,84 @@
+"""Rewriting ops that have no kernel in terms of ops that do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from iree.compiler import ir
+
+from tosakit.compiler import tosa
+from tosakit.compiler.cpu.code import F32, I8
+from tosakit.compiler.cpu.frame import ceil_div
+from tosakit.compiler.cpu.views import View, is_view
+from tosakit.compiler.module import Module
+from tosakit.compiler.tosa import Op, Tensor
+
+
+def prepare(module: Module) -> None:
+    for op in [op for op in module.walk() if op.name in _REWRITES]:
+        with ir.InsertionPoint(op.mlir), op.mlir.location:
+            replacement = _REWRITES[op.name](op)
+            if replacement is not None:
+                op.result.mlir.replace_all_uses_with(replacement.mlir)
+                op.mlir.erase()
+
+
+def _transposed_convolution(op: Op) -> Tensor | None:
+    """One convolution computes every phase of the stride as channels of its own, which are then interleaved."""
+    x, *others = op.operands
+    weights_ohwi, bias, input_zp, weight_zp = (View.of(operand).constant for operand in others)
+    if weights_ohwi is None or bias is None or input_zp is None or weight_zp is None or x.dtype not in (F32, I8):
+        return None
+    (stride_y, stride_x), (top, _, left, _) = op.attrs["stride"], op.attrs["out_pad"]
+    (batch, height, width, channels), (_, kernel_y, kernel_x, depth) = op.result.shape, weights_ohwi.shape
+    taps_y, taps_x = ceil_div(kernel_y, stride_y), ceil_div(kernel_x, stride_x)
+    growth = [(0, 0), (0, taps_y * stride_y - kernel_y), (0, taps_x * stride_x - kernel_x), (0, 0)]
+    grown = np.pad(weights_ohwi, growth, constant_values=weight_zp.item())
+    phases = grown.reshape(channels, taps_y, stride_y, taps_x, stride_x, depth)[:, ::-1, :, ::-1].transpose(
+        2, 4, 0, 1, 3, 5
+    )
+    # Outputs beyond the reach of every input hold just the bias, which padding the input provides.
+    extra_y, extra_x = ceil_div(max(top, 0), stride_y), ceil_div(max(left, 0), stride_x)
+    first_y, first_x = extra_y * stride_y - top, extra_x * stride_x - left
+    rows, columns = ceil_div(first_y + height, stride_y), ceil_div(first_x + width, stride_x)
+    pad = (taps_y - 1 + extra_y, rows - x.shape[1] - extra_y, taps_x - 1 + extra_x, columns - x.shape[2] - extra_x)
+    y = tosa.conv2d(
+        x,
+        phases.reshape(-1, taps_y, taps_x, depth),
+        np.tile(np.broadcast_to(bias, channels), stride_y * stride_x),
+        pad=pad,
+        input_zp=input_zp.item(),
+        weight_zp=weight_zp.item(),
+    )
+    y = y.reshape(batch, rows, columns, stride_y, stride_x * channels).transpose(0, 1, 3, 2, 4)
+    y = y.reshape(batch, rows * stride_y, columns * stride_x, channels)
+    return tosa.slice(y, (0, first_y, first_x, 0), op.result.shape)
+
+
+def _depthwise_with_multiplier(op: Op) -> Tensor | None:
+    """Repeating each input channel leaves a multiplier of one."""
+    x, weights_hwcm, *others = op.operands
+    *kernel, channels, multiplier = weights_hwcm.shape
+    if multiplier == 1 or channels == 1 or weights_hwcm.constant is None:
+        return None
+    repeated = tosa.tile(x.reshape(-1, 1), (1, multiplier)).reshape(*x.shape[:3], -1)
+    return tosa.rebuild(op, [repeated, weights_hwcm.reshape(*kernel, -1, 1), *others])
+
+
+def _tile(op: Op) -> Tensor | None:
+    """Any tile is a broadcast along new axes."""
+    if is_view(op) or op.operands[1].constant is None:
+        return None
+    x, multiples = op.operands[0], op.operands[1].numpy().tolist()
+    pairs = [(count, size) for count, size in zip(multiples, x.shape, strict=True)]
+    source = x.reshape([n for count, size in pairs for n in ((1, size) if count > 1 else (size,))])
+    repeats = [n for count, _ in pairs for n in ((count, 1) if count > 1 else (1,))]
+    return tosa.tile(source, repeats).reshape(op.result.shape)
+
+
+_REWRITES: dict[str, Callable[[Op], Tensor | None]] = {
+    "tosa.depthwise_conv2d": _depthwise_with_multiplier,
+    "tosa.tile": _tile,
+    "tosa.transpose_conv2d": _transposed_convolution,
+}

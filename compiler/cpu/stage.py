@@ -1,0 +1,89 @@
+"""A stage: one loop nest that computes one tensor, or a part of one, in independent items."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+from tosakit.compiler.cpu.code import Index
+from tosakit.compiler.cpu.expression import Expression, reshaped
+from tosakit.compiler.cpu.frame import Frame
+from tosakit.compiler.cpu.machine import Machine
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.types import Shape
+
+# The first and last row of an input that one output row reads. Either may lie outside the input.
+Rows: TypeAlias = Callable[[int], tuple[int, int]]
+
+
+def same_row(row: int) -> tuple[int, int]:
+    return row, row
+
+
+@dataclass(frozen=True)
+class Options:
+    machine: Machine
+    threads: int = 1
+    winograd: bool = True
+    # Schedules that were measured to beat the default, by `Stage.schedule_key`.
+    tuned: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Program:
+    """One way to run a stage. `cycles` is an estimate for all its items, at two vector instructions a cycle."""
+
+    items: int
+    cycles: float
+    emit: Callable[[Frame, Index], None]
+
+
+class Stage(ABC):
+    """It loops over `domain`, passes what it computes through `expression`, and writes `destination`."""
+
+    name: str
+    weight_bytes = 0
+
+    def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
+        self.ops = list(ops)
+        self.expression = expression
+        self.options = options
+        self.machine = options.machine
+        self.domain: Shape = expression.shape
+        self.destination = View.whole(result)
+
+    @abstractmethod
+    def program(self) -> Program:
+        """Items of whatever size suits the stage alone."""
+
+    def row_program(self) -> Program | None:
+        """One item for each row of a `[1, H, W, C]` domain, so that the stage can run in step with others."""
+        return None
+
+    def sources(self) -> list[tuple[View, Rows | None]]:
+        """What the stage reads besides the expression's operands."""
+        return []
+
+    @cached_property
+    def reads(self) -> list[tuple[View, Rows | None]]:
+        operands = [(reshaped(view, self.domain), same_row) for view in self.expression.views]
+        return [(view, rows) for view, rows in [*self.sources(), *operands] if view.base.constant is None]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(view.base for view, _ in self.reads))
+
+    @property
+    def output(self) -> Tensor:
+        return self.destination.base
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.domain) == 4 and self.domain[0] == 1 and self.domain[1] > 1
+
+    def fits(self, domain: Sequence[int]) -> bool:
+        return self.expression.fits(domain) and self.destination.reshape(domain) is not None
