@@ -14,6 +14,7 @@ from tosakit.compiler.cpu.launcher import Callee
 from tosakit.compiler.cpu.machine import Machine
 
 _NO_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+_ATTRIBUTES = 'noinline nounwind "no-builtins"'  # or copy loops become calls to a slow memcpy
 _LINKED = 'hal.import.bitcode = true, sym_visibility = "private"'
 _BINDING = "memref<1xi8, strided<[1], offset: ?>>"  # IREE packs tensors into shared buffers, hence the offset
 _METADATA = "memref<i8>, index, index, index"
@@ -36,7 +37,7 @@ class Library:
         """The function's number. Stages that come out as the same code share one."""
         pointers = ["%constants", "%scratch", *(f"%tensor{i}" for i in range(tensors))]
         arguments = "".join(f"ptr noalias {pointer}, " for pointer in pointers)
-        text = f"({arguments}i64 %first, i64 %stop) noinline nounwind {code}"
+        text = f"({arguments}i64 %first, i64 %stop) {_ATTRIBUTES} {code}"
         if text not in self._numbers:
             self._numbers[text] = len(self._callees)
             self._callees.append(Callee(f"{name}_code{len(self._callees)}", len(pointers)))
