@@ -7,14 +7,13 @@ from pathlib import Path
 
 from tosakit.compiler.errors import BuildError, FileError, UnsupportedError, UsageError
 from tosakit.compiler.frontends.options import ImportOptions, Tap
+from tosakit.compiler.frontends.tflite.custom import CustomOp, custom_op, has_user_lowerings
 from tosakit.compiler.frontends.tflite.entry_points import entry_points
 from tosakit.compiler.frontends.tflite.importer import Importer
-from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.reader import read_model
-from tosakit.compiler.frontends.tflite.registry import custom_op, has_user_lowerings
 from tosakit.compiler.module import Module
 
-__all__ = ["Node", "custom_op", "has_user_lowerings", "import_layers", "import_model"]
+__all__ = ["CustomOp", "custom_op", "has_user_lowerings", "import_layers", "import_model"]
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 

@@ -2,72 +2,20 @@
 
 from __future__ import annotations
 
-import re
 import struct
-from collections.abc import Collection, Sequence
-from functools import cache, cached_property
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
-import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from tosakit.compiler import limits
 from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.model import Operator, Subgraph, TensorInfo
+from tosakit.compiler.frontends.tflite.op_options import Options
 from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.values import Operand, Ragged, Value
 from tosakit.compiler.tosa import Tensor
-
-# The options tables whose names do not follow from their op's.
-_OPTIONS_TABLES = {
-    "Pool2D": ("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"),
-    "Reducer": ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL"),
-    "L2Norm": ("L2_NORMALIZATION",),
-    "SequenceRNN": ("UNIDIRECTIONAL_SEQUENCE_RNN",),
-    "Conv3D": ("CONV_3D_TRANSPOSE",),
-    "Random": ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"),
-}
-
-
-@cache
-def default_options(op_name: str) -> Any:
-    """The schema's options table for a builtin op, with its defaults; None if it has none."""
-    stem = next((table for table, names in _OPTIONS_TABLES.items() if op_name in names), op_name.replace("_", ""))
-    wanted = f"{stem}OptionsT".lower()
-    return next((table() for name, table in vars(schema).items() if name.lower() == wanted), None)
-
-
-@cache
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?=[A-Z])", "_", name).lower()
-
-
-class Options:
-    """An op's options by their snake_case names. It notes which are read, so that none is ignored by accident."""
-
-    def __init__(self, operator: Operator) -> None:
-        defaults = None if operator.is_custom else default_options(operator.name)
-        # As in LiteRT, a table of the wrong kind counts as absent.
-        table = operator.options if type(operator.options) is type(defaults) else defaults
-        fields = {} if table is None else vars(table)
-        self._values = {_snake_case(key): _plain(value) for key, value in fields.items()}
-        self._unread = {_snake_case(key) for key, value in fields.items() if _plain(value) != vars(defaults)[key]}
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._values:
-            raise AttributeError(name)
-        self._unread.discard(name)
-        return self._values[name]
-
-    def refuse_unread(self, harmless: Collection[str]) -> None:
-        for name in sorted(self._unread.difference(harmless)):
-            if self._values[name] != []:
-                raise UnsupportedError(f"the option {name}={self._values[name]!r} is not supported")
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 class Scope(Protocol):

@@ -23,6 +23,7 @@ from tosakit.compiler.frontends.tflite.model import (
     Subgraph,
     TensorInfo,
 )
+from tosakit.compiler.frontends.tflite.op_options import default_options
 from tosakit.compiler.frontends.tflite.structure import check_structure
 from tosakit.compiler.tosa.types import Array, Shape
 
@@ -119,7 +120,9 @@ class _Reader:
         builtin = max(code.builtinCode, code.deprecatedBuiltinCode)  # old files fill in only the second
         is_custom = builtin == schema.BuiltinOperator.CUSTOM
         name = _text(code.customCode) if is_custom else BUILTIN_NAMES.get(builtin, f"builtin op {builtin}")
-        options = entry.builtinOptions or entry.builtinOptions2
+        options, defaults = entry.builtinOptions or entry.builtinOptions2, None if is_custom else default_options(name)
+        if type(options) is not type(defaults):  # as in LiteRT, a table of the wrong kind counts as absent
+            options = defaults
         custom_options = entry.customOptions
         if entry.largeCustomOptionsOffset > 1:
             custom_options = self._span(entry.largeCustomOptionsOffset, entry.largeCustomOptionsSize)

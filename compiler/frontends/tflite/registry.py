@@ -52,29 +52,18 @@ def lowering(
     return register
 
 
-def custom_op(name: str) -> Callable[[Function], Function]:
-    """Register your own lowering of the custom op `name`, in place of any earlier one."""
-    _load_ops()
-    return lowering(name, custom=True)
-
-
 def find(name: str, is_custom: bool) -> Lowering | None:
-    _load_ops()
+    load_ops()
     return _LOWERINGS.get((name, is_custom))
 
 
 def lowerings() -> list[Lowering]:
     """The builtin ops by name, then the custom ones."""
-    _load_ops()
+    load_ops()
     return sorted(_LOWERINGS.values(), key=lambda entry: (entry.is_custom, entry.name))
 
 
 @cache
-def _load_ops() -> None:
+def load_ops() -> None:
     for module in pkgutil.iter_modules(ops.__path__):
         importlib.import_module(f"{ops.__name__}.{module.name}")
-
-
-def has_user_lowerings() -> bool:
-    """Whether an import may depend on code outside this package."""
-    return any(not entry.function.__module__.startswith(ops.__name__) for entry in _LOWERINGS.values())

@@ -76,7 +76,7 @@ def _accumulates_in_int32(node: Node, bias: Operand | None) -> bool:
     return declared or (bias is not None and bias.dtype == np.int32)
 
 
-@lowering("CONV_2D", ignores=["quantized_bias_type"], note="Grouped too.")
+@lowering("CONV_2D", ignores=["quantized_bias_type"], note="grouped too")
 def conv_2d(node: Node) -> Tensor:
     x, weight_ohwi = node.input(0), node.input(1)
     groups = x.shape[3] // weight_ohwi.shape[3]
@@ -118,7 +118,7 @@ def transpose_conv(node: Node) -> Tensor:
     return _convolve(node, convolve, x, weight_ohwi, node.optional(3))
 
 
-@lowering("Convolution2DTransposeBias", custom=True, note="MediaPipe's.")
+@lowering("Convolution2DTransposeBias", custom=True, note="MediaPipe's")
 def convolution_2d_transpose_bias(node: Node) -> Tensor:
     x, weight_ohwi = node.input(0), node.input(1)
     if len(node.custom_options) < 12:
