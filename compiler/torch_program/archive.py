@@ -30,11 +30,12 @@ _RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
 _PLAIN_NAME = re.compile(r"[\w.:+\- ]*")
 _NAME_FIELDS = {"name", "as_name", "target", "as_operator", "parameter_name", "buffer_name", "tensor_constant_name"}
 _TARGET = re.compile(r"(torch\.ops\.\w+|_operator|math|torch)\.\w+(\.\w+)?")
-_SIZE_FUNCTIONS = set(
-    "Symbol Integer Rational Float Add Mul Pow Max Min Mod PythonMod FloorDiv CleanDiv CeilDiv Abs Identity "
-    "Equality Unequality LessThan StrictLessThan GreaterThan StrictGreaterThan And Or Not ToFloat TruncToInt "
-    "CeilToInt FloorToInt RoundToInt IntTrueDiv FloatTrueDiv FloatPow PowByNatural true false".split()
-)
+_SIZE_FUNCTIONS = {
+    *("Symbol", "Integer", "Rational", "Float", "true", "false", "Identity", "Add", "Mul", "Pow", "Max", "Min", "Abs"),
+    *("Mod", "PythonMod", "FloorDiv", "CleanDiv", "CeilDiv", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "PowByNatural"),
+    *("Equality", "Unequality", "LessThan", "StrictLessThan", "GreaterThan", "StrictGreaterThan", "And", "Or", "Not"),
+    *("ToFloat", "TruncToInt", "CeilToInt", "FloorToInt", "RoundToInt"),
+}
 
 
 def read_archive(path: str | os.PathLike[str]) -> ExportedProgram:

@@ -30,13 +30,9 @@ def backpropagate(
 @contextmanager
 def portable_kernels() -> Iterator[None]:
     """Keep torch from choosing fused CPU kernels, which cannot be taken apart again."""
-    before = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = False
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mkldnn.enabled = before
+    only_enabled = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
+    with torch.backends.mkldnn.flags(enabled=False, **only_enabled), sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 def with_gradients(program: Program) -> Program:

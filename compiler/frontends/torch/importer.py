@@ -12,7 +12,7 @@ import torch
 from tosakit.compiler.errors import BuildError, UnsupportedError
 from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
-from tosakit.compiler.frontends.torch.values import Traced, spec_of, stored
+from tosakit.compiler.frontends.torch.values import Traced, is_complex, spec_of, stored
 from tosakit.compiler.module import Function, Module
 from tosakit.compiler.torch_program.program import Program, quiet, source_line, tap_keys
 from tosakit.compiler.tosa import Origin
@@ -64,7 +64,9 @@ class _Steps:
                 self.refusals[origin.op, _reason(node.target, error)].append(origin)
                 return self.interpreter.stand_in(node.target, args, kwargs)
         if node.target is not operator.getitem:
-            self.taps |= {Tap(key, origin): leaf for key, leaf in tap_keys(node, result) if isinstance(leaf, Traced)}
+            for key, leaf in tap_keys(node, result):
+                if isinstance(leaf, Traced) and not is_complex(leaf):
+                    self.taps[Tap(key, origin)] = leaf
         return result
 
 

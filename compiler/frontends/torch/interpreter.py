@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,24 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils import _pytree as pytree
 
 import tosakit.compiler.frontends.torch.ops  # noqa: F401  (fills the registry)
-from tosakit.compiler import tosa
+from tosakit.compiler import limits, tosa
 from tosakit.compiler.errors import BuildError, UnsupportedError
 from tosakit.compiler.frontends.torch.control import CONTROL_FLOW
 from tosakit.compiler.frontends.torch.decompositions import decompositions_of, trace_decomposition
 from tosakit.compiler.frontends.torch.registry import Call, lowering_for
-from tosakit.compiler.frontends.torch.values import Traced, Unknown, numpy_dtype, stored, torch_view, widened
+from tosakit.compiler.frontends.torch.values import (
+    Traced,
+    Unknown,
+    as_complex,
+    is_complex,
+    numpy_dtype,
+    part_dtype,
+    stored,
+    torch_view,
+    widened,
+)
 from tosakit.compiler.torch_program.program import first_line
+from tosakit.compiler.tosa.fourier import Complex
 
 aten = torch.ops.aten
 
@@ -28,6 +40,13 @@ _READ_ONLY_THE_SHAPE = {
 }
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty}
 _UNINITIALIZED.add(aten.new_empty_strided)
+# These treat the two parts of a complex tensor alike and apart.
+_LINEAR = {
+    *(aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.expand, aten.clone, aten.alias),
+    *(aten.detach, aten.permute, aten.transpose, aten.t, aten.slice, aten.select, aten.split, aten.split_with_sizes),
+    *(aten.unbind, aten.cat, aten.stack, aten.flip, aten.roll, aten.repeat, aten.constant_pad_nd, aten.slice_scatter),
+    *(aten.select_scatter, aten.index, aten.index_select, aten.gather, aten.neg, aten.sum, aten.mean, aten.cumsum),
+}
 
 
 class NoLowering(UnsupportedError):
@@ -54,9 +73,9 @@ class Interpreter:
         self._decomposed: dict[str, torch.fx.GraphModule | None] = {}
         self._decomposing: list[str] = []
 
-    def traced(self, tensor: tosa.Tensor, like: torch.Tensor) -> Traced:
+    def traced(self, tensor: tosa.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None) -> Traced:
         with self._fake_mode:
-            return Traced(tensor, torch.empty(like.shape, dtype=like.dtype))
+            return Traced(tensor, torch.empty(like.shape, dtype=dtype or like.dtype))
 
     def run(
         self, graph: torch.fx.GraphModule, arguments: Sequence[Any], step: Callable[..., Any] | None = None
@@ -94,6 +113,8 @@ class Interpreter:
 
         expected = self._infer(op, args, kwargs)
         fakes = list(expected) if isinstance(expected, tuple | list) else [expected]
+        for fake in pytree.tree_leaves(fakes):
+            limits.check_shape(getattr(fake, "shape", ()))
         if any(isinstance(fake, torch.Tensor) and fake.numel() for fake in fakes):
             tensors = self._lower(op, args, kwargs, fakes)
             tensors = self._decompose(op, args, kwargs) if tensors is NotImplemented else tensors
@@ -124,18 +145,34 @@ class Interpreter:
             raise UnsupportedError(
                 "a shape or a Python number depends on the values of an input; keep the shape fixed with torch.where"
             ) from None
-        except Exception as error:
+        except Exception as error:  # torch raises many kinds
             raise UnsupportedError(f"torch rejects its operands: {first_line(error)}") from error
 
     def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], fakes: list[Any]) -> Any:
-        if (lowering := lowering_for(op)) is None:
+        on_complex = any(map(is_complex, pytree.tree_leaves((args, kwargs, fakes))))
+        if on_complex and op.overloadpacket in _LINEAR:
+            return self._lower_each_part(op, args, kwargs, fakes)
+        if (lowering := lowering_for(op, on_complex)) is None:
             return NotImplemented
         args, kwargs = _with_defaults(op, args, kwargs)
         call = Call(pytree.tree_map(torch_view, args), fakes)
-        moves_only = op.is_view and all(fake.dtype == call.operands[0].dtype for fake in fakes)
-        args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), stored if moves_only else widened, (args, kwargs))
+        operand = stored if op.is_view and not on_complex else widened
+        args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), operand, (args, kwargs))
         results = lowering(call, *args, **kwargs)
-        return [results] if isinstance(results, tosa.Tensor) else results
+        return [results] if isinstance(results, tosa.Tensor | Complex) else results
+
+    def _lower_each_part(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], fakes: list[Any]) -> Any:
+        def part(which: int, value: Traced | torch.Tensor) -> Any:
+            like = torch_view(value)
+            if not (like.is_complex() or like.is_floating_point()):
+                return value  # positions or a mask
+            return self.traced(as_complex(value).parts[which], like, part_dtype(like.dtype))
+
+        if kwargs.get("dtype") or (op.overloadpacket is aten.constant_pad_nd and any(args[2:])):
+            return NotImplemented
+        parts = [pytree.tree_map_only((Traced, torch.Tensor), partial(part, which), args) for which in (0, 1)]
+        reals, imaginaries = (pytree.tree_leaves(self.apply(op, operands, kwargs)) for operands in parts)
+        return [Complex(stored(x), stored(y)) for x, y in zip(reals, imaginaries, strict=True)]
 
     def _decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced | torch.Tensor)]
@@ -209,6 +246,12 @@ def _fitted(value: Any, fake: Any) -> Any:
         return None
     if isinstance(value, torch.Tensor):
         return value.to(fake.dtype).reshape(fake.shape)
-    tensor = value if isinstance(value, tosa.Tensor) else value.tensor
-    tensor = tensor.reshape(fake.shape) if tensor.size == fake.numel() else tosa.broadcast_to(tensor, fake.shape)
-    return Traced(tosa.cast(tensor, numpy_dtype(fake.dtype)), fake)
+    if isinstance(value, Traced):
+        value = Complex(value.tensor, value.imag)
+
+    def fit(x: tosa.Tensor) -> tosa.Tensor:
+        x = x.reshape(fake.shape) if x.size == fake.numel() else tosa.broadcast_to(x, fake.shape)
+        return tosa.cast(x, numpy_dtype(part_dtype(fake.dtype)))
+
+    fitted = (value if isinstance(value, Complex) else Complex(value)).map(fit)
+    return Traced(fitted.real, fake, fitted.imag)

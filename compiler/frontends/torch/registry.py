@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.torch.values import working_dtype
+from tosakit.compiler.frontends.torch.values import part_dtype, working_dtype
 from tosakit.compiler.tosa import Tensor, TensorLike
 from tosakit.compiler.tosa.types import DType, Shape
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
-_LOWERINGS: dict[str, Callable[..., Any]] = {}
+_LOWERINGS: dict[tuple[str, bool], Callable[..., Any]] = {}  # by name, and by whether the op is complex
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        return working_dtype(self.results[0].dtype)
+        """The working dtype of the first result, or of its parts if it is complex."""
+        return working_dtype(part_dtype(self.results[0].dtype))
 
     def promote(self, value: TensorLike) -> Tensor:
         """In the result's dtype."""
@@ -54,14 +56,19 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
     list of them, which are reshaped and cast to what torch expects. It may return NotImplemented to have
     torch's decomposition used instead, or raise UnsupportedError with the reason.
     """
-
-    def register(function: Lowering) -> Lowering:
-        _LOWERINGS.update({name if "::" in name else f"aten::{name}": function for name in names})
-        return function
-
-    return register
+    return partial(_register, names, False)
 
 
-def lowering_for(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
-    schema = op._schema
-    return _LOWERINGS.get(f"{schema.name}.{schema.overload_name or 'default'}") or _LOWERINGS.get(schema.name)
+def lowers_complex(*names: str) -> Callable[[Lowering], Lowering]:
+    """As `lowers`, for where an operand or the result is complex. Those come and go as `Complex`."""
+    return partial(_register, names, True)
+
+
+def _register(names: Sequence[str], is_complex: bool, function: Lowering) -> Lowering:
+    _LOWERINGS.update({(name if "::" in name else f"aten::{name}", is_complex): function for name in names})
+    return function
+
+
+def lowering_for(op: torch._ops.OpOverload, is_complex: bool = False) -> Callable[..., Any] | None:
+    name, overload = op._schema.name, op._schema.overload_name or "default"
+    return _LOWERINGS.get((f"{name}.{overload}", is_complex)) or _LOWERINGS.get((name, is_complex))

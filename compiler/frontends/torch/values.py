@@ -15,6 +15,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.fourier import Complex
 from tosakit.compiler.tosa.types import DType
 
 _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float16", "float32", "float64")
@@ -25,10 +26,14 @@ _WORKING_DTYPES = {"uint8": np.int32, "uint16": np.int32, "uint32": np.int64, "f
 
 @dataclass(frozen=True)
 class Traced:
-    """A tensor that is computed at run time. `fake` has torch's view of its shape, dtype and strides."""
+    """A tensor that is computed at run time. `fake` has torch's view of its shape, dtype and strides.
+
+    TOSA has no complex numbers. For those `tensor` is the real part, and `imag` the other unless it is zero.
+    """
 
     tensor: Tensor
     fake: torch.Tensor
+    imag: Tensor | None = None
 
 
 class Unknown:
@@ -36,6 +41,8 @@ class Unknown:
 
 
 def numpy_dtype(dtype: torch.dtype) -> DType:
+    if dtype.is_complex:
+        raise UnsupportedError("TOSA has no complex tensors; use torch.view_as_real and torch.view_as_complex here")
     if dtype not in _DTYPES:
         raise UnsupportedError(f"tensors of {dtype} are not supported; use bool, an integer type or float16, 32 or 64")
     return _DTYPES[dtype]
@@ -45,6 +52,15 @@ def working_dtype(dtype: torch.dtype) -> DType:
     """What lowerings compute in."""
     stored = numpy_dtype(dtype)
     return np.dtype(_WORKING_DTYPES.get(stored.name, stored))
+
+
+def part_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+def is_complex(value: Any) -> bool:
+    view = torch_view(value)
+    return isinstance(view, complex) or (isinstance(view, torch.Tensor) and view.is_complex())
 
 
 def torch_view(value: Any) -> Any:
@@ -63,14 +79,20 @@ def spec_of(name: str, value: Traced | torch.Tensor) -> TensorSpec:
 
 def stored(value: Traced | torch.Tensor) -> Tensor:
     """As it travels between ops: unsigned integers as the same bits. A constant shares torch's memory."""
+    numpy_dtype(torch_view(value).dtype)
+    return value.tensor if isinstance(value, Traced) else tosa.const(value.detach().resolve_neg().numpy())
+
+
+def as_complex(value: Traced | torch.Tensor) -> Complex:
     if isinstance(value, Traced):
-        return value.tensor
-    numpy_dtype(value.dtype)
-    return tosa.const(value.detach().resolve_neg().numpy())
+        return Complex(value.tensor, value.imag)
+    return Complex(stored(value.real), stored(value.imag) if value.is_complex() else None)
 
 
-def widened(value: Traced | torch.Tensor) -> Tensor:
+def widened(value: Traced | torch.Tensor) -> Tensor | Complex:
     """In its working dtype."""
+    if is_complex(value):
+        return as_complex(value)
     dtype = torch_view(value).dtype
     wide, original = tosa.cast(stored(value), working_dtype(dtype)), numpy_dtype(dtype)
     return wide & np.iinfo(original).max if original.kind == "u" else wide

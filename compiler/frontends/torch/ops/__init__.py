@@ -2,6 +2,7 @@
 
 from tosakit.compiler.frontends.torch.ops import (
     arithmetic,
+    complex_numbers,
     convolution,
     functions,
     indexing,
@@ -12,10 +13,12 @@ from tosakit.compiler.frontends.torch.ops import (
     reduction,
     resampling,
     scattering,
+    sorting,
 )
 
 __all__ = [
     "arithmetic",
+    "complex_numbers",
     "convolution",
     "functions",
     "indexing",
@@ -26,4 +29,5 @@ __all__ = [
     "reduction",
     "resampling",
     "scattering",
+    "sorting",
 ]

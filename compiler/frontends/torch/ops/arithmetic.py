@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,18 +11,9 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.frontends.torch.values import numpy_dtype, working_dtype
-from tosakit.compiler.tosa import Tensor, TensorLike
+from tosakit.compiler.tosa import Tensor, TensorLike, real
 
 Binary = Callable[[Tensor, Tensor], Tensor]
-
-
-def is_nan(x: Tensor) -> Tensor:
-    return ~tosa.equal(x, x)
-
-
-def is_negative(x: Tensor) -> Tensor:
-    """True for -0.0 as well."""
-    return (x < 0) | (tosa.reciprocal(x) < 0) if x.dtype.kind == "f" else x < 0
 
 
 def _scaled(call: Call, x: TensorLike, alpha: float) -> Tensor:
@@ -50,36 +40,17 @@ def rsub(call: Call, a: Tensor, b: TensorLike, alpha: float = 1) -> Tensor:
     return call.promote(b) - _scaled(call, a, alpha)
 
 
-def _refined_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """TOSA multiplies by the reciprocal, which makes 49 / 49 less than 1. One Newton step repairs that."""
-    estimate = a / b
-    refined = estimate + (a - estimate * b) / b
-    return tosa.select(is_nan(refined), estimate, refined)
-
-
 def _truncating_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if a.dtype.kind != "f":
         quotient = tosa.intdiv(a, tosa.select(tosa.equal(b, 0), 1, b))  # torch raises here, and the CPU would trap
         return quotient, a - quotient * b
     size, step = abs(a), abs(b)
     count = tosa.floor(size / step)
-    rest = tosa.select(size < step, size, _minus_product(size, count, step))
+    rest = tosa.select(size < step, size, real.minus_product(size, count, step))
     excess = tosa.cast(rest >= step, a.dtype) - tosa.cast(rest < 0, a.dtype)  # the estimate may be one off
     rest = tosa.select(tosa.equal(excess, 0), rest, rest - excess * step)
     count = count + excess
-    return tosa.select((a < 0) ^ is_negative(b), -count, count), tosa.select(a < 0, -rest, rest)
-
-
-def _minus_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`x - a * b` without the rounding of the product, by splitting both factors in halves."""
-
-    def halves(value: Tensor) -> tuple[Tensor, Tensor]:
-        spread = value * (2.0 ** math.ceil((np.finfo(x.dtype).nmant + 1) / 2) + 1)
-        high = spread - (spread - value)
-        return high, value - high
-
-    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
-    return x - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low
+    return real.negated_where((a < 0) ^ real.has_sign_bit(b), count), real.negated_where(a < 0, rest)
 
 
 def _flooring_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,8 +66,8 @@ def div(call: Call, a: Tensor, b: TensorLike, *, rounding_mode: str | None = Non
     if rounding_mode == "floor":
         return _flooring_divmod(a, b)[0]
     if rounding_mode == "trunc":
-        return tosa.trunc(_refined_quotient(a, b)) if a.dtype.kind == "f" else _truncating_divmod(a, b)[0]
-    return _refined_quotient(a, b) if counts else a / b
+        return tosa.trunc(real.exact_quotient(a, b)) if a.dtype.kind == "f" else _truncating_divmod(a, b)[0]
+    return real.exact_quotient(a, b) if counts else a / b
 
 
 @lowers("pow")
@@ -120,9 +91,9 @@ _BINARY: dict[str, Binary] = {
     "minimum": tosa.minimum,
     "clamp_min": tosa.maximum,
     "clamp_max": tosa.minimum,
-    "fmax": lambda a, b: tosa.select(is_nan(b) | (a > b), a, b),
-    "fmin": lambda a, b: tosa.select(is_nan(b) | (a < b), a, b),
-    "copysign": lambda a, b: tosa.select(is_negative(b), -abs(a), abs(a)),
+    "fmax": lambda a, b: tosa.select(real.is_nan(b) | (a > b), a, b),
+    "fmin": lambda a, b: tosa.select(real.is_nan(b) | (a < b), a, b),
+    "copysign": lambda a, b: real.negated_where(real.has_sign_bit(b), abs(a)),
     "hypot": lambda a, b: tosa.sqrt(a * a + b * b),
     "bitwise_and": Tensor.__and__,
     "bitwise_or": Tensor.__or__,
@@ -172,8 +143,8 @@ def _comparison(compare: Binary) -> Callable[..., Tensor]:
 register_promoting(_BINARY | _UNARY)
 for _name, _compare in _COMPARISONS.items():
     lowers(_name)(_comparison(_compare))
-lowers("isnan")(lambda call, x: is_nan(x))
-lowers("signbit")(lambda call, x: is_negative(x))
+lowers("isnan")(lambda call, x: real.is_nan(x))
+lowers("signbit")(lambda call, x: real.has_sign_bit(x))
 
 
 @lowers("clamp", "hardtanh")

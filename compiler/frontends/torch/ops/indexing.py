@@ -11,9 +11,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.frontends.torch.ops.reduction import running
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, extensions
 
 
 @dataclass(frozen=True)
@@ -107,5 +106,5 @@ def gather(call: Call, x: Tensor, axis: int, positions: Tensor, *, sparse_grad: 
 @lowers("masked_scatter")
 def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = tosa.broadcast_to(mask, call.shape)
-    ranks = running(tosa.add, 0, tosa.cast(mask, np.int32).reshape(-1), 0) - 1
+    ranks = extensions.cumsum(tosa.cast(mask, np.int32).reshape(-1), 0) - 1
     return tosa.select(mask, tosa.take(source.reshape(-1), ranks).reshape(call.shape), x)

@@ -30,7 +30,9 @@ def _windows(rank: int, image: Sizes, grid: Sizes, kernel: Sizes, stride: Sizes,
 
 
 def _is_native(x: Tensor, windows: Windows) -> bool:
-    return x.dtype == np.float32 and windows.dilation == (1, 1) and bool((windows.padding.T < windows.kernel).all())
+    return (
+        x.dtype == np.float32 and windows.dilation == (1, 1) and bool(np.less(windows.padding.T, windows.kernel).all())
+    )
 
 
 def _native_options(windows: Windows) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reductions, running totals and sorting."""
+"""Reductions, running totals and distances."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, extensions, real
 
 Axes = int | Sequence[int] | None
 
@@ -22,7 +22,7 @@ def _axes(x: Tensor, axes: Axes) -> list[int]:
     return chosen or list(range(x.rank))
 
 
-def _numeric(x: Tensor) -> Tensor:
+def numeric(x: Tensor) -> Tensor:
     return tosa.cast(x, np.int8) if x.dtype.kind == "b" else x
 
 
@@ -32,7 +32,7 @@ def _reduce(
     """`keepdim` and `dtype` show in the result's type."""
     if not x.size:
         return call.promote(of_nothing)
-    return reduction(_numeric(call.promote(x)), _axes(x, axes), keepdims=True)
+    return reduction(numeric(call.promote(x)), _axes(x, axes), keepdims=True)
 
 
 lowers("sum")(partial(_reduce, tosa.reduce_sum, 0))
@@ -85,22 +85,60 @@ def argmin(call: Call, x: Tensor, axis: int | None, keep: bool) -> Tensor:
 
 @lowers("max.dim")
 def max_with_position(call: Call, x: Tensor, axis: int, keep: bool) -> list[Tensor]:
-    return [tosa.reduce_max(_numeric(x), _axes(x, axis)), argmax(call, _numeric(x), axis, keep)]
+    return [tosa.reduce_max(numeric(x), _axes(x, axis)), argmax(call, numeric(x), axis, keep)]
 
 
 @lowers("min.dim")
 def min_with_position(call: Call, x: Tensor, axis: int, keep: bool) -> list[Tensor]:
-    return [tosa.reduce_min(_numeric(x), _axes(x, axis)), argmin(call, _numeric(x), axis, keep)]
+    return [tosa.reduce_min(numeric(x), _axes(x, axis)), argmin(call, numeric(x), axis, keep)]
 
 
-def running(combine: Callable[[Tensor, Tensor], Tensor], identity: float, x: Tensor, axis: int) -> Tensor:
+@lowers("cumsum")
+def cumsum(call: Call, x: Tensor, axis: int, *, dtype: Any = None) -> Tensor:
+    return extensions.cumsum(call.promote(x if x.rank else x[None]), axis)
+
+
+def _running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
     """Every prefix's total, in a logarithmic number of steps."""
-    distance = 1
-    while x.rank and distance < x.shape[axis]:
-        shift = [(distance, -distance) if i == axis % x.rank else (0, 0) for i in range(x.rank)]
-        x, distance = combine(x, tosa.pad(x, shift, identity)), distance * 2
+    reach = 1
+    while x.rank and reach < (size := x.shape[axis]):
+        done, rest = tosa.split(x, [reach, size - reach], axis)
+        x, reach = tosa.concat([done, combine(tosa.narrow(x, axis, 0, size - reach), rest)], axis), reach * 2
     return x
 
 
-lowers("cumsum")(lambda call, x, axis, dtype=None: running(tosa.add, 0, call.promote(x), axis))
-lowers("cumprod")(lambda call, x, axis, dtype=None: running(tosa.mul, 1, call.promote(x), axis))
+@lowers("cumprod")
+def cumprod(call: Call, x: Tensor, axis: int, *, dtype: Any = None) -> Tensor:
+    return _running(tosa.mul, call.promote(x), axis)
+
+
+def _running_extreme(combine: Callable[[Tensor, Tensor], Tensor], call: Call, x: Tensor, axis: int) -> list[Tensor]:
+    """Of equal values torch takes the last."""
+    x = x if x.rank else x[None]
+    values = _running(combine, x, axis)
+    positions = np.indices(x.shape, np.int32, sparse=True)[axis]
+    return [values, _running(tosa.maximum, tosa.select(tosa.equal(values, x) | real.is_nan(x), positions, 0), axis)]
+
+
+lowers("cummax")(partial(_running_extreme, tosa.maximum))
+lowers("cummin")(partial(_running_extreme, tosa.minimum))
+
+
+def _distance(a: Tensor, b: Tensor, order: float) -> Tensor:
+    gaps = abs(a - b)
+    if order == math.inf:
+        return tosa.reduce_max(gaps, -1)
+    if order == 0:
+        return tosa.reduce_sum(tosa.cast(gaps > 0, gaps.dtype), -1)
+    return tosa.reduce_sum(gaps**order, -1) ** (1 / order)
+
+
+@lowers("_cdist_forward")
+def distances_between(call: Call, a: Tensor, b: Tensor, order: float, method: int | None) -> Tensor:
+    return _distance(tosa.expand_dims(a, -2), tosa.expand_dims(b, -3), order)
+
+
+@lowers("_pdist_forward")
+def distances_within(call: Call, x: Tensor, order: float) -> Tensor:
+    first, second = np.triu_indices(x.shape[0], 1)
+    return _distance(tosa.take(x, first), tosa.take(x, second), order)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,11 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.indexing import Selection, covered, from_lanes, lanes
 from tosakit.compiler.frontends.torch.ops.layout import slice_scatter, strided_positions
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, TensorLike, patches
+from tosakit.compiler.tosa import Tensor, TensorLike, extensions, patches
+from tosakit.compiler.tosa.extensions import Combiner
 from tosakit.compiler.tosa.types import DType
 
-_COMBINERS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "sum": (tosa.add, tosa.reduce_sum),
-    "prod": (tosa.mul, tosa.reduce_product),
-    "amax": (tosa.maximum, tosa.reduce_max),
-    "amin": (tosa.minimum, tosa.reduce_min),
-}
+_COMBINERS: dict[str | None, Combiner] = {None: "replace", "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
 
 def _identity(mode: str, dtype: DType) -> float:
@@ -28,37 +24,19 @@ def _identity(mode: str, dtype: DType) -> float:
     return {"sum": 0, "prod": 1, "amax": low, "amin": high}[mode]
 
 
-def _write_rows(table: Tensor, positions: Tensor, updates: Tensor, mode: str | None) -> Tensor:
-    """`table` `[N, K, C]` with `updates` `[N, W, C]` written at `positions` `[N, W]`, or combined by `mode`.
-
-    TOSA's scatter forbids repeated positions. They are resolved by comparing each position with every
-    row or with every other position, whichever is fewer.
-    """
-    if table.dtype.kind == "b":
-        wide = _write_rows(tosa.cast(table, np.int32), positions, tosa.cast(updates, np.int32), mode)
-        return tosa.cast(wide, bool)
-    (batch, size, width), count = table.shape, positions.shape[1]
-    positions, turns = tosa.cast(tosa.clamp(positions, 0, size - 1), np.int32), np.arange(count, dtype=np.int32)
-    if positions.constant is not None and mode in (None, "sum"):
-        targets = (positions.constant + size * np.arange(batch)[:, None]).ravel()
-        rows, new = table.reshape(1, -1, width), updates.reshape(1, -1, width)
-        if mode:
-            return (rows + patches.sum_rows(new, targets, batch * size)).reshape(table.shape)
-        sources = np.arange(batch * size, dtype=np.int32)
-        sources[targets] = batch * size + np.arange(targets.size)
-        return tosa.take(tosa.concat([rows, new], 1), sources, 1).reshape(table.shape)
-
-    by_row = size <= count
-    hits = tosa.equal(positions[:, None, :], np.arange(size)[:, None] if by_row else positions[:, :, None])
-    last = tosa.reduce_max(tosa.select(hits, turns, -1), 2)
+def write_rows(table: Tensor, rows: Tensor, updates: Tensor, mode: str | None) -> Tensor:
+    """`table` with the rows of `updates` written at `rows`, or combined by `mode`. Each is read as a matrix."""
+    count = table.shape[0]
+    old, new, rows = table.reshape(count, -1), updates.reshape(rows.size, -1), rows.reshape(-1)
+    if rows.constant is None or mode not in (None, "sum") or table.dtype.kind == "b":
+        return extensions.scatter_reduce(old, rows, new, _COMBINERS[mode]).reshape(table.shape)
+    # Positions that are known now need only TOSA's gather.
+    targets = np.clip(rows.constant, 0, count - 1)
     if mode:
-        combine, reduce = _COMBINERS[mode]
-        totals = reduce(tosa.select(hits[..., None], updates[:, None], _identity(mode, table.dtype)), 2)
-        updates = combine(table if by_row else tosa.gather(table, positions), totals)
-    if by_row:
-        return updates if mode else tosa.select(last[..., None] < 0, table, tosa.gather(updates, last))
-    spare = tosa.pad(table, [(0, 0), (0, count), (0, 0)])  # a write that is overwritten later goes to a row of its own
-    return tosa.scatter(spare, tosa.select(tosa.equal(last, turns), positions, size + turns), updates)[:, :size]
+        return table + patches.sum_rows(new[None], targets, count).reshape(table.shape)
+    sources = np.arange(count, dtype=np.int32)
+    sources[targets] = count + np.arange(targets.size)
+    return tosa.take(tosa.concat([old, new], 0), sources).reshape(table.shape)
 
 
 @lowers("index_put", "_unsafe_index_put")
@@ -77,12 +55,7 @@ def index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: T
     order = selection.result_order(len(shape))
     values = values.reshape(values.shape[max(values.rank - len(shape), 0) :])
     updates = tosa.broadcast_to(values, [shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
-    written = _write_rows(
-        table.reshape(1, table.shape[0], -1),
-        selection.rows.reshape(1, -1),
-        updates.reshape(1, selection.rows.size, -1),
-        "sum" if accumulate else None,
-    )
+    written = write_rows(table, selection.rows, updates, "sum" if accumulate else None)
     return written.reshape([x.shape[axis] for axis in selection.order]).transpose(np.argsort(selection.order).tolist())
 
 
@@ -93,7 +66,9 @@ def _scatter(call: Call, x: Tensor, axis: int, positions: Tensor, source: Tensor
     if source.size == 1:
         source = tosa.broadcast_to(source, positions.shape)
     source, corner = tosa.slice(source, [0] * x.rank, positions.shape), covered(x, positions, axis)
-    written = _write_rows(lanes(corner, axis), lanes(positions, axis)[..., 0], lanes(source, axis), mode)
+    old, within = lanes(corner, axis), tosa.cast(tosa.clamp(positions, 0, x.shape[axis] - 1), np.int32)
+    rows = lanes(within, axis) + np.arange(0, old.size, x.shape[axis]).reshape(-1, 1, 1)
+    written = write_rows(old.reshape(-1), rows, lanes(source, axis), mode)
     y = from_lanes(written, corner.shape, axis)
     for i, size in enumerate(corner.shape):  # put the corner back, one axis at a time
         whole = tosa.slice(x, [0] * x.rank, x.shape[: i + 1] + corner.shape[i + 1 :])
@@ -126,5 +101,22 @@ def scatter_reduce(
 
 @lowers("as_strided_scatter")
 def as_strided_scatter(call: Call, x: Tensor, source: Tensor, *geometry: Any) -> Tensor:
-    positions = tosa.const(strided_positions(call.operands[0], *geometry)).reshape(1, -1)
-    return _write_rows(x.reshape(1, -1, 1), positions, source.reshape(1, -1, 1), None)
+    return write_rows(x.reshape(-1), tosa.const(strided_positions(call.operands[0], *geometry)), source, None)
+
+
+@lowers("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(call: Call, table: Tensor, positions: Tensor, offsets: Tensor, *options: Any) -> list[Tensor]:
+    """The other results serve only torch's own backward op."""
+    _, code, _, weights, _, padding = options
+    mode, count = ("sum", "mean", "max")[code], call.shape[0]
+    if not positions.size:
+        return [call.promote(0)]
+    bags = tosa.reduce_sum(tosa.cast(offsets[:, None] <= np.arange(positions.size), np.int32), 0) - 1
+    if padding >= 0:
+        bags = tosa.select(tosa.equal(positions, padding), count, bags)  # a row that is dropped
+    rows = tosa.take(table, positions)
+    rows = rows if weights is None else rows * weights[:, None]
+    start = tosa.full(call.shape, -math.inf if mode == "max" else 0, call.dtype)
+    y = extensions.scatter_reduce(start, bags, rows, "max" if mode == "max" else "add")
+    sizes = tosa.reduce_sum(tosa.cast(tosa.equal(bags, np.arange(count)[:, None]), call.dtype), 1, keepdims=True)
+    return [tosa.select(sizes > 0, y / sizes if mode == "mean" else y, 0)]

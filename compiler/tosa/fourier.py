@@ -1,0 +1,68 @@
+"""The discrete Fourier transform, of any length.
+
+TOSA's FFT ops take only powers of two, and IREE computes a sine for every term of them. Matrix products
+are far quicker.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tosakit.compiler import limits, tosa
+from tosakit.compiler.tosa.graph import Tensor, TensorLike
+from tosakit.compiler.tosa.types import Array
+
+# Up to this length one matrix product beats the transposes of a factored transform, and its matrix is small.
+_DIRECT_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Complex:
+    """`imag` is None where it is known to be zero, which halves the work."""
+
+    real: Tensor
+    imag: Tensor | None = None
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        return self.real, tosa.full(self.real.shape, 0, self.real.dtype) if self.imag is None else self.imag
+
+    def map(self, linear: Callable[[Tensor], Tensor]) -> Complex:
+        return Complex(linear(self.real), None if self.imag is None else linear(self.imag))
+
+    def conjugate(self) -> Complex:
+        return self if self.imag is None else Complex(self.real, -self.imag)
+
+    def times(self, real: TensorLike, imag: TensorLike, product: Callable[..., Tensor]) -> Complex:
+        """`product` is `tosa.mul` or `tosa.matmul`."""
+        a, b = product(self.real, real), product(self.real, imag)
+        return (
+            Complex(a, b) if self.imag is None else Complex(a - product(self.imag, imag), b + product(self.imag, real))
+        )
+
+
+def fourier(x: Complex, bins: int) -> Complex:
+    """The first `bins` frequencies of the last axis."""
+    *batch, length = x.real.shape
+    rows = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
+    if length <= _DIRECT_LENGTH or rows == 1:
+        return x.times(*_roots(length, bins, length), tosa.matmul)
+
+    def swapped(part: Tensor) -> Tensor:
+        return part.transpose(0, 2, 1)
+
+    # One step of Cooley-Tukey: transform the columns of a grid, twiddle, and transform its rows.
+    grid = x.map(lambda part: swapped(part.reshape(-1, rows, length // rows)))
+    twiddled = fourier(grid, rows).times(*_roots(length // rows, rows, length), tosa.mul)
+    spectrum = fourier(twiddled.map(swapped), -(-bins // rows))
+    return spectrum.map(lambda part: swapped(part).reshape(*batch, -1)[..., :bins])
+
+
+def _roots(rows: int, columns: int, length: int) -> tuple[Array, Array]:
+    limits.check_table(rows * columns)
+    angles = -2 * np.pi * (np.outer(np.arange(rows), np.arange(columns)) % length) / length
+    return np.cos(angles), np.sin(angles)
