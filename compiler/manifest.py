@@ -34,6 +34,7 @@ class Manifest:
     parallel: bool  # False where waking a second thread would cost more than it saves
     iree_version: str
     tosakit_version: str
+    crew: bool = False  # whether threads come from tosakit's crew, which only our kernels use, or from IREE's pool
 
     def append_to(self, file: BinaryIO) -> None:
         """Seal an open .vmfb."""

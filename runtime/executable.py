@@ -19,7 +19,9 @@ from tosakit.compiler.manifest import Manifest
 from tosakit.compiler.signature import Signature, TensorSpec
 from tosakit.compiler.versions import version_of
 from tosakit.runtime import arguments, devices
-from tosakit.runtime.session import Array, Invoker, Session, aligned_bytes
+from tosakit.runtime.crew import crew_for
+from tosakit.runtime.memory import aligned_bytes
+from tosakit.runtime.session import Array, Invoker, Session
 
 
 class Entry:
@@ -129,7 +131,8 @@ class _Program:
         self.manifest = Manifest.read(vmfb.data, name)
         wanted = host.thread_count(threads)
         single = not self.manifest.parallel or (threads is None and self.manifest.threads == 1)
-        self.threads = 1 if single else wanted
+        self.threads = 1 if single else min(wanted, self.manifest.threads) if self.manifest.crew else wanted
+        self._pool_threads = 1 if self.manifest.crew else self.threads
         self.lock = threading.Lock()
         self.invokers: dict[str, Invoker] = {}
         self._session: Session | None = None
@@ -138,7 +141,7 @@ class _Program:
 
     def device(self) -> rt.HalDevice:
         _check_machine(self.manifest, self.name)
-        return devices.device_for(self.manifest.device, self.threads)
+        return devices.device_for(self.manifest.device, self._pool_threads)
 
     def prepare(self, signature: Signature) -> Invoker:
         if self._lost_state:
@@ -146,7 +149,8 @@ class _Program:
         try:
             if self._session is None:
                 device = self.device()
-                self._session = Session(self.vmfb, self.manifest, device)
+                crew = crew_for(self.threads) if self.threads > self._pool_threads else None
+                self._session = Session(self.vmfb, self.manifest, device, crew)
                 if self.manifest.device == "cpu":
                     weakref.finalize(self._session, device.allocator.trim).atexit = False
             invoker = self.invokers[signature.function] = self._session.invoker(signature)
@@ -159,9 +163,9 @@ class _Program:
         self._session, self._lost_state = None, False
 
     def after_fork(self) -> None:
-        """Worker threads do not follow a fork, so the child loads the module again."""
+        """IREE's worker threads do not follow a fork, so the child loads the module again."""
         self.lock = threading.Lock()
-        if self._session and (self.threads > 1 or self.manifest.device != "cpu"):
+        if self._session and (self._pool_threads > 1 or self.manifest.device != "cpu"):
             _abandoned.append((self._session, dict(self.invokers)))  # closing it would wait for those threads
             self.close()
             self._lost_state = self.manifest.stateful

@@ -10,35 +10,35 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
+from tosakit.compiler import mailbox
 from tosakit.compiler.manifest import Manifest
 from tosakit.compiler.signature import Signature, TensorSpec
+from tosakit.runtime.crew import Crew
+from tosakit.runtime.memory import aligned_bytes
 
 Array: TypeAlias = NDArray[Any]
 Invoker: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
-_ALIGNMENT = 64  # what IREE's kernels assume of every buffer
 _LARGE_BYTES = 16 << 10  # a smaller result is cheaper to copy than to prove unshared
 _HOST_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _USAGE = int(rt.BufferUsage.DEFAULT)
+_ADDRESS = TensorSpec("address", (1,), np.dtype(np.int64))
 _instance = rt.VmInstance()
-
-
-def aligned_bytes(count: int) -> NDArray[np.uint8]:
-    """Zeroed memory, in huge pages where NumPy can get them."""
-    storage = np.zeros(count + 2 * _ALIGNMENT, np.uint8)
-    start = -storage.ctypes.data % _ALIGNMENT
-    return storage[start : start + count]
 
 
 class Session:
     """The module's state lives as long as this does."""
 
-    def __init__(self, vmfb: Array, manifest: Manifest, device: rt.HalDevice) -> None:
+    def __init__(self, vmfb: Array, manifest: Manifest, device: rt.HalDevice, crew: Crew | None) -> None:
         self._manifest = manifest
         self._device = device
         self._module = rt.VmModule.wrap_buffer(_instance, vmfb)
-        self._context = rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module])
+        self._invoke = rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module]).invoke
+        if crew:
+            attach = self.invoker(Signature(mailbox.ATTACH, "", (_ADDRESS,), (_ADDRESS,)))
+            [serve] = attach([np.array([crew.address])])
+            self._invoke = crew.assisted(self._invoke, serve.item())
 
     def invoker(self, signature: Signature) -> Invoker:
         function = self._module.lookup_function(signature.function)
@@ -51,14 +51,15 @@ class Session:
         staged = [_empty(spec) for spec in signature.inputs]
         arguments, results = rt.VmVariantList(len(staged)), rt.VmVariantList(len(signature.outputs))
         for array in staged:
-            buffer = self._device.allocator.import_host_allocation(array.reshape(-1).view(np.uint8), _HOST_MEMORY, _USAGE)
+            raw = array.reshape(-1).view(np.uint8)
+            buffer = self._device.allocator.import_host_allocation(raw, _HOST_MEMORY, _USAGE)
             arguments.push_ref(rt.HalBufferView(buffer, array.shape, _element_type(array.dtype)))
         # A result of a stateful module may be the state itself, which the next call overwrites.
         layouts = [
             (position, spec.shape, spec.dtype, self._manifest.stateful or _byte_count(spec) < _LARGE_BYTES)
             for position, spec in enumerate(signature.outputs)
         ]
-        invoke, fetch, view_type, ndarray = self._context.invoke, results.get_as_object, rt.HalBufferView, np.ndarray
+        invoke, fetch, view_type, ndarray = self._invoke, results.get_as_object, rt.HalBufferView, np.ndarray
 
         def call(arrays: Sequence[Array]) -> list[Array]:
             for position, array in enumerate(arrays):
@@ -73,14 +74,13 @@ class Session:
         return call
 
     def _gpu_invoker(self, function: rt.VmFunction, signature: Signature) -> Invoker:
-        device, invoke = self._device, self._context.invoke
+        device, invoke, upload = self._device, self._invoke, self._device.allocator.allocate_buffer_copy
 
         def call(arrays: Sequence[Array]) -> list[Array]:
             arguments, results = rt.VmVariantList(len(arrays)), rt.VmVariantList(len(signature.outputs))
             for array in arrays:
                 dense = np.array(array, order="C")
-                element = _element_type(dense.dtype)
-                arguments.push_ref(device.allocator.allocate_buffer_copy(_DEVICE_MEMORY, _USAGE, device, dense, element))
+                arguments.push_ref(upload(_DEVICE_MEMORY, _USAGE, device, dense, _element_type(dense.dtype)))
             invoke(function, arguments, results)
             views = [results.get_as_object(position, rt.HalBufferView) for position in range(len(results))]
             return [_download(device, view, spec) for view, spec in zip(views, signature.outputs, strict=True)]

@@ -1,0 +1,108 @@
+"""Helper threads that share a dispatch's work with the thread that called it.
+
+On IREE's own thread pool the caller sleeps while the workers run, and the two wake-ups cost tens of microseconds
+a call. Here the caller starts at once, and helpers join it from a loop in the module's own code, where they
+spin for a moment after each call. A call never depends on a helper: one that comes late finds the work done.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tosakit.compiler import mailbox
+from tosakit.runtime.memory import aligned_bytes
+
+Serve: TypeAlias = Callable[[int, int, int], None]  # the mailbox's address, the helper's number, the epoch
+
+_SERVE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # a call releases the GIL
+
+
+class Crew:
+    """Shared by every module that runs on this many threads. A call that finds it busy works alone."""
+
+    def __init__(self, threads: int) -> None:
+        memory = aligned_bytes(8 * mailbox.WORDS)
+        self.address = memory.ctypes.data
+        self._words = memory.view(np.int64).data
+        self._threads = threads
+        self._start_afresh()
+        atexit.register(self._disband)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._start_afresh)
+
+    def assisted(self, invoke: Callable[..., None], serve_address: int) -> Callable[..., None]:
+        """`invoke`, with the helpers awake. It must keep loaded the module that `serve_address` points into."""
+        serve: Any = _SERVE(serve_address)
+        serve.module = invoke  # a helper holds `serve` for as long as it runs that code
+        words = self._words
+
+        def call(*arguments: Any) -> None:
+            try:
+                self._serve, words[mailbox.CALLING] = serve, 1
+                if self._asleep:
+                    self._wake()
+                invoke(*arguments)
+            finally:
+                self._serve, words[mailbox.CALLING] = None, 0
+
+        weakref.finalize(call, self._recall)
+        return call
+
+    def _start_afresh(self) -> None:
+        for position in range(mailbox.WORDS):
+            self._words[position] = 0
+        self._wanted = threading.Condition()
+        self._serve: Serve | None = None
+        self._helpers: list[threading.Thread] = []
+        self._asleep = self._threads - 1
+        self._disbanded = False
+
+    def _wake(self) -> None:
+        with self._wanted:
+            while len(self._helpers) < self._threads - 1 and not self._disbanded:
+                helper = threading.Thread(target=self._help, args=[len(self._helpers) + 1], name="tosakit", daemon=True)
+                try:
+                    helper.start()
+                except RuntimeError:  # the system allows no more threads
+                    break
+                self._helpers.append(helper)
+            self._wanted.notify_all()
+
+    def _help(self, number: int) -> None:
+        while True:
+            with self._wanted:
+                epoch = self._words[mailbox.EPOCH]
+                if self._disbanded:
+                    return
+                if not (serve := self._serve):
+                    self._wanted.wait()
+                    continue
+                self._asleep -= 1
+            serve(self.address, number, epoch)
+            del serve
+            with self._wanted:
+                self._asleep += 1
+
+    def _recall(self) -> None:
+        """Bring the helpers out of the code that they are in, so that its module can be freed."""
+        self._words[mailbox.EPOCH] += 1
+
+    def _disband(self) -> None:
+        with self._wanted:
+            self._disbanded = True
+            self._recall()
+            self._wanted.notify_all()
+        for helper in self._helpers:
+            helper.join()
+
+
+crew_for = functools.cache(Crew)
