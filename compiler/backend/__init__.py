@@ -99,6 +99,7 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
             kernels = cpu.lower(
                 module, machine, threads=threads, tune_seconds=options.tune_seconds, winograd=options.winograd
             )
+    crew = any(launch.workers > 1 for launch in kernels) and not gains_from_threads(module)  # of what is left to IREE
     legalize(module)
     manifest = Manifest(
         signatures=signatures,
@@ -111,5 +112,6 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
         parallel=parallel,
         iree_version=version_of("iree-base-compiler"),
         tosakit_version=version_of("tosakit"),
+        crew=crew,
     )
     return Prepared(module, (*_FLAGS, *flags), kernels, manifest)

@@ -33,7 +33,7 @@ def _op_saving(op: Op) -> float:
         return _ASSUMED_TRIPS * (sum(map(_saving, op.regions)) - 2 * _HANDOVER)
     if op.name == "tosa.cond_if":
         return max(map(_saving, op.regions)) - _HANDOVER
-    if op.name in _FREE or not op.results:
+    if op.name in _FREE or not op.results or not op.name.startswith("tosa."):
         return 0.0
     elements = math.prod(op.results[0].shape)
     depth = _products_per_element(op)

@@ -54,7 +54,7 @@ def launcher(machine: Machine, callees: Sequence[Callee], is_parallel: bool) -> 
         for task in claimed:
             for number in code.loop((tasks + task).load(), (tasks + task + 1).load()):
                 _call(callees, table, slots, steps + number * STEP_SIZE)
-    return f"define void @{symbol(is_parallel)}(ptr %slots, i64 %worker) noinline nounwind", code
+    return f"define void @{symbol(is_parallel)}(ptr %slots, i64 %worker, i64, i64) noinline nounwind", code
 
 
 def _slot(slots: Pointer, number: Value | int) -> Pointer:

@@ -8,7 +8,7 @@ import numpy as np
 from iree.compiler import ir
 from llvmlite import binding as llvm
 
-from tosakit.compiler.cpu import launcher
+from tosakit.compiler.cpu import crew, launcher
 from tosakit.compiler.cpu.code import Code
 from tosakit.compiler.cpu.launcher import Callee
 from tosakit.compiler.cpu.machine import Machine
@@ -17,6 +17,7 @@ _NO_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #ir
 _ATTRIBUTES = 'noinline nounwind "no-builtins"'  # or copy loops become calls to a slow memcpy
 _LINKED = 'hal.import.bitcode = true, sym_visibility = "private"'
 _BINDING = "memref<1xi8, strided<[1], offset: ?>>"  # IREE packs tensors into shared buffers, hence the offset
+_PARAMETERS = "!llvm.ptr, i64, i64, i64"  # the slots, this worker, and how many there are of each
 _METADATA = "memref<i8>, index, index, index"
 
 
@@ -59,6 +60,8 @@ class Library:
             head, code = launcher.launcher(self.machine, self._callees, is_parallel)
             functions.append(f"{head} {code}")
             declarations |= code.declarations
+        if True in self._launchers:
+            functions.append(crew.assembly(self.machine))
         return "\n".join([*sorted(declarations), *functions])
 
     def add_to(self, module: ir.Module) -> None:
@@ -66,7 +69,8 @@ class Library:
         data = f'dense<"0x{bitcode.tobytes().hex()}"> : vector<{bitcode.size}xi8>'
         objects = f'hal.executable.objects = [#hal.executable.object<{{path = "kernels.bc", data = {data}}}>]'
         lines = [f"stream.executable private @{self.symbol} {{"]
-        for symbol, (_, workers) in self._exports.items():
+        exports = self._exports | ({crew.ATTACH_EXPORT: ((0, 1), 1)} if True in self._launchers else {})
+        for symbol, (_, workers) in exports.items():
             lines += [
                 f"stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{",
                 f"%workers = arith.constant {workers} : index",
@@ -74,17 +78,20 @@ class Library:
                 "stream.return %workers, %one, %one : index, index, index }",
             ]
         lines.append("builtin.module {")
-        for is_parallel in self._launchers:
-            lines.append(
-                f"llvm.func @{launcher.symbol(is_parallel)}(!llvm.ptr, i64) attributes {{{_LINKED}, {objects}}}"
-            )
-        lines += [_entry(symbol, slots, workers) for symbol, (slots, workers) in self._exports.items()]
-        parsed = ir.Module.parse("\n".join([*lines, "}}"]))
-        parsed.body.operations[0].operation.clone(ip=ir.InsertionPoint(module.body))
+        for callee in sorted({_callee(symbol, workers) for symbol, (_, workers) in exports.items()}):
+            lines.append(f"llvm.func @{callee}({_PARAMETERS}) attributes {{{_LINKED}, {objects}}}")
+        lines += [_entry(symbol, slots, workers) for symbol, (slots, workers) in exports.items()]
+        lines += ["}}", crew.attach_function(self.symbol) if crew.ATTACH_EXPORT in exports else ""]
+        for operation in ir.Module.parse("\n".join(lines)).body.operations:
+            operation.operation.clone(ip=ir.InsertionPoint(module.body))
 
     @property
     def _launchers(self) -> list[bool]:
         return sorted({workers > 1 for _, workers in self._exports.values()})
+
+
+def _callee(export: str, workers: int) -> str:
+    return crew.ATTACH if export == crew.ATTACH_EXPORT else crew.SHARE if workers > 1 else launcher.symbol(False)
 
 
 def _entry(symbol: str, slots: Sequence[int], workers: int) -> str:
@@ -109,6 +116,7 @@ def _entry(symbol: str, slots: Sequence[int], workers: int) -> str:
     lines += [
         "%workgroup = stream.dispatch.workgroup.id[0] : index",
         "%worker = arith.index_cast %workgroup : index to i64",
-        f"llvm.call @{launcher.symbol(workers > 1)}(%slots, %worker) : (!llvm.ptr, i64) -> ()",
+        f"%workers = arith.constant {workers} : i64",
+        f"llvm.call @{_callee(symbol, workers)}(%slots, %worker, %count, %workers) : ({_PARAMETERS}) -> ()",
     ]
     return "\n".join([*lines, "return }"])
