@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 from tosakit import progress
 from tosakit.compiler.backend import BuildOptions, invocation, prepare
 from tosakit.compiler.cost import launches, rows
 from tosakit.compiler.cost.program import Program, program_of
 from tosakit.compiler.cost.rows import Row, Tally
-from tosakit.compiler.cost.traffic import Precision
-from tosakit.compiler.errors import UsageError
+from tosakit.compiler.cost.traffic import Precision, Width
+from tosakit.compiler.errors import UnsupportedError, UsageError
 from tosakit.compiler.module import Module
+from tosakit.cost_formulas import Dimensions, Dims, count_as_formulas
 from tosakit.pipeline import optimize
 from tosakit.pipeline_spec import Passes
 from tosakit.report import Report
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Summary, Table
 from tosakit.sources import Source
-
-Dims: TypeAlias = Mapping[str, Sequence[str | int | None]]
-Width: TypeAlias = float | str | None
 
 _COUNTERS = {"source": rows.by_source, "layer": rows.by_layer, "op": rows.by_op}
 _HEADINGS = {"source": "source op", "layer": "layer", "op": "TOSA op", "dispatch": "dispatch"}
@@ -117,6 +111,7 @@ def cost(
 
     `weight_bytes` and `activation_bytes` count at another precision. `dims` names the axes of inputs, as in
     `{"input_ids": ("batch", "seq_len")}`, and turns the counts into formulas; a precision may be a name too.
+    It defaults to the named `Dim`s of an `ExportedProgram`, for which `dims={}` gives numbers.
     """
     chosen = default_passes(by) if passes is None else passes
     build = BuildOptions(target, backend, threads)
@@ -143,14 +138,33 @@ def count(
         if dims or widths != (None, None):
             raise UsageError("dispatches exist for one shape and one precision; count by source, layer or op instead")
         tally = compiled_program(rewrite(source.load()), build).tally
-    elif dims or any(isinstance(width, str) for width in widths):
-        tally = _formulas(source, _COUNTERS[by], rewrite, widths, dims or {})
     else:
-        precision = _precision(widths, {})
-        tally = _COUNTERS[by](rewrite(source.load()), precision)
+        tally = _tally(source, _COUNTERS[by], rewrite, widths, dims)
     whole = rows.total(tally.rows)
     totals = {name: getattr(whole, name) for name in (*rows.COUNTS, "bytes_read", "intensity")}
     return Cost(source.name, by, **vars(tally), **totals)
+
+
+def _tally(
+    source: Source,
+    counter: Callable[[Module, Precision], Tally],
+    rewrite: Callable[[Module], Module],
+    widths: tuple[Width, Width],
+    dims: Dims | None,
+) -> Tally:
+    if dims is not None and not isinstance(dims, Mapping):
+        raise UsageError(f'dims maps inputs to their axes, as in {{"x": ("batch", 4)}}, not {dims!r}')
+    exported = Dimensions.exported_with(source)
+    if dims is None and exported.axes:
+        try:
+            return count_as_formulas(source, counter, rewrite, widths, exported)
+        except UnsupportedError as error:
+            tally = _tally(source, counter, rewrite, widths, {})
+            return replace(tally, assumptions=(*tally.assumptions, f"Counted at the example's sizes: {error}."))
+    if dims or any(isinstance(width, str) for width in widths):
+        return count_as_formulas(source, counter, rewrite, widths, replace(exported, axes=dims or {}))
+    precision = Precision.of(*widths)
+    return counter(rewrite(source.load()), precision)
 
 
 def compiled_program(module: Module, build: BuildOptions) -> Program:
@@ -163,58 +177,3 @@ def compiled_program(module: Module, build: BuildOptions) -> Program:
 
     with progress.step("Finding the dispatches"):
         return program_of(module, lower)
-
-
-def _precision(widths: tuple[Width, Width], sizes: Mapping[str, int]) -> Precision:
-    def resolve(width: Width) -> Fraction | None:
-        value = sizes.get(width) if isinstance(width, str) else width
-        if width is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
-            raise UsageError(f"the bytes of a weight or an activation must be a positive number, not {width!r}")
-        return None if value is None else Fraction(str(value))
-
-    return Precision(*map(resolve, widths))
-
-
-def _formulas(
-    source: Source,
-    counter: Callable[[Module, Precision], Tally],
-    rewrite: Callable[[Module], Module],
-    widths: tuple[Width, Width],
-    dims: Dims,
-) -> Tally:
-    from tosakit.compiler.cost.formulas import as_formulas  # SymPy takes a second to import
-
-    if dims and source.kind == "tosa":
-        raise UsageError("a TOSA module's shapes are fixed; give the model that it came from to get formulas")
-    shapes = {spec.name: spec.shape for spec in source.load().signatures[0].inputs} if dims else {}
-    examples = _example_sizes(dims, shapes)
-    named_widths = [width for width in widths if isinstance(width, str)]
-    for name in (*examples, *named_widths):
-        if not name.isidentifier() or (name in examples and name in named_widths):
-            raise UsageError(f"{name!r} cannot name a size; use a word such as 'batch' that names nothing else")
-
-    @functools.lru_cache(maxsize=2)
-    def module_at(*values: int) -> Module:
-        sizes: dict[object, int] = dict(zip(examples, values, strict=True))
-        wanted = {
-            name: [sizes.get(axis) or axis or size for axis, size in zip(axes, shapes[name], strict=True)]
-            for name, axes in dims.items()
-        }
-        options = replace(source.options, input_shapes={**source.options.input_shapes, **wanted})  # type: ignore[dict-item]
-        return rewrite(replace(source, options=options).load())
-
-    def count_at(sizes: dict[str, int]) -> Tally:
-        return counter(module_at(*(sizes[name] for name in examples)), _precision(widths, sizes))
-
-    return as_formulas(count_at, examples | dict.fromkeys(named_widths, 2))
-
-
-def _example_sizes(dims: Dims, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    examples: dict[str, int] = {}
-    for name, axes in dims.items():
-        if name not in shapes:
-            raise UsageError(f"the model has no input {name!r}; it has {', '.join(map(repr, shapes)) or 'none'}")
-        if isinstance(axes, str | Mapping) or len(axes) != len(shapes[name]):
-            raise UsageError(f"the input {name!r} has {len(shapes[name])} axes; give a name or a size for each")
-        examples |= {axis: size for axis, size in zip(axes, shapes[name], strict=True) if isinstance(axis, str)}
-    return examples

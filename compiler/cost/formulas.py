@@ -27,10 +27,12 @@ _ROOM_BELOW = 16
 Point = tuple[int, ...]
 
 
-def as_formulas(count_at: Callable[[dict[str, int]], Tally], examples: Mapping[str, int]) -> Tally:
-    """`count_at` counts the model with each dimension at a size. `examples` are sizes that the model takes."""
-    names = list(examples)
-    sizes = [_sizes_near(size) for size in examples.values()]
+def as_formulas(
+    count_at: Callable[[dict[str, int]], Tally], dimensions: Mapping[str, Sequence[int]], widths: Sequence[str]
+) -> Tally:
+    """`count_at` counts the model with a size for each name. `dimensions` has the sizes to try, from `sizes_near`."""
+    names = [*dimensions, *dict.fromkeys(widths)]
+    sizes = [dimensions.get(name) or sizes_near(2) for name in names]
     base = tuple(axis[0] for axis in sizes)
 
     @functools.cache
@@ -57,13 +59,15 @@ def as_formulas(count_at: Callable[[dict[str, int]], Tally], examples: Mapping[s
     for axis, candidates in enumerate(sizes):
         for degree in range(_MAX_DEGREE + 1):
             line = [candidates[: degree + 1] if other == axis else [size] for other, size in enumerate(base)]
+            if degree + 1 == len(candidates):  # the model takes no other size
+                break
             if predicts(line, point := (*base[:axis], candidates[degree + 1], *base[axis + 1 :])):
                 break
         else:
             raise refusal(point, f"it is no polynomial in {names[axis]}, as when a stride rounds a size")
         grid.append(candidates[: degree + 1])
     for check in range(1, _CHECKS + 1):
-        if not predicts(grid, point := tuple(axis[-check] for axis in sizes)):
+        if not predicts(grid, point := tuple(axis[-check % len(axis)] for axis in sizes)):
             raise refusal(point, "it departs from the polynomial that fits the other sizes")
 
     ring, *variables = sympy.ring([sympy.Symbol(name) for name in names], sympy.QQ)
@@ -72,16 +76,19 @@ def as_formulas(count_at: Callable[[dict[str, int]], Tally], examples: Mapping[s
     for row in tally(base).rows:
         flops, *rest = itertools.islice(formulas, len(COUNTS))
         rows.append(Row(row.layer, row.op, "", None if row.flops is None else flops, *rest))
-    ranges = ", ".join(f"{name} from {min(axis)} to {max(axis)}" for name, axis in zip(names, sizes, strict=True))
-    note = f"The formulas are exact at the {tally.cache_info().currsize} sizes that were counted, with {ranges}."
-    return Tally(tuple(rows), next(formulas), None, (*tally(base).assumptions, note))
+    ranges = ", ".join(f"{name} from {min(axis)} to {max(axis)}" for name, axis in dimensions.items())
+    notes = [f"The formulas were fitted to, and then checked at, sizes with {ranges}."] if ranges else []
+    return Tally(tuple(rows), next(formulas), None, (*tally(base).assumptions, *notes))
 
 
-def _sizes_near(example: int) -> list[int]:
+def sizes_near(example: int, least: int = 2, most: float = math.inf) -> list[int]:
     """Downwards where there is room, as a model may take nothing larger. A size of 1 broadcasts, so it is left out."""
     if example < _ROOM_BELOW:
-        return [max(example, 2) + step for step in (*_STEPS, 2 * _STEPS[-1] - 1)]
-    return [*(example - step for step in _STEPS), example // 2]
+        wanted = [max(example, 2) + step for step in (*_STEPS, 2 * _STEPS[-1] - 1)]
+    else:
+        wanted = [*(example - step for step in _STEPS), example // 2]
+    spare = range(example - len(wanted), example + len(wanted))
+    return [size for size in dict.fromkeys([*wanted, *spare]) if max(least, 2) <= size <= most][: len(wanted)]
 
 
 def _interpolate(grid: Sequence[Sequence[int]], counts: Callable[[Point], list[int]], at: Sequence[Any]) -> list[Any]:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from numbers import Real
 
 from iree.compiler import ir
 
 from tosakit.compiler.cost.arithmetic import PRODUCTS, VIEWS, has_bias
 from tosakit.compiler.cost.schedule import Schedule, behind_regions, behind_views
+from tosakit.compiler.errors import UsageError
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import DType
 
 Bytes = int | Fraction
+Width = float | str | None  # the bytes of one element as the user gives them: a number, a name, or its own
 
 # These hand tensors on, or name memory that exists anyway.
 _NO_TRAFFIC = VIEWS | {"tosa.cond_if", "tosa.while_loop", "tosa.variable_read", "func.call"}
@@ -28,6 +32,13 @@ class Precision:
 
     weight: Bytes | None = None
     activation: Bytes | None = None
+
+    @classmethod
+    def of(cls, *widths: Width) -> Precision:
+        for width in widths:
+            if width is not None and not (isinstance(width, Real) and 0 < float(width) < math.inf):
+                raise UsageError(f"the bytes of a weight or an activation must be a positive number, not {width!r}")
+        return cls(*(None if width is None else Fraction(str(float(width))) for width in widths))
 
     def bytes_of(self, elements: int, dtype: DType, *, weight: bool = False) -> Bytes:
         """Indices, masks and integer accumulators keep their size at any precision."""

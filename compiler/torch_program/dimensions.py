@@ -1,0 +1,41 @@
+"""The `torch.export.Dim`s that a program was exported with. A .pt2 keeps their ranges, but not their names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+
+
+def named_dimensions(model: Any) -> tuple[dict[str, list[str | None]], dict[str, tuple[int, float]]]:
+    """For each input with a named axis, a text such as `2*seq_len` or None for each axis; and each name's range."""
+    axes: dict[str, list[str | None]] = {}
+    ranges: dict[str, tuple[int, float]] = {}
+    if not isinstance(model, ExportedProgram):
+        return axes, ranges
+
+    def text_of(size: Any) -> str | None:
+        if not isinstance(size, torch.SymInt) or len(size.node.expr.free_symbols) != 1:
+            return None
+        [symbol] = size.node.expr.free_symbols
+        if (name := _name_of(symbol, size.node.shape_env)) is None:
+            return None
+        bounds = model.range_constraints[symbol]
+        ranges[name] = int(bounds.lower), float(bounds.upper)
+        return str(size.node.expr.subs(symbol, sympy.Symbol(name)))
+
+    for node in model.graph.find_nodes(op="placeholder"):
+        if node.name in model.graph_signature.user_inputs and isinstance(node.meta.get("val"), torch.Tensor):
+            texts = list(map(text_of, node.meta["val"].shape))
+            if any(texts):
+                axes[node.name] = texts
+    return axes, ranges
+
+
+def _name_of(symbol: Any, shapes: Any) -> str | None:
+    """A symbol's source is an axis of an input, or else the name itself, when only multiples of it are axes."""
+    sources = [source.name for source in shapes.var_to_sources.get(symbol, ())]
+    names = (shapes.source_name_to_debug_name.get(source, source) for source in sources)
+    return next((name for name in names if name.isidentifier()), None)
