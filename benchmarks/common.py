@@ -62,17 +62,20 @@ def scoreboard(models: Sequence[Path], threads: int) -> dict[str, dict]:
 
 
 def compile_cost(model: Path) -> tuple[float, int]:
-    """The seconds of `tosakit compile`, and the most memory that it and its children held together."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tosakit", "compile", model, "-o", Path(folder, "model.vmfb")]
-        started, peak = time.perf_counter(), 0
-        with subprocess.Popen(command, env=UNCACHED, stdout=subprocess.DEVNULL) as child:
-            while child.poll() is None:
-                peak = max(peak, _resident_bytes(child.pid))
-                time.sleep(0.01)
-        if child.returncode:
-            sys.exit(f"{model.name} did not compile")
-        return time.perf_counter() - started, peak
+        return command_cost([sys.executable, "-m", "tosakit", "compile", model, "-o", Path(folder, "model.vmfb")])
+
+
+def command_cost(command: Sequence[str | Path]) -> tuple[float, int]:
+    """The seconds of a command, and the most memory that it and its children held together."""
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, env=UNCACHED, stdout=subprocess.DEVNULL) as child:
+        while child.poll() is None:
+            peak = max(peak, _resident_bytes(child.pid))
+            time.sleep(0.01)
+    if child.returncode:
+        sys.exit(f"this failed: {' '.join(map(str, command))}")
+    return time.perf_counter() - started, peak
 
 
 def _resident_bytes(pid: int | str) -> int:
