@@ -38,6 +38,7 @@ class BuildOptions:
     threads: int | None = None
     tune_seconds: float = 0.0
     winograd: bool = True
+    merge: bool = True  # off, each kernel has a dispatch of its own, which a profile can time
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:
@@ -97,7 +98,12 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
             features |= {name for name, present in host.features().items() if present}
         if options.backend == "tuned":
             kernels = cpu.lower(
-                module, machine, threads=threads, tune_seconds=options.tune_seconds, winograd=options.winograd
+                module,
+                machine,
+                threads=threads,
+                tune_seconds=options.tune_seconds,
+                winograd=options.winograd,
+                merge=options.merge,
             )
     crew = any(launch.workers > 1 for launch in kernels) and not gains_from_threads(module)  # of what is left to IREE
     legalize(module)

@@ -14,16 +14,22 @@ __all__ = ["TARGETS", "Launch", "Machine", "lower", "machine_for"]
 
 
 def lower(
-    module: Module, machine: Machine, *, threads: int = 1, winograd: bool = True, tune_seconds: float = 0.0
+    module: Module,
+    machine: Machine,
+    *,
+    threads: int = 1,
+    winograd: bool = True,
+    tune_seconds: float = 0.0,
+    merge: bool = True,
 ) -> list[Launch]:
     """Replace every op that has a kernel with a dispatch, in place.
 
     For one thread, each phase is a dispatch of its own. For more, phases that follow each other
-    share one, because our barrier is much cheaper than IREE's.
+    share one, because our barrier is much cheaper than IREE's. A profile turns `merge` off.
     """
     with module.mlir.context, ir.Location.unknown():
         prepare(module)
-        lowering = Lowering(Options(machine, threads, winograd), merge=threads > 1)
+        lowering = Lowering(Options(machine, threads, winograd), merge=merge and threads > 1)
         for function in module.functions:
             lowering.lower_block(function)
         lowering.finish(module.mlir)

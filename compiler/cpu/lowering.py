@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from tosakit.compiler.cpu.accounting import work_of
 from tosakit.compiler.cpu.code import I8
 from tosakit.compiler.cpu.dispatch import Dispatch, build_dispatch
 from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
@@ -15,6 +16,7 @@ from tosakit.compiler.cpu.library import Library
 from tosakit.compiler.cpu.schedule import Phase, schedule
 from tosakit.compiler.cpu.stage import Options, Stage
 from tosakit.compiler.tosa import Block, Op, Tensor, types
+from tosakit.compiler.work import Work
 
 _MAX_TENSOR_BINDINGS = 24  # IREE allows 32 bindings
 _MAX_WEIGHT_BYTES = 64 << 20  # packing holds a dispatch's weights twice for a moment
@@ -28,6 +30,7 @@ class Launch:
     symbol: str
     stages: list[str]
     workers: int
+    work: list[Work]
 
 
 class Lowering:
@@ -95,7 +98,8 @@ class Lowering:
         locations = [op.mlir.location for stage in stages for op in stage.ops]
         with ir.Location.fused(locations) if locations else ir.Location.unknown():
             self._values.update(zip(outputs, self._create(dispatch), strict=True))
-        self.launches.append(Launch(dispatch.symbol, [stage.name for stage in stages], workers))
+        work = list(map(work_of, phases))
+        self.launches.append(Launch(dispatch.symbol, [stage.name for stage in stages], workers, work))
 
     def _create(self, dispatch: Dispatch) -> list[ir.Value]:
         data = dispatch.constants
