@@ -8,7 +8,7 @@ from typing import Any
 
 from tosakit.compiler.cost.program import Movement
 from tosakit.compiler.cost.rows import grouped
-from tosakit.profiling import Profile, charts, dispatch_table, peaks_note
+from tosakit.profiling import Profile, assumptions, charts, dispatch_table
 from tosakit.report import Report, units
 from tosakit.report import rows as show
 from tosakit.report.document import Block, Column, Diff, Document, Fact, Notes, Summary, Table
@@ -118,8 +118,8 @@ class Comparison(Report):
     def _page(self) -> Document:
         cards = [Fact(v.name, units.duration(v.seconds), _speed(v) or "the baseline") for v in self.variants]
         page = self._document((Summary(cards),))
-        peaks = dict.fromkeys(peaks_note(variant.profile.peaks) for variant in self.variants if variant.profile)
-        return Document(page.title, page.subtitle, [*page.blocks, Notes(list(peaks), "Assumptions")])
+        notes = dict.fromkeys(line for v in self.variants if v.profile for line in assumptions(v.profile))
+        return Document(page.title, page.subtitle, [*page.blocks, Notes(list(notes), "Assumptions")])
 
     def _op_counts(self) -> Table:
         """The ops whose number is not the same in every variant."""

@@ -9,7 +9,7 @@ from typing import Any
 from tosakit import progress
 from tosakit.compiler.backend import BuildOptions, invocation, prepare
 from tosakit.compiler.cost import launches, rows
-from tosakit.compiler.cost.program import Program, program_of
+from tosakit.compiler.cost.program import Lowered, Program, program_of
 from tosakit.compiler.cost.rows import Row, Tally
 from tosakit.compiler.cost.traffic import Precision, Width
 from tosakit.compiler.errors import UnsupportedError, UsageError
@@ -72,7 +72,7 @@ class Cost(Report):
 
         def cells(row: Row) -> list[Any]:
             measures = [row.intensity, row.output] if self._is_numeric else []
-            return [show.label(row.layer), row.op, *show.counts(row), *measures]
+            return [show.layers_of(row), row.op, *show.counts(row), *measures]
 
         listed = show.as_tree(self.rows) if self.by == "layer" else self.rows
         footer = cells(rows.total(self.rows, "total")) if self._is_numeric else None
@@ -170,10 +170,11 @@ def _tally(
 def compiled_program(module: Module, build: BuildOptions) -> Program:
     """What IREE launches for a module that has been through its passes."""
 
-    def lower(numbered: Module) -> list[bytes]:
+    def lower(numbered: Module) -> Lowered:
         prepared = prepare(numbered, build)
         flags = (*prepared.flags, *launches.FLAGS)
-        return [invocation.iree_compile(prepared.module, [*flags, f"--compile-to={p}"]) for p in launches.PHASES]
+        texts = [invocation.iree_compile(prepared.module, [*flags, f"--compile-to={p}"]) for p in launches.PHASES]
+        return texts, {launch.symbol: launch.work for launch in prepared.kernels}
 
     with progress.step("Finding the dispatches"):
         return program_of(module, lower)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tosakit import progress
 from tosakit.benchmarking import Benchmark
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.cost.program import Program, Step
-from tosakit.compiler.cost.rows import Row, total
+from tosakit.compiler.cost.program import DispatchRow, Program, Step
+from tosakit.compiler.cost.rows import total
 from tosakit.compiler.cost.timeline import seconds_by_step
 from tosakit.compiler.errors import UsageError
 from tosakit.compiler.module import Module
@@ -35,7 +35,7 @@ _MOST_DIFF_LINES = 3000
 
 
 @dataclass(frozen=True)
-class TimedRow(Row):
+class TimedRow(DispatchRow):
     """A dispatch, a fill or a copy. `roofline_share` is the least time that the roofline allows, over `seconds`."""
 
     seconds: float
@@ -71,7 +71,6 @@ class Profile(Report):
 
     def _document(self) -> Document:
         whole, tally, spent = total(self.rows), self._program.tally, sum(row.seconds for row in self.rows)
-        dispatches = sum(step.is_dispatch for step in self._program.steps)
         rate = f"{units.flop_rate(whole.flops / self.seconds)} over the call" if whole.flops else ""
         facts = [
             *self._facts,
@@ -79,12 +78,16 @@ class Profile(Report):
                 "Profiled call", units.duration(self.seconds), f"{units.percent(spent / self.seconds)} is in the rows"
             ),
             Fact("FLOPs", show.FLOPS.show(whole.flops), rate),
-            Fact("Dispatches", str(dispatches), f"{units.size(whole.bytes_read + whole.bytes_written)} moved"),
+            Fact(
+                "Dispatches",
+                str(self._program.dispatches),
+                f"{units.size(whole.bytes_read + whole.bytes_written)} moved",
+            ),
             Fact(
                 "Memory", units.size(tally.peak_activation_bytes), f"and {units.size(tally.parameter_bytes)} of weights"
             ),
         ]
-        notes = Notes([peaks_note(self.peaks), *tally.assumptions], "Assumptions")
+        notes = Notes([*assumptions(self), *tally.assumptions], "Assumptions")
         blocks = [Summary(facts), *charts({self.model: self}), dispatch_table("Dispatches", self), notes, self._diff]
         return Document(self.model, f"time by dispatch, on {units.counted(self.threads, 'thread')}", blocks)
 
@@ -95,6 +98,7 @@ class Build:
 
     imported: Module
     optimized: Module
+    recipe: Recipe
     executable: Executable
     program: Program
     seconds: float
@@ -103,9 +107,16 @@ class Build:
     def of(cls, imported: Module, recipe: Recipe) -> Build:
         started = time.perf_counter()
         optimized = recipe.optimize(imported)
-        executable = replace(recipe, optimize=lambda module: module, builtin_passes=None).build(Source.of(optimized))
+        recipe = replace(recipe, optimize=lambda module: module, builtin_passes=None)
+        executable = recipe.build(Source.of(optimized))
         seconds = time.perf_counter() - started
-        return cls(imported, optimized, executable, compiled_program(optimized, recipe.options), seconds)
+        return cls(imported, optimized, recipe, executable, compiled_program(optimized, recipe.options), seconds)
+
+    def with_kernels_apart(self) -> Build:
+        """The same kernels with a dispatch each, since IREE times nothing smaller."""
+        if self.program.kernels == self.program.dispatches:
+            return self
+        return Build.of(self.optimized, replace(self.recipe, options=replace(self.recipe.options, merge=False)))
 
     @property
     def is_on_cpu(self) -> bool:
@@ -130,9 +141,16 @@ def profile(
 
 
 def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
-    executable, program = build.executable, build.program
     if not build.is_on_cpu:
         raise UsageError("only a CPU can be profiled; use --target host")
+    apart = build.with_kernels_apart()
+    executable, program = apart.executable, apart.program
+    if apart is not build:
+        note = (
+            f"Each kernel was timed as a dispatch of its own. The compiled model runs them in "
+            f"{build.program.dispatches}, which spares its threads some waiting."
+        )
+        program = replace(program, tally=replace(program.tally, assumptions=(*program.tally.assumptions, note)))
     started = time.perf_counter()
     executable(*arrays)
     calls = min(max(round(_SECONDS / (time.perf_counter() - started)), _FEWEST_CALLS), _MOST_CALLS)
@@ -175,8 +193,16 @@ def charts(profiles: Mapping[str, Profile]) -> list[Block]:
     peaks = max((profile.peaks for profile in profiles.values()), key=lambda peaks: peaks.flops_per_second)
     steps = (step for profile in profiles.values() for step in profile._program.steps)
     integer = any(step.is_integer and step.row.multiply_adds for step in steps)
-    by_layer = {name: show.sum_by_layer(rows) for name, rows in timed.items()}
+    by_layer = {name: _seconds_by_layer(profile) for name, profile in profiles.items()}
     return [roofline_chart("Roofline", timed, peaks, integer=integer), Bars("Time by layer", by_layer, units.duration)]
+
+
+def _seconds_by_layer(profile: Profile) -> dict[str, float]:
+    return show.sum_by_layer(
+        (replace(row, layer=layer), share * row.seconds)
+        for row, step in zip(profile.rows, profile._program.steps, strict=True)
+        for layer, share in (step.shares or {"": 1}).items()
+    )
 
 
 def dispatch_table(title: str, profile: Profile, *, details: bool = False) -> Table:
@@ -189,7 +215,7 @@ def dispatch_table(title: str, profile: Profile, *, details: bool = False) -> Ta
     def cells(row: TimedRow) -> list[Any]:
         timing = [row.seconds, row.seconds / spent if spent else None]
         rates = [row.flops_per_second, row.bytes_per_second, row.roofline_share]
-        return [show.label(row.layer), row.op, *timing, row.flops, row.bytes_read + row.bytes_written, *rates]
+        return [show.layers_of(row), row.op, *timing, row.flops, row.bytes_read + row.bytes_written, *rates]
 
     least = sum(row.seconds * (row.roofline_share or 0) for row in profile.rows)
     whole = TimedRow(
@@ -199,10 +225,13 @@ def dispatch_table(title: str, profile: Profile, *, details: bool = False) -> Ta
     return Table(title, columns, list(map(cells, slowest_first)), cells(whole), details=details)
 
 
-def peaks_note(peaks: Peaks) -> str:
+def assumptions(profile: Profile) -> Iterator[str]:
+    peaks = profile.peaks
     rates = f"{units.flop_rate(peaks.flops_per_second)} in float32, {_giga(peaks.integer_ops_per_second)} GOP/s in int8"
     reads = (f"{units.size_rate(rate)} from {units.size(size)}" for size, rate in peaks.bytes_per_second.items())
-    return f"Measured peaks: {rates}; reading {', '.join(reads)}."
+    yield f"Measured peaks: {rates}; reading {', '.join(reads)}."
+    if any(len(row.layers) > 1 for row in profile.rows):
+        yield "A dispatch marked +N works for N more layers. Time by layer divides its time by their FLOPs."
 
 
 def _giga(per_second: float) -> str:

@@ -16,7 +16,7 @@ from tosakit.compiler.cost import probes
 from tosakit.compiler.cost.rows import Row
 from tosakit.compiler.module import Module, new_context
 from tosakit.report.document import Point, Roofline
-from tosakit.report.rows import label
+from tosakit.report.rows import layers_of
 from tosakit.runtime import Executable, profiler
 
 _CALLS = 8
@@ -58,7 +58,7 @@ def roofline_chart(
     """A point for each row that has both arithmetic and traffic, from the seconds beside it."""
     points = {
         name: [
-            Point(label(row.layer) or row.op, row.intensity, row.flops / s, s) for row, s in rows if row.intensity and s
+            Point(layers_of(row) or row.op, row.intensity, row.flops / s, s) for row, s in rows if row.intensity and s
         ]
         for name, rows in series.items()
     }

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
 from tosakit.compiler.cost.traffic import Traffic
 from tosakit.compiler.tosa import Block, Op, Origin
+from tosakit.compiler.work import Work
 
 PHASES = ("dispatch-creation", "stream")
 FLAGS = ("--mlir-print-debuginfo", "--mlir-elide-elementsattrs-if-larger=8")
@@ -31,39 +32,51 @@ NAMED, ELEMENTWISE, REDUCES = range(3)
 
 @dataclass(frozen=True)
 class Launch:
-    """A dispatch, a fill or a copy. `ties` are keyed by the `Origin.index` of the ops that it came from."""
+    """A kernel, a fill or a copy. `ties` are keyed by the `Origin.index` of the ops that it came from."""
 
     name: str
     is_dispatch: bool
     traffic: Traffic
     ties: dict[int, int]
     output: str = ""
-    computes: bool | None = False  # None for a kernel of our own, whose body is not read
+    computes: bool = False
+    work: Work | None = None  # of a kernel of our own, several of which may share a dispatch
 
 
 @dataclass
 class Launches:
     items: list[Launch] = field(default_factory=list)
+    dispatches: int = 0
     constant_bytes: int = 0
     allocated_bytes: int = 0  # the most at one time, results included
 
 
-def read_launches(dispatches: ir.Module, stream: ir.Module, symbol: str) -> Launches:
+def read_launches(
+    dispatches: ir.Module, stream: ir.Module, symbol: str, ours: Mapping[str, Sequence[Work]]
+) -> Launches:
+    """`ours` has the work of each dispatch that tosakit generated, by the name of its export."""
     launches = Launches()
     constants: dict[ir.Value, int] = {}
     bodies: dict[str, deque[Launch]] = defaultdict(deque)
     for op in _walk(dispatches, symbol):
-        if op.name in ("flow.dispatch", "flow.dispatch.workgroups"):
-            read = _own_kernel if op.name == "flow.dispatch" else _generated_kernel
-            bodies[str(op.mlir.location)].append(read(op, constants))
+        if op.name == "flow.dispatch.workgroups":
+            bodies[str(op.mlir.location)].append(_generated_kernel(op, constants))
+        elif op.name == "flow.dispatch":
+            behind = map(_constant_behind, op.mlir.operands)
+            constants |= {constant: _bytes(constant) for constant in behind if constant is not None}
     launches.constant_bytes = sum(constants.values())
 
     allocated = 0
     for op in _walk(stream, symbol):
         if op.name == "stream.cmd.dispatch":
+            launches.dispatches += 1
+            name = op.mlir.attributes["entry_points"][0].value[-1]
+            if name in ours:
+                launches.items += _own_kernels(name, ours[name])
+                continue
             same_place = bodies[str(op.mlir.location)]
             body = same_place.popleft() if len(same_place) > 1 else next(iter(same_place), None) or _builtin(op)
-            launches.items.append(replace(body, name=op.mlir.attributes["entry_points"][0].value[-1]))
+            launches.items.append(replace(body, name=name))
         elif op.name in ("stream.cmd.fill", "stream.cmd.copy"):
             copies = op.name == "stream.cmd.copy"
             length = _size(op.mlir.opview.length if copies else op.mlir.opview.target_length)
@@ -82,14 +95,12 @@ def _walk(module: ir.Module, symbol: str) -> Iterator[Op]:
         yield from block.walk()
 
 
-def _own_kernel(op: Op, constants: dict[ir.Value, int]) -> Launch:
-    read = {True: 0, False: 0}
-    for operand in {value for value in op.mlir.operands if isinstance(value.type, ir.ShapedType)}:
-        if (constant := _constant_behind(operand)) is not None:
-            constants[constant] = _bytes(operand)
-        read[constant is not None] += _bytes(operand)
-    traffic = Traffic(read[True], read[False], sum(map(_bytes, op.mlir.results)))
-    return Launch("", True, traffic, dict.fromkeys(_named(op), REDUCES), _outputs(op), None)
+def _own_kernels(export: str, phases: Sequence[Work]) -> Iterator[Launch]:
+    for work in phases:
+        ties = {index: NAMED for index, _ in work.copies} | dict.fromkeys(work.ops, REDUCES)
+        traffic = Traffic(work.packed_weight_bytes, work.bytes_read, work.bytes_written)
+        name = export if len(phases) == 1 else f"{export}/{work.name}"
+        yield Launch(name, True, traffic, {i: tie for i, tie in ties.items() if i >= 0}, work.output, True, work)
 
 
 def _generated_kernel(op: Op, constants: dict[ir.Value, int]) -> Launch:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
@@ -12,20 +12,30 @@ from tosakit.compiler.cost import arithmetic
 from tosakit.compiler.cost.launches import Launch, read_launches
 from tosakit.compiler.cost.rows import Row, Tally, row_of
 from tosakit.compiler.cost.schedule import Schedule, schedule_of
+from tosakit.compiler.cost.traffic import Precision, traffic_of
 from tosakit.compiler.module import Module, new_context
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.work import Work
 
 _MOVERS = arithmetic.VIEWS | arithmetic.REARRANGEMENTS
 
 
 @dataclass(frozen=True)
-class Step:
-    """One row of a program. `times` is how often one call launches it."""
+class DispatchRow(Row):
+    """`op` is the dispatch's name, `layers` are all that it works for, and `layer` is the one with the most FLOPs."""
 
-    row: Row
+    layers: tuple[str, ...] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One row of a program. `times` is how often one call launches it, and `shares` divides its FLOPs by layer."""
+
+    row: DispatchRow
     is_dispatch: bool
     is_integer: bool
     times: int
+    shares: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -43,15 +53,25 @@ class Program:
     steps: tuple[Step, ...]
     movements: tuple[Movement, ...]
     tally: Tally
+    dispatches: int
+
+    @property
+    def kernels(self) -> int:
+        """More than `dispatches`, if kernels share them."""
+        return sum(step.is_dispatch for step in self.steps)
 
 
-def program_of(module: Module, lower: Callable[[Module], Sequence[bytes]]) -> Program:
-    """`lower` compiles a module as far as each of `launches.PHASES`, printing it with `launches.FLAGS`."""
+Lowered = tuple[Sequence[bytes], Mapping[str, Sequence[Work]]]
+
+
+def program_of(module: Module, lower: Callable[[Module], Lowered]) -> Program:
+    """`lower` gives a module's IR after each of `launches.PHASES`, and the work of our own dispatches by name."""
     schedule = schedule_of(module)
     ops = list(module.walk())
     context = new_context()
-    dispatches, stream = (ir.Module.parse(text, context) for text in lower(_numbered(module)))
-    found = read_launches(dispatches, stream, schedule.entry.symbol)
+    texts, ours = lower(_numbered(module))
+    dispatches, stream = (ir.Module.parse(text, context) for text in texts)
+    found = read_launches(dispatches, stream, schedule.entry.symbol, ours)
     launches = [(launch, [ops[i] for i in launch.ties if i < len(ops)]) for launch in found.items]
 
     owners = _owners(schedule, found.items, ops)
@@ -60,9 +80,11 @@ def program_of(module: Module, lower: Callable[[Module], Sequence[bytes]]) -> Pr
         times = max((schedule.times[op] for op in tied), default=1)
         steps.append(_step(launch, owners[position], tied, times))
     inputs = sum(tensor.size * tensor.dtype.itemsize for tensor in schedule.entry.arguments)
-    assumptions = tuple(dict.fromkeys(schedule.assumptions))
-    tally = Tally(tuple(step.row for step in steps), found.constant_bytes, inputs + found.allocated_bytes, assumptions)
-    return Program(tuple(steps), _movements(schedule, launches, steps), tally)
+    notes = list(dict.fromkeys(schedule.assumptions))
+    if (kernels := sum(step.is_dispatch for step in steps)) > found.dispatches:
+        notes.append(f"On several threads kernels share dispatches: these {kernels} run in {found.dispatches}.")
+    tally = Tally(tuple(step.row for step in steps), found.constant_bytes, inputs + found.allocated_bytes, tuple(notes))
+    return Program(tuple(steps), _movements(schedule, ops, launches, steps), tally, found.dispatches)
 
 
 def _numbered(module: Module) -> Module:
@@ -98,27 +120,39 @@ def _owners(schedule: Schedule, launches: Sequence[Launch], ops: Sequence[Op]) -
 
 
 def _step(launch: Launch, owned: Sequence[Op], tied: Sequence[Op], times: int) -> Step:
-    main = max(owned, key=lambda op: arithmetic.flops(op) or 0, default=None)
-    if main is None or not arithmetic.flops(main):
-        main = next(iter(tied), main)
-    layer = main.origin.layer if main else ""
+    flops = {op: arithmetic.flops(op) or 0 for op in owned}
+    by_layer: Counter[str] = Counter()
+    for op, count in flops.items():
+        by_layer[op.origin.layer] += count
+    by_layer = +by_layer or Counter(op.origin.layer for op in [*tied, *owned][:1])
+    main = max(flops, key=flops.__getitem__, default=None)
     is_integer = main is not None and bool(main.operands) and main.operands[0].dtype.kind != "f"
-    row = row_of(owned, launch.traffic, times, layer, launch.name, launch.output)
-    return Step(row, launch.is_dispatch, is_integer, times)
+    traffic = launch.traffic
+    if launch.work:  # packing may widen the weights, and leaves out the biases and tables
+        traffic = replace(traffic, weights_read=max(traffic.weights_read, traffic_of(owned, Precision()).weights_read))
+    row = row_of(owned, traffic, times, max(by_layer, key=by_layer.__getitem__, default=""), launch.name, launch.output)
+    shares = {layer: count / by_layer.total() for layer, count in by_layer.items()}
+    return Step(DispatchRow(**vars(row), layers=tuple(shares)), launch.is_dispatch, is_integer, times, shares)
 
 
 def _movements(
-    schedule: Schedule, launches: Sequence[tuple[Launch, Sequence[Op]]], steps: Sequence[Step]
+    schedule: Schedule, ops: Sequence[Op], launches: Sequence[tuple[Launch, Sequence[Op]]], steps: Sequence[Step]
 ) -> tuple[Movement, ...]:
     moved = {op: 0 for op in schedule.times if op.name in _MOVERS}
+
+    def copies(launch: Launch, tied: Sequence[Op], step: Step) -> Iterator[tuple[Sequence[Op], int]]:
+        if launch.work:
+            yield from ((ops[index : index + 1], size * step.times) for index, size in launch.work.copies)
+        elif not launch.computes and launch.name != "fill":
+            yield tied, step.row.bytes_written
+
     others = []
     for (launch, tied), step in zip(launches, steps, strict=True):
-        computes = any(op.name not in _MOVERS for op in tied) if launch.computes is None else launch.computes
-        if computes or launch.name == "fill":
-            continue
-        causes = [op for op in tied if op in moved]
-        if cause := max(causes, key=lambda op: op.name not in arithmetic.VIEWS, default=None):
-            moved[cause] += step.row.bytes_written
-        else:
-            others.append(Movement(step.row.layer, "copy", launch.output, step.row.bytes_written))
+        for suspects, size in copies(launch, tied, step):
+            causes = [op for op in suspects if op in moved]
+            if cause := max(causes, key=lambda op: op.name not in arithmetic.VIEWS, default=None):
+                moved[cause] += size
+            else:
+                layer = suspects[0].origin.layer if suspects else step.row.layer
+                others.append(Movement(layer, "copy", launch.output, size))
     return (*(Movement(op.origin.layer, op.name, repr(op.result), count) for op, count in moved.items()), *others)

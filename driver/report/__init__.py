@@ -59,7 +59,7 @@ class Report(ABC):
 def _csv_cell(key: str, value: Any) -> Any:
     if value is None:
         return "unknown" if key == "flops" else ""
-    if not isinstance(value, str):
+    if not isinstance(value, str | list):
         return value
-    cell = printable(value)
+    cell = printable(value if isinstance(value, str) else " | ".join(value))
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell  # a spreadsheet would run it

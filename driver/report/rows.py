@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
+from tosakit.compiler.cost.program import DispatchRow
 from tosakit.compiler.cost.rows import Row, grouped, total
 from tosakit.report import units
 from tosakit.report.document import Column, Fact
@@ -19,11 +20,13 @@ BYTES = Column("", units.size)
 
 
 def record(row: Row) -> dict[str, Any]:
-    return {key: plain(value) for key, value in (asdict(row) | {"intensity": row.intensity}).items()}
+    return {key: plain(value) for key, value in (vars(row) | {"intensity": row.intensity}).items()}
 
 
 def plain(value: Any) -> Any:
     """A formula as text, and anything else as it is."""
+    if isinstance(value, tuple):
+        return list(value)
     return value if value is None or isinstance(value, int | float | str) else str(value)
 
 
@@ -43,6 +46,12 @@ def flops_fact(rows: Sequence[Row]) -> Fact:
 def label(layer: str) -> str:
     """TensorFlow's converter joins the names of the ops that it fuses with semicolons. The first will do."""
     return layer.partition(";")[0] or layer
+
+
+def layers_of(row: Row) -> str:
+    """The main layer, and how many more a dispatch works for."""
+    others = len(row.layers) - 1 if isinstance(row, DispatchRow) else 0
+    return label(row.layer) + f" +{others}" * (others > 0)
 
 
 def sum_by_layer(pairs: Iterable[tuple[Row, float | None]]) -> dict[str, float]:
