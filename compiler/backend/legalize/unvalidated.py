@@ -12,6 +12,7 @@ from tosakit.compiler.tosa import Op, Tensor
 _CHECKED = """
     abs add argmax cast ceil clamp clz cos equal erf exp floor gather greater greater_equal identity log maximum minimum
     mul negate pow reciprocal reduce_max reduce_min reduce_product reduce_sum reverse rsqrt sigmoid sin sub tanh tile
+    select
 """
 _REJECTED_INTEGERS = {
     "tosa.argmax": {"int32", "int64"},
@@ -24,7 +25,7 @@ _REJECTED_INTEGERS = {
 
 @legalizes(*(f"tosa.{name}" for name in _CHECKED.split()))
 def to_linalg(op: Op) -> list[Tensor] | None:
-    ends = (op.operands[0], op.result) if op.name == "tosa.cast" else op.operands[:1]
+    ends = (op.operands[0], op.result) if op.name in ("tosa.cast", "tosa.select") else op.operands[:1]
     if not any(x.dtype == np.float64 or x.dtype.name in _REJECTED_INTEGERS.get(op.name, ()) for x in ends):
         return None
     scratch, operands = ir.Module.create(), op.operands
