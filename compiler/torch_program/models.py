@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from tosakit.compiler.errors import UnsupportedError, UsageError
 from tosakit.compiler.torch_program import examples, trees
-from tosakit.compiler.torch_program.program import Program, first_line, tracing
+from tosakit.compiler.torch_program.program import Program, first_line, require_dense_on_cpu, tracing
 
 Shapes = Mapping[str, Sequence[int]]
 Tensors = dict[str, torch.Tensor]
@@ -76,6 +76,8 @@ class PythonModel:
         self.inputs = examples.prepare(tensors, input_shapes)
         self.parameters: Tensors = {} if owner is None else dict(owner.named_parameters())
         self.buffers: Tensors = {} if owner is None else dict(owner.named_buffers())
+        for tensor in (self.parameters | self.buffers).values():
+            require_dense_on_cpu(tensor)
 
     @cached_property
     def program(self) -> Program:

@@ -147,12 +147,16 @@ def _raised_at(error: BaseException) -> str:
     return place
 
 
-def _identity(tensor: torch.Tensor, kind: Any) -> Any:
+def require_dense_on_cpu(tensor: torch.Tensor) -> None:
     if tensor.device.type != "cpu" or tensor.layout != torch.strided:
         raise UnsupportedError(
             f"the model holds a {tensor.layout} tensor on {tensor.device}; "
             "give it dense weights on the CPU, as `model.cpu()` does"
         )
+
+
+def _identity(tensor: torch.Tensor, kind: Any) -> Any:
+    require_dense_on_cpu(tensor)
     return (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype, kind)
 
 

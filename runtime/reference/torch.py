@@ -36,11 +36,6 @@ class TorchReference:
         self._threads = threads
         self.reset()
 
-    @property
-    def examples(self) -> list[NDArray[Any]]:
-        """The example inputs, flat. Unlike random ones, they hold valid token ids. Cotangents are not among them."""
-        return [tensor.numpy() for tensor in self._model.inputs.values()]
-
     def reset(self) -> None:
         self._buffers = {name: buffer.detach().clone() for name, buffer in self._model.buffers.items()}
 
