@@ -1,4 +1,5 @@
-# Each target sets up what it needs, in .venv/ and build/. PYTHON picks the interpreter, and TESTS the tests.
+# Each target sets up what it needs, in .venv/ and build/. PYTHON picks the interpreter, TESTS the tests,
+# and BENCH one benchmark.
 IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13; do $$p -c '$(IS_NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
@@ -36,7 +37,7 @@ format: $(DEVELOPMENT)
 	$(BIN)/ruff format .
 
 bench: $(DEVELOPMENT) $(CORE)
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(BENCH)
 
 arm-tools: $(ARM_TOOLS)
 

@@ -1,1 +1,1 @@
-"""The measurements behind the docs' figures. Run one as `python -m benchmarks.NAME`, on an idle machine."""
+"""The measurements behind the docs' figures. Run them with `python -m benchmarks [NAME]`, on an idle machine."""

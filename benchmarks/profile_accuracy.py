@@ -1,0 +1,24 @@
+"""How much of the latency a profile's rows account for, at one thread. Takes the models' names."""
+
+import sys
+
+import tosakit
+from benchmarks.common import keras_model, print_table
+
+
+def row(name: str, backend: str) -> list[object]:
+    module = tosakit.load(keras_model(name))
+    rows = tosakit.profile(module, backend=backend, threads=1).rows
+    latency = tosakit.benchmark(module, backend=backend, threads=1).compiled.median
+    spent = sum(row.seconds for row in rows)
+    return [name, backend, len(rows), f"{spent * 1e3:.3g}", f"{latency * 1e3:.3g}", f"{spent / latency:.0%}"]
+
+
+def main() -> None:
+    names = sys.argv[1:] or ["mobilenet_v2", "mobilenet_v2_int8", "resnet50"]
+    header = ["Model", "Back end", "Rows", "Their sum, ms", "Latency, ms", "Share"]
+    print_table("Profiles", header, [row(name, backend) for name in names for backend in ("tuned", "iree")])
+
+
+if __name__ == "__main__":
+    main()
