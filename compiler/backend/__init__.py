@@ -10,7 +10,7 @@ from tosakit.compiler import cpu, host
 from tosakit.compiler.backend import invocation
 from tosakit.compiler.backend.legalize import legalize
 from tosakit.compiler.backend.parallelism import gains_from_threads
-from tosakit.compiler.backend.targets import gpu_for
+from tosakit.compiler.backend.targets import GPU_TARGETS, gpu_for
 from tosakit.compiler.errors import UsageError
 from tosakit.compiler.manifest import Manifest
 from tosakit.compiler.module import Module
@@ -43,8 +43,9 @@ class BuildOptions:
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:
             raise UsageError(f"there is no back end {self.backend!r}; choose {' or '.join(map(repr, _BACKENDS))}")
-        if not isinstance(self.target, str):
-            raise UsageError(f"the target must be a name such as 'host', not {self.target!r}")
+        if not isinstance(self.target, str) or not (self.target in ("host", *cpu.TARGETS) or gpu_for(self.target)):
+            choices = ", ".join(["host", *cpu.TARGETS, *GPU_TARGETS])
+            raise UsageError(f"there is no target {self.target!r}; choose from {choices}")
         if not isinstance(self.tune_seconds, int | float) or not 0 <= self.tune_seconds < math.inf:
             raise UsageError(f"the time for tuning must be a number of seconds, not {self.tune_seconds!r}")
         if self.tune_seconds and (self.backend, self.target) != ("tuned", "host"):
@@ -90,7 +91,7 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
     features: set[str] = set()
     architecture = ""
     if gpu:
-        flags = gpu.iree_flags
+        flags = list(gpu.iree_flags)
     else:
         machine = cpu.machine_for(options.target)
         flags, architecture, features = [*_CPU_FLAGS, *machine.iree_flags], machine.architecture, set(machine.features)
