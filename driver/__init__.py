@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from tosakit.comparing import compare
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.module import Module
-    from tosakit.compiling import compile, load_executable
+    from tosakit.compiling import compile
     from tosakit.costing import cost
     from tosakit.pipeline import optimize
     from tosakit.profiling import profile
     from tosakit.runtime import Executable
+    from tosakit.runtime.executable import load_executable
     from tosakit.sources import load
     from tosakit.verifying import verify
 
@@ -46,7 +47,7 @@ _HOMES = {
     "cost": "costing",
     "custom_op": "compiler.frontends.tflite",
     "load": "sources",
-    "load_executable": "compiling",
+    "load_executable": "runtime.executable",
     "optimize": "pipeline",
     "profile": "profiling",
     "verify": "verifying",

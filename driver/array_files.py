@@ -22,7 +22,7 @@ from tosakit.compiler import sniff
 from tosakit.compiler.errors import FileError, UsageError
 from tosakit.compiler.files import atomic_write, open_file
 from tosakit.compiler.signature import TensorSpec, type_name
-from tosakit.runtime.arguments import conform, in_order
+from tosakit.runtime.arguments import conform
 
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
 
@@ -79,7 +79,7 @@ class InputReader:
                 return spec.name, Path(argument[len(spec.name) + 1 :])
         name, equals, path = argument.partition("=")
         if equals and not os.path.exists(argument) and os.path.exists(path):
-            in_order(self.specs, (), {name: path})  # raises, with the names that there are
+            raise UsageError(f"the input {name!r} does not exist; the model takes {'; '.join(map(str, self.specs))}")
         return None, Path(argument)
 
     def _single(self, path: Path, head: bytes, spec: TensorSpec) -> NDArray[Any]:

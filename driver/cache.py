@@ -28,7 +28,7 @@ from tosakit.runtime.executable import Executable, open_executable
 from tosakit.sources import Source
 
 MOST_BYTES = 2 << 30
-_PACKAGES = ("iree-base-compiler", "numpy")
+_PACKAGES = ("iree-base-compiler", "llvmlite", "numpy")
 _FRAMEWORKS = {"tflite": ("ai-edge-litert",), "keras": ("keras", "tensorflow"), "torch": ("torch",), "tosa": ()}
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from tosakit.compiler.errors import UsageError
 from tosakit.compiler.files import cache_folder
 from tosakit.compiler.module import Module
 from tosakit.pipeline_spec import Passes
-from tosakit.runtime.executable import Entry, Executable, check_runnable, open_executable
+from tosakit.runtime.executable import Entry, Executable, load_executable, manifest_of, open_executable
 from tosakit.sources import Source
 
 
@@ -38,13 +37,6 @@ def compile(
     return Recipe.of(passes, options).build(Source.of(source, example_inputs))
 
 
-def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Executable:
-    """Open a .vmfb that tosakit saved, and check that this machine can run it."""
-    executable = open_executable(path, threads)
-    check_runnable(executable)
-    return executable
-
-
 @dataclass(frozen=True)
 class Recipe:
     """How to compile. `builtin_passes` names what `optimize` runs, if that is nothing but tosakit's own code."""
@@ -64,9 +56,12 @@ class Recipe:
         if source.kind != "vmfb":
             return self.build(source)
         options = self.options
-        if source.options.input_shapes or self.builtin_passes != "default" or options.backend != "tuned":
-            raise UsageError(f"{source.model} is already compiled, so its shapes, passes and back end cannot change")
         executable, name = load_executable(source.model, options.threads), source.options.signature
+        as_built = [
+            BuildOptions(target, threads=options.threads) for target in ("host", manifest_of(executable).target)
+        ]
+        if source.options.input_shapes or self.builtin_passes != "default" or options not in as_built:
+            raise UsageError(f"{source.model} is already compiled, so its shapes, passes, kernels and target are fixed")
         if name is not None and name not in executable.signatures:
             raise UsageError(f"{source.model} has no signature {name!r}; it has {list(executable.signatures)}")
         return executable if name is None else executable.signatures[name]

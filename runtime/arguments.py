@@ -12,11 +12,16 @@ from tosakit.compiler.errors import UsageError
 from tosakit.compiler.signature import TensorSpec, type_name
 
 
-def in_order(specs: Sequence[TensorSpec], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+def in_order(
+    specs: Sequence[TensorSpec], positional: Sequence[Any], named: Mapping[str, Any], signature: str = "serving_default"
+) -> list[Any]:
     """One value for each input. A lone mapping stands for named inputs."""
     if len(positional) == 1 and isinstance(positional[0], Mapping):
         positional, named = (), {**positional[0], **named}
     names = [spec.name for spec in specs]
+    # TensorFlow's converter gives an input's tensor this longer name, which is the one that LiteRT shows.
+    aliases = {f"{signature}_{name}:0": name for name in names if name not in named}
+    named = {name if name in names else aliases.get(name, name): value for name, value in named.items()}
     rest = names[len(positional) :]
     if len(positional) > len(specs):
         problem = f"{len(positional)} inputs were given"

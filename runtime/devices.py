@@ -6,10 +6,8 @@ import ctypes
 import os
 import threading
 
-import iree.runtime as rt
-from iree.runtime import _binding
-
 from tosakit.compiler.errors import UnsupportedError
+from tosakit.runtime.binding import rt
 
 _lock = threading.Lock()
 _devices: dict[tuple[str, int], rt.HalDevice] = {}
@@ -22,7 +20,7 @@ def device_for(kind: str, threads: int) -> rt.HalDevice:
             device = _cpu(threads) if kind == "cpu" else _gpu(kind)
             # A buffer points to its allocator without owning it, and a result may be the last object to go at exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
-            _binding.disable_leak_checker()
+            rt.disable_leak_checker()
             _devices[kind, threads] = device
         return _devices[kind, threads]
 
@@ -30,17 +28,17 @@ def device_for(kind: str, threads: int) -> rt.HalDevice:
 def _cpu(threads: int) -> rt.HalDevice:
     if threads > 1:
         # Workers do not spin: the caller sleeps while they run, and a spinning worker would hold the core it wakes on.
-        rt.flags.parse_flags(f"--task_topology_group_count={threads}", "--task_worker_spin_us=0")
+        rt.parse_flags(f"--task_topology_group_count={threads}", "--task_worker_spin_us=0")
     try:
-        driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
+        driver = rt.create_hal_driver("local-task" if threads > 1 else "local-sync")
     finally:
-        rt.flags.parse_flags("--task_topology_group_count=0")  # the flags are shared with other users of IREE
+        rt.parse_flags("--task_topology_group_count=0")  # the flags are shared with other users of IREE
     return driver.create_default_device(allocators=["caching"])  # or each call would map and zero its scratch memory
 
 
 def _gpu(driver: str) -> rt.HalDevice:
     try:
-        return _binding.create_hal_driver(driver).create_default_device()
+        return rt.create_hal_driver(driver).create_default_device()
     except (RuntimeError, ValueError) as error:
         raise UnsupportedError(
             f"this machine has no usable {driver} device ({cause_of(error)}); "

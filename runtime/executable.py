@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from tosakit.compiler import host
@@ -19,6 +18,7 @@ from tosakit.compiler.manifest import Manifest
 from tosakit.compiler.signature import Signature, TensorSpec
 from tosakit.compiler.versions import version_of
 from tosakit.runtime import arguments, devices
+from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import crew_for
 from tosakit.runtime.memory import aligned_bytes
 from tosakit.runtime.session import Array, Invoker, Session
@@ -49,7 +49,7 @@ class Entry:
         """One array for a model with one output, and otherwise a tuple. The results are the caller's to keep."""
         checked: Sequence[Array] = arrays
         if named or [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays] != self._types:
-            values = arguments.in_order(self.inputs, arrays, named)
+            values = arguments.in_order(self.inputs, arrays, named, self._signature.name)
             checked = list(map(arguments.conform, values, self.inputs))
         program = self._program
         with program.lock:
@@ -95,9 +95,12 @@ class Executable(Entry):
         """A copy starts from the initial state."""
         return type(self), (self._program.vmfb.tobytes(), self.threads)
 
-    @property
-    def _device(self) -> rt.HalDevice:
-        return self._program.device()
+
+def load_executable(path: str | os.PathLike[str], threads: int | None = None) -> Executable:
+    """Open a .vmfb that tosakit saved, and check that this machine can run it."""
+    executable = open_executable(path, threads)
+    check_runnable(executable)
+    return executable
 
 
 def open_executable(path: str | os.PathLike[str], threads: int | None = None, name: str = "") -> Executable:

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.compiler import mailbox
 from tosakit.compiler.manifest import Manifest
 from tosakit.compiler.signature import Signature, TensorSpec
+from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import Crew
 from tosakit.runtime.memory import aligned_bytes
 

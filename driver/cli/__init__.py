@@ -17,6 +17,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -69,19 +70,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:  # stdout is a full disk, say
         report("error", error)
         return EXIT_REFUSED
+    except Exception:  # Python's own status for this is 1, which would say that the numbers disagree
+        traceback.print_exc()
+        report("error", "this is a fault in tosakit; please report it with the lines above")
+        return EXIT_REFUSED
 
 
 @contextmanager
 def _tidy_on_termination() -> Iterator[None]:
-    """`kill` unwinds the stack as Ctrl-C does, so that no child and no partial file is left."""
+    """`kill` or a closed terminal unwinds the stack as Ctrl-C does, so that no child and no partial file is left."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    fatal = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    fatal = [number for number in fatal if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores one
+    for number in fatal:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def report(severity: str, message: object) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
 from typing import TYPE_CHECKING
 
 from tosakit.cli import flags, input_flags, report_flags
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from tosakit.benchmarking import benchmark_entry
 
     source = flags.source(args)
-    supplier = functools.partial(input_flags.read_inputs, args) if args.input else None
+    supplier = input_flags.supplier(args)
     if args.profile or args.csv or args.html:
         _profile(args, source, supplier)
         return

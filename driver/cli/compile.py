@@ -38,11 +38,8 @@ def run(args: argparse.Namespace) -> None:
     flags.check_output(output, args.model)
     executable = flags.recipe(args, args.tune).build(source)
     executable.save(output)
-    seconds, written, signatures = (
-        time.perf_counter() - start,
-        os.path.getsize(output),
-        manifest_of(executable).signatures,
-    )
+    seconds, written = time.perf_counter() - start, os.path.getsize(output)
+    signatures = manifest_of(executable).signatures
     if args.json:
         fields = {"output": output, "bytes": written, "seconds": seconds, "target": args.target}
         flags.print_json("compile", fields | {"signatures": [signature.to_dict() for signature in signatures]})

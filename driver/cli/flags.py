@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import pipeline_flags
+from tosakit.cli.pipeline_flags import load_plugins
 from tosakit.compiler.errors import FileError, UsageError
 
 if TYPE_CHECKING:
@@ -72,16 +73,9 @@ def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
     from tosakit.compiling import Recipe
 
     options = BuildOptions(args.target, args.backend, args.threads, tune_seconds, winograd=not args.no_winograd)
-    load_plugins(args)
+    load_plugins(args)  # before the model is imported, since a plugin may lower a custom op
     passes = args.passes if pipeline_flags.is_plain(args) else None
     return Recipe(lambda module: pipeline_flags.optimized(module, args), passes, options, cached=not args.no_cache)
-
-
-def load_plugins(args: argparse.Namespace) -> None:
-    """Before the model is imported, since a plugin may lower a custom op."""
-    from tosakit.pipeline import catalog_with
-
-    catalog_with(args.plugin)
 
 
 def check_output(path: str, *sources: str | os.PathLike[str]) -> None:

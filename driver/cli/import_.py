@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
         flags.check_output(args.output, args.model)
     elif args.json:
         raise UsageError("--json and the module cannot share stdout; name a file with -o")
-    flags.load_plugins(args)
+    pipeline_flags.load_plugins(args)
     module = pipeline_flags.optimized(source.load(), args)
     if not args.output:
         print(module)

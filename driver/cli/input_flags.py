@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tosakit.compiler.errors import FileError
 from tosakit.terminal import printable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tosakit.compiler.signature import TensorSpec
+    from tosakit.examples import Supplier
 
 
 def add_inputs(parser: argparse.ArgumentParser, otherwise: str = "") -> None:
@@ -30,6 +34,20 @@ def add_inputs(parser: argparse.ArgumentParser, otherwise: str = "") -> None:
         help="scale an image's pixels to -1..1 (default for floats), to 0..1, by ImageNet's statistics, or not at all",
     )
     flags.add_argument("--quantize", action="store_true", help="quantize float arrays given for quantized inputs")
+
+
+def supplier(args: argparse.Namespace) -> Supplier | None:
+    """What reads the files once the model's inputs are known. A missing one is refused now, before compiling."""
+    for argument in args.input:
+        if not any(map(os.path.exists, paths_in(argument))):
+            raise FileError(f"cannot read the input {argument}: there is no such file")
+    return functools.partial(read_inputs, args) if args.input else None
+
+
+def paths_in(argument: str) -> list[str]:
+    """Each file that `[NAME=]FILE` might mean, as either part may hold an equals sign."""
+    parts = argument.split("=")
+    return ["=".join(parts[start:]) for start in range(len(parts))]
 
 
 def read_inputs(args: argparse.Namespace, specs: Sequence[TensorSpec]) -> list[NDArray[Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import flags, input_flags
@@ -31,14 +32,15 @@ def run(args: argparse.Namespace) -> None:
     from tosakit.runtime.executable import results_of
 
     source = flags.source(args)
+    read_inputs = input_flags.supplier(args) or functools.partial(input_flags.read_inputs, args)
     if args.output:
-        files = [part for given in args.input for part in (given, given.partition("=")[2])]
+        files = [part for given in args.input for part in input_flags.paths_in(given)]
         flags.check_output(args.output, args.model, *files)
     labels = read_labels(args.labels) if args.labels else None
     entry = flags.recipe(args).entry(source)
     if args.output:
         check_output_name(args.output, entry.outputs)
-    outputs = results_of(entry, input_flags.read_inputs(args, entry.inputs))
+    outputs = results_of(entry, read_inputs(entry.inputs))
     guesses = best_guesses(labels, entry.outputs, outputs) if labels else []
     if args.output:
         write_outputs(args.output, entry.outputs, outputs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
 
 from tosakit.cli import EXIT_MISMATCH, flags, input_flags, report
 
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tosakit.verifying import verify_source
 
-    supplier = functools.partial(input_flags.read_inputs, args) if args.input else None
+    supplier = input_flags.supplier(args)
     result = verify_source(
         flags.source(args), flags.recipe(args), supplier, args.reference, args.layers, args.tolerance
     )
