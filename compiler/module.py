@@ -26,8 +26,8 @@ def new_context() -> ir.Context:
 class Function(Block):
     """A function of a module. Names and quantization are attributes of its arguments and results."""
 
-    def __init__(self, operation: ir.Operation) -> None:
-        super().__init__(operation.regions[0].blocks[0])
+    def __init__(self, operation: ir.Operation, module: ir.Module | None = None) -> None:
+        super().__init__(operation.regions[0].blocks[0], module)
         self.operation = operation
 
     @property
@@ -41,7 +41,7 @@ class Function(Block):
 
     @property
     def results(self) -> list[Tensor]:
-        return Op(self.mlir.operations[len(self.mlir.operations) - 1]).operands
+        return Op(self.mlir.operations[len(self.mlir.operations) - 1], self._module).operands
 
     @property
     def signature(self) -> Signature:
@@ -100,7 +100,8 @@ class Module:
 
     @property
     def functions(self) -> list[Function]:
-        return [Function(op.mlir) for op in Block(self.mlir.body).ops if op.name == "func.func" and op.regions]
+        ops = Block(self.mlir.body).ops
+        return [Function(op.mlir, self.mlir) for op in ops if op.name == "func.func" and op.regions]
 
     @property
     def signatures(self) -> list[Signature]:
@@ -125,7 +126,7 @@ class Module:
             at_end = ir.InsertionPoint(self.mlir.body)
             operation = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=at_end)
             with ir.InsertionPoint(ir.Block.create_at_start(operation.regions[0], argument_types)):
-                yield Function(operation.operation)
+                yield Function(operation.operation, self.mlir)
 
     def variable(self, name: str, initial: Array) -> Variable:
         """Declare state that starts as `initial`."""

@@ -45,7 +45,7 @@ def _reshape_after_elementwise(op: Op) -> Tensor:
     for x, shape in zip(data, shapes, strict=True):
         if x.constant is None and before_reshapes(x).shape != shape and not (joins_convolution and x.shape == outer):
             return decline("the operands come from different shapes")
-    return tosa.rebuild(op, [*map(reshaped, data, shapes), *parameters], inner).reshape(outer)
+    return tosa.rebuild(op, [*map(reshaped, data, shapes), *parameters]).reshape(outer)
 
 
 @rule(*REDUCTIONS)
@@ -56,8 +56,7 @@ def _reshape_after_reduction(op: Op) -> Tensor:
         return decline("the operand is not a reshape")
     for position, size in enumerate(source.shape):
         if size == x.shape[axis] and math.prod(source.shape[:position]) == math.prod(x.shape[:axis]):
-            shape = (*source.shape[:position], 1, *source.shape[position + 1 :])
-            return tosa.rebuild(op, [source], shape, axis=position).reshape(op.result.shape)
+            return tosa.rebuild(op, [source], axis=position).reshape(op.result.shape)
     return decline("the reshape splits or merges the reduced axis")
 
 

@@ -179,7 +179,7 @@ def _in_order(op: Op, perms: Axes) -> Tensor:
             parameters[i] = tosa.const(shape.numpy().reshape(len(perms), -1)[list(perms)].ravel())
     changed = {"axis": perms.index(attrs["axis"])} if "axis" in attrs else {}
     operands = [*(_transposed(x, perms) for x in data), *parameters]
-    y = tosa.rebuild(op, operands, [op.result.shape[axis] for axis in perms], **changed)
+    y = tosa.rebuild(op, operands, **changed)
     return y.transpose(np.argsort(perms).tolist())
 
 

@@ -31,9 +31,8 @@ def read_module(path: str | os.PathLike[str], options: ImportOptions | None = No
         if options and options.gradients:
             raise UsageError("gradients need a PyTorch model")
         data = Path(path).read_bytes()
-        stamp.refuse_newer(data)
         input_shapes, signature = (options.input_shapes, options.signature) if options else ({}, None)
-        module = importer.rebuild(_parse(data), Path(path).name, input_shapes, signature)
+        module = importer.rebuild(_parse_known_format(data), Path(path).name, input_shapes, signature)
         parsing.verify_safely(module)
     except OSError as error:
         raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from None
@@ -53,6 +52,18 @@ def write_module(module: Module, path: str | os.PathLike[str]) -> None:
         raise type(error)(f"cannot write {os.fspath(path)}: {error}") from None
     with atomic_write(path) as file:
         file.write(data)
+
+
+def _parse_known_format(data: bytes) -> ir.Module:
+    """The bytes are searched for a stamp only as a last resort, since a layer's name could look like one."""
+    try:
+        parsed = _parse(data)
+    except FileError:
+        stamp.refuse_newer(data)
+        raise
+    if stamp.ATTRIBUTE in parsed.operation.attributes:
+        stamp.refuse_newer(str(parsed.operation.attributes[stamp.ATTRIBUTE]).encode())
+    return parsed
 
 
 def _parse(data: bytes) -> ir.Module:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.formats import profiles, shapes
+from tosakit.compiler.formats import profiles
 from tosakit.compiler.module import Module
-from tosakit.compiler.tosa import Block, Op, Origin, Tensor, types
+from tosakit.compiler.tosa import Block, Op, Origin, Tensor, shapes, types
 
 SPECIFICATION = "1.0"
 LEVEL = "8K"

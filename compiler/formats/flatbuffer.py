@@ -10,10 +10,11 @@ import re
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler.errors import FileError, UnsupportedError
-from tosakit.compiler.formats import arm_tools, bytecode, parsing
+from tosakit.compiler.formats import arm_tools, bytecode, parsing, syntax
 from tosakit.compiler.module import Function, Module
 from tosakit.compiler.tosa import Block, Op
 from tosakit.compiler.tosa.emit import create
@@ -32,6 +33,8 @@ def serialize(module: Module) -> bytes:
         raise UnsupportedError(
             f"a .tosa file holds one function; choose one of {names} with --signature, or use .mlirbc"
         )
+    if any(x.dtype == np.float64 for op in function.walk() for x in (*op.operands, *op.results)):
+        raise UnsupportedError("TOSA's flatbuffer has no f64; import the model in float32, or use .mlirbc")
     with module.mlir.context:
         _separate_results(function)
         _attach_notes(module, function)
@@ -55,7 +58,8 @@ def parse(data: bytes) -> ir.Module:
         except FileError as error:
             raise FileError(f"{error}. The file is damaged, or from a TOSA version that those tools lack") from None
         text = Path(name, "model.mlir").read_bytes()
-    module = parsing.parse_text(_STORED_LOCATION.sub(_stored_location, text))
+    # Arm's reader hands each stored location back as a name.
+    module = parsing.parse_text(_STORED_LOCATION.sub(lambda found: syntax.unescape(found[1]), text))
     for function in Block(module.body).ops:
         for op in (op for block in function.regions for op in block.ops):
             _restore_notes(module, function, op)
@@ -96,12 +100,6 @@ def _name_tensors(function: Function) -> None:
             taken.add(name)
             entries.append(ir.DictAttr.get({"tosa.tensor_name": ir.StringAttr.get(name)}))
         function.operation.attributes[key] = ir.ArrayAttr.get(entries)
-
-
-def _stored_location(match: re.Match[bytes]) -> bytes:
-    """Arm's reader hands the stored text back as a name, with MLIR's escapes."""
-    escaped = match[1].replace(b"\\\\", b"\\5C")
-    return re.sub(rb"\\([0-9A-F]{2})", lambda code: bytes.fromhex(code[1].decode()), escaped)
 
 
 def _restore_notes(module: ir.Module, function: Op, op: Op) -> None:

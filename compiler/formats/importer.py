@@ -77,7 +77,7 @@ def _attrs(op: Op) -> dict[str, Any]:
 
 def _copy_notes(source: ir.Operation, target: ir.Operation) -> None:
     for key in source.attributes:
-        if key.startswith("tosakit.") and key != stamp.ATTRIBUTE:
+        if key.startswith("tosakit.") and key not in (stamp.ATTRIBUTE, "tosakit.name"):
             target.attributes[key] = source.attributes[key]
 
 

@@ -16,6 +16,7 @@ from tosakit.compiler.versions import version_of
 
 PARSED_FILE = "<stdin>"  # the file in the location of an op that brought no location of its own
 
+_SPARE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 1e5
 _DIAGNOSTIC = re.compile(rf"^(?:{PARSED_FILE}:(\d+):\d+|.*?): error: (.{{0,300}})", re.MULTILINE)
 
 
@@ -73,7 +74,11 @@ def _through_mlir(data: bytes, keep: bool = True) -> bytes:
     command = [find_tool("iree-opt"), "--allow-unregistered-dialect", "--mlir-disable-threading", "--emit-bytecode"]
     command.append("--mlir-print-op-on-diagnostic=false")
     output = subprocess.PIPE if keep else subprocess.DEVNULL
-    done = subprocess.run(command, input=data, stdout=output, stderr=subprocess.PIPE)
+    seconds = _SPARE_SECONDS + len(data) / _SLOWEST_BYTES_PER_SECOND
+    try:
+        done = subprocess.run(command, input=data, stdout=output, stderr=subprocess.PIPE, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise FileError(f"MLIR has not got through it in {seconds:.0f} s, so it is probably damaged") from None
     if done.returncode:
         raise _RejectedError(done)
     return done.stdout or b""
@@ -83,6 +88,19 @@ def _load(checked: bytes) -> ir.Module:
     context = new_context()
     context.allow_unregistered_dialects = True
     try:
-        return ir.Module.parse(checked, context)
+        module = ir.Module.parse(checked, context)
     except ir.MLIRError as error:
         raise FileError(next((item.message for item in error.error_diagnostics), "MLIR rejects it")) from None
+    _require_utf8(module)
+    return module
+
+
+def _require_utf8(module: ir.Module) -> None:
+    """The bindings end the process when they meet a name that is not UTF-8. A custom op's options may be any bytes."""
+    elided = {"large_elements_limit": 0, "large_resource_limit": 0}
+    text = module.operation.get_asm(binary=True, enable_debug_info=True, print_generic_op_form=True, **elided)
+    try:
+        syntax.unescape(re.sub(rb'implementation_attrs = "[^"]*+"', b"", text)).decode()
+    except UnicodeDecodeError as error:
+        place = error.object[max(error.start - 30, 0) : error.end + 30].decode(errors="replace")
+        raise FileError(f"a name in it is not UTF-8, so it is damaged or in another encoding: {place!r}") from None

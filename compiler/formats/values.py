@@ -67,7 +67,7 @@ def to_python(attribute: ir.Attribute) -> Any:
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
         return attribute.value
     if isinstance(attribute, ir.StringAttr):
-        return attribute.value_bytes.decode(errors="replace")
+        return types.text_of(attribute)
     if isinstance(attribute, ir.DenseI8ArrayAttr | ir.DenseI16ArrayAttr | ir.DenseI32ArrayAttr | ir.DenseI64ArrayAttr):
         return tuple(ord(item) if isinstance(item, str) else item for item in attribute)
     if isinstance(attribute, ir.ArrayAttr):
@@ -99,6 +99,8 @@ class Constants:
         declared, element = Declared.of(attribute.type), str(attribute.type.element_type)
         if not is_dense:
             return _decode(self._resource(attribute), declared, element)
+        if element.startswith("si") and element != "si4":
+            return np.asarray(attribute)
         array = None if element.endswith("i4") else types.from_elements(attribute)
         if array is not None:
             return array.view(declared.dtype)

@@ -11,23 +11,29 @@ from iree.compiler import ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from tosakit.compiler.errors import BuildError
-from tosakit.compiler.tosa import types
+from tosakit.compiler.tosa import shapes, types
 from tosakit.compiler.tosa.evaluate import EVALUATORS
-from tosakit.compiler.tosa.graph import Op, Tensor, TensorLike
+from tosakit.compiler.tosa.graph import Op, Tensor, TensorLike, require_place
 from tosakit.compiler.tosa.types import DType
 
 # Folding may grow a constant to this many elements. Beyond it, the op stays and runs instead.
 _FOLD_GROWTH_LIMIT = 1 << 22
 _ENUMS = {"rounding_mode": "rounding_mode", "mode": "resize_mode", "nan_mode": "nan_mode"}
+_CHOOSE_THEIR_TYPE = ("argmax", "cast", "rescale")
 _SHAPE_OPERANDS = {"reshape": (1,), "slice": (1, 2), "pad": (1,), "tile": (1,), "resize": (1, 2, 3)}
 
 
-def const(value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+def const(value: ArrayLike | Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """A constant. Python floats default to float32 and Python ints to int32."""
+    if isinstance(value, Tensor):
+        value = value.numpy()
     if dtype is None and not isinstance(value, np.ndarray | np.generic):
         dtype = {"f": np.float32, "i": np.int32}.get(np.asarray(value).dtype.kind)
-    with np.errstate(over="ignore"):
-        array = np.asarray(value, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+    except OverflowError as error:
+        raise BuildError(f"{error}; cast the tensor to a wider type first") from None
     if dtype is not None:
         array = array.view(dtype)  # int64 and INT48 compare equal, so asarray keeps whichever it had
     if not array.dtype.isnative:
@@ -74,17 +80,33 @@ def create(
     **attrs: Any,
 ) -> Op:
     """Create `tosa.<name>` with any number of results. Nothing is folded."""
-    shapes = _SHAPE_OPERANDS.get(name, ())
-    values = [_const_shape(operand) if i in shapes else operand.mlir for i, operand in enumerate(operands)]
+    require_place()
+    as_shapes = _SHAPE_OPERANDS.get(name, ())
+    values = [_const_shape(operand) if i in as_shapes else operand.mlir for i, operand in enumerate(operands)]
     result_types = [types.tensor_type(shape, dtype) for shape, dtype in results]
     attributes = {key: _to_attribute(key, value, results) for key, value in attrs.items()}
     return Op(ir.Operation.create(f"tosa.{name}", result_types, values, attributes, regions=regions))
 
 
-def rebuild(op: Op, operands: Sequence[Tensor], shape: Sequence[int] | None = None, **attrs: Any) -> Tensor:
-    """The same op on other operands. It keeps its result's shape and its attributes, but for those given."""
-    result, name = op.result, op.name.removeprefix("tosa.")
-    return emit(name, operands, result.shape if shape is None else shape, result.dtype, **op.attrs | attrs)
+def rebuild(op: Op, operands: Sequence[TensorLike] | None = None, **attrs: Any) -> Tensor:
+    """The same op on other operands, or with other attributes. Its result's shape and type are inferred again.
+
+    An array or a number takes the type of the operand that it replaces.
+    """
+    name, old = op.name.removeprefix("tosa."), op.operands
+    if name not in shapes.RULES or len(op.results) != 1:
+        raise BuildError(f"cannot rebuild {op.name}; build another with the function of that name")
+    if operands is None:
+        operands = old
+    elif not isinstance(operands, list | tuple) or (len(operands) != len(old) and name != "concat"):
+        raise BuildError(f"{op.name} needs a list of {len(old)} operands like {old}, not {operands}")
+    new = [as_tensor(x, old[min(position, len(old) - 1)].dtype) for position, x in enumerate(operands)]
+    attrs = {key: value for key, value in op.attrs.items() if "." not in key} | attrs
+    (shape,) = shapes.infer(name, new, attrs)
+    data, dtype = int(name == "select"), op.result.dtype
+    if old[data].dtype == dtype and name not in _CHOOSE_THEIR_TYPE:
+        dtype = new[data].dtype
+    return emit(name, new, shape, dtype, **attrs)
 
 
 def shape_operand(values: Sequence[int]) -> Tensor:
@@ -122,8 +144,8 @@ def _to_attribute(key: str, value: Any, results: Sequence[tuple[Sequence[int], D
         return ir.BoolAttr.get(bool(value))
     if isinstance(value, int | np.integer):
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(32), int(value))
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return ir.StringAttr.get(value)
-    if isinstance(value, np.dtype):
-        return ir.TypeAttr.get(types.element_type(value))
+    if isinstance(value, np.dtype | type):
+        return ir.TypeAttr.get(types.element_type(np.dtype(value)))
     return (ir.DenseI32ArrayAttr if key == "perms" else ir.DenseI64ArrayAttr).get([int(item) for item in value])

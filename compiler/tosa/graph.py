@@ -1,4 +1,7 @@
-"""Typed handles on MLIR's values and ops. They hold no graph of their own."""
+"""Typed handles on MLIR's values and ops. They hold no graph of their own.
+
+MLIR frees a module's ops with the module, so a handle that came from one refers to it, and hands that on.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,8 @@ class Tensor:
 
     __array_ufunc__ = None  # so that `array * tensor` comes here
 
-    def __init__(self, source: ir.Value | Array) -> None:
+    def __init__(self, source: ir.Value | Array, module: ir.Module | None = None) -> None:
+        self._module = module
         self._array = source if isinstance(source, np.ndarray) else None
         self._value = None if isinstance(source, np.ndarray) else source
         self._elements: ir.Attribute | None = None
@@ -83,18 +87,20 @@ class Tensor:
         """None for an argument, and for a constant that is not in the module yet."""
         if self._value is None or isinstance(self._value.owner, ir.Block):
             return None
-        return Op(self._value.owner)
+        return Op(self._value.owner, self._module)
 
     @property
     def users(self) -> list[Op]:
         """Each op that reads this tensor, once. `func.return` is one."""
-        return [] if self._value is None else list(dict.fromkeys(Op(use.owner) for use in self._value.uses))
+        uses = () if self._value is None else self._value.uses
+        return list(dict.fromkeys(Op(use.owner, self._module) for use in uses))
 
     @property
     def mlir(self) -> ir.Value:
         """The MLIR value. A pending constant is written at the current insertion point."""
         if self._value is not None:
             return self._value.maybe_downcast()  # raises if the handle has expired
+        require_place()
         result = types.tensor_type(self.shape, self.dtype)
         if self._elements is None or self._elements.context is not result.context:
             self._elements = types.to_elements(self.numpy())
@@ -110,6 +116,9 @@ class Tensor:
 
     def __bool__(self) -> bool:
         raise BuildError("a tensor has no truth value; use `is None`, `.constant` or `tosa.select`")
+
+    def __iter__(self) -> Iterator[Tensor]:
+        raise BuildError(f"cannot iterate over the tensor {self}; use `tosa.split`, or `.numpy()` of a constant")
 
     def __repr__(self) -> str:
         return f"{types.element_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
@@ -157,6 +166,12 @@ class Tensor:
 
     def __matmul__(self, other: TensorLike) -> Tensor:
         return tosa.matmul(self, other)
+
+    def __rpow__(self, other: TensorLike) -> Tensor:
+        return tosa.power(other, self)
+
+    def __rmatmul__(self, other: TensorLike) -> Tensor:
+        return tosa.matmul(other, self)
 
     def __neg__(self) -> Tensor:
         return tosa.negate(self)
@@ -207,7 +222,8 @@ class Op:
 
     __match_args__ = ("name", "operands")
 
-    def __init__(self, operation: ir.Operation) -> None:
+    def __init__(self, operation: ir.Operation, module: ir.Module | None = None) -> None:
+        self._module = module
         self.mlir = operation.operation
         self.name: str = self.mlir.name
         if (handles := _borrowed.get()) is not None:
@@ -216,15 +232,15 @@ class Op:
     @property
     def operands(self) -> list[Tensor]:
         """In TOSA's order. Shapes, zero points and shifts are constant tensors among them."""
-        return [Tensor(value) for value in self.mlir.operands]
+        return [Tensor(value, self._module) for value in self.mlir.operands]
 
     @property
     def results(self) -> list[Tensor]:
-        return [Tensor(value) for value in self.mlir.results]
+        return [Tensor(value, self._module) for value in self.mlir.results]
 
     @property
     def result(self) -> Tensor:
-        return Tensor(self.mlir.results[0])
+        return Tensor(self.mlir.results[0], self._module)
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -238,7 +254,7 @@ class Op:
 
     @property
     def regions(self) -> list[Block]:
-        return [Block(block) for region in self.mlir.regions for block in region.blocks]
+        return [Block(block, self._module) for region in self.mlir.regions for block in region.blocks]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Op) and bool(self.mlir == other.mlir)
@@ -253,17 +269,18 @@ class Op:
 class Block:
     """The body of a function, or a region of a loop or a conditional."""
 
-    def __init__(self, block: ir.Block) -> None:
+    def __init__(self, block: ir.Block, module: ir.Module | None = None) -> None:
+        self._module = module
         self.mlir = block
 
     @property
     def arguments(self) -> list[Tensor]:
-        return [Tensor(value) for value in self.mlir.arguments]
+        return [Tensor(value, self._module) for value in self.mlir.arguments]
 
     @property
     def ops(self) -> list[Op]:
         """In order, ending with the `func.return` or `tosa.yield`."""
-        return [Op(operation) for operation in self.mlir.operations]
+        return [Op(operation, self._module) for operation in self.mlir.operations]
 
     def walk(self) -> Iterator[Op]:
         """Every op, nested ones included, parents first."""
@@ -271,6 +288,14 @@ class Block:
             yield op
             for block in op.regions:
                 yield from block.walk()
+
+
+def require_place() -> None:
+    """An op that is in no block would outlive its operands, and MLIR would crash on freeing them."""
+    try:
+        _ = ir.InsertionPoint.current
+    except ValueError:
+        raise BuildError("ops can be built only in a rule, or in the function that is given to `rewrite`") from None
 
 
 class _Expired:
@@ -293,8 +318,10 @@ def borrowed_handles() -> Iterator[None]:
 
 
 def _to_python(attribute: ir.Attribute) -> Any:
-    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr | ir.FlatSymbolRefAttr):
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
         return attribute.value
+    if isinstance(attribute, ir.StringAttr):
+        return types.text_of(attribute)
     if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
         return tuple(attribute)
     if isinstance(attribute, ir.DenseElementsAttr):

@@ -26,10 +26,11 @@ class Origin:
 
     def location(self) -> ir.Location:
         """Use as `with origin.location():` around the building of the source op."""
-        location = ir.Location.file(self.file, self.line, 0) if self.file else ir.Location.unknown()
+        layer, file = (name.encode(errors="replace").decode() for name in (self.layer, self.file))  # MLIR's are UTF-8
+        location = ir.Location.file(file, self.line, 0) if file else ir.Location.unknown()
         if self.index >= 0:
             location = ir.Location.name(f"{self.op}#{self.index}", location)
-        return ir.Location.name(self.layer, location)
+        return ir.Location.name(layer, location)
 
     @classmethod
     def of(cls, location: ir.Location) -> Origin:

@@ -73,6 +73,15 @@ def tensor_type(shape: Sequence[int], dtype: DType) -> ir.Type:
     return ir.RankedTensorType.get(list(shape), element_type(dtype))
 
 
+def text_of(attribute: ir.StringAttr) -> str | bytes:
+    """A custom op's options may be binary."""
+    data: bytes = attribute.value_bytes
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
 def to_elements(array: Array) -> ir.Attribute:
     shape, element = list(array.shape), element_type(array.dtype)
     if array.size > 1 and not any(array.strides):  # a splat stays one element

@@ -44,6 +44,8 @@ def fit_window(
         raise BuildError(
             f"tosa.{name} cannot slide a {list(kernel)} window by {strides}, dilated {dilations}, over {x}"
         )
+    if isinstance(pad, str) and pad != "same":
+        raise BuildError(f'tosa.{name} takes "same", a number or an amount for each side as its padding, not {pad!r}')
     axes = list(zip(x.shape[1:-1], kernel, strides, dilations, strict=True))
     amounts = np.array([same_padding(*axis) for axis in axes] if isinstance(pad, str) else per_axis(pad, 2 * count))
     amounts = amounts.reshape(count, 2)

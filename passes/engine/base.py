@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import shlex
 import traceback
@@ -96,7 +97,12 @@ def run_pass(step: Pass, module: Module, *, explain: bool = False) -> Outcome:
 
 
 def is_built_in(step: Pass) -> bool:
-    return all(getattr(function, "__module__", "").startswith("tosakit.passes.") for function in step._functions)
+    return all(map(is_ours, step._functions))
+
+
+def is_ours(function: Callable[..., Any]) -> bool:
+    function = function.func if isinstance(function, functools.partial) else function
+    return (getattr(function, "__module__", None) or "").startswith("tosakit.")
 
 
 def describe(step: Pass) -> str:
@@ -139,7 +145,7 @@ def summarize(error: BaseException) -> str:
     """For an error in a user's code. The exit that a signal asks for is not one, and goes on its way."""
     if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128:
         raise error
-    return str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    return str(error) if isinstance(error, errors.Error) else "".join(traceback.format_exception_only(error)).strip()
 
 
 def count_ops(module: Module) -> Counter[str]:

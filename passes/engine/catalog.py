@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib
 import importlib.metadata
+import linecache
 import os
 import pkgutil
 import sys
@@ -89,6 +90,7 @@ def _import_file(path: str) -> ModuleType:
         raise FileError(f"cannot read the plugin {path}: {error.strerror}") from None
     module = ModuleType(f"tosakit_plugin_{hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:12]}")
     module.__file__ = path
+    linecache.cache.pop(path, None)
     sys.modules[module.__name__] = module
     folder = str(Path(path).resolve().parent)
     sys.path.append(folder)  # for helpers that lie beside it

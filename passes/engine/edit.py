@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from iree.compiler import ir
 from tosakit.compiler.errors import PassError, UnsupportedError
 from tosakit.compiler.tosa import Op, Tensor, const
 from tosakit.compiler.tosa.graph import borrowed_handles
-from tosakit.passes.engine.base import definition_of, file_of, line_of, summarize
+from tosakit.passes.engine.base import definition_of, file_of, is_ours, line_of, summarize
 
 
 class _Declined(Exception):
@@ -50,21 +50,22 @@ class Editor:
         self._at_end = ir.InsertionPoint(self._block)
 
     def attempt(
-        self, name: str, function: Callable[..., Any], options: dict[str, Any], operation: ir.Operation, *, trace: bool
+        self, name: str, function: Callable[..., Any], options: dict[str, Any], operation: ir.Operation
     ) -> Edit | str:
         """The edit that `function` makes of the op, or its reason for making none."""
+        returned = _ReturnLine(function)
         try:
-            with borrowed_handles(), self._at_end, operation.location, _last_line(function, trace) as last:
-                answer = function(Op(operation), **options)
+            with borrowed_handles(), self._at_end, operation.location:
+                with returned:
+                    answer = function(Op(operation), **options)
                 if answer is None:
-                    return f"returned None{last[0]}"
+                    return f"returned None at {returned}"
                 target, values = _replacement(operation, answer)
             return self._place(operation, target, values)
         except (_Declined, UnsupportedError) as reason:
             return str(reason)
         except _Mistake as mistake:
-            where = definition_of(function)
-            raise PassError(f"the rule {name} failed on {Op(operation)}: {mistake}\n  {where}") from None
+            raise PassError(f"the rule {name} failed on {Op(operation)}: {mistake}\n  {returned}") from None
         except (Exception, SystemExit) as error:
             where = line_of(error, file_of(function))
             raise PassError(f"the rule {name} failed on {Op(operation)}: {summarize(error)}\n  {where}") from error
@@ -116,7 +117,8 @@ def _value(item: Any, result: ir.Value) -> ir.Value:
     if value == result:
         raise _Mistake("it returned the op's own result; return None to decline")
     if str(value.type) != str(result.type):  # as text, since a stray tensor may be of another context
-        raise _Mistake(f"it returned {item} in place of {Tensor(result)}; keep the result's shape and type")
+        wanted = Tensor(result) if isinstance(result.type, ir.ShapedType) else result.type
+        raise _Mistake(f"it returned {item} in place of {wanted}; keep the result's shape and type")
     return value
 
 
@@ -145,21 +147,29 @@ def _enclosing(operation: ir.Operation) -> Iterator[ir.Operation]:
         operation = operation.parent
 
 
-@contextmanager
-def _last_line(function: Callable[..., Any], enabled: bool) -> Iterator[list[str]]:
-    """Yields a cell that says where `function` last returned, which explains a decline that gives no reason."""
-    cell = [""]
-    if not enabled or sys.getprofile() is not None:
-        yield cell
-        return
+class _ReturnLine:
+    """Where a user's function returned, which places a wrong answer and explains a decline that gives no reason."""
 
-    def watch(frame: FrameType, event: str, _: Any) -> None:
-        if event == "return" and frame.f_code is getattr(function, "__code__", None):
-            file, line = frame.f_code.co_filename, frame.f_lineno
-            cell[0] = f" at {file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._watches = not is_ours(function) and sys.getprofile() is None
+        self._code = getattr(inspect.unwrap(function), "__code__", None) if self._watches else None
+        self._place: tuple[str, int] | None = None
 
-    sys.setprofile(watch)
-    try:
-        yield cell
-    finally:
-        sys.setprofile(None)
+    def __enter__(self) -> None:
+        if self._watches:
+            sys.setprofile(self._watch)
+
+    def __exit__(self, *_: object) -> None:
+        if self._watches:
+            sys.setprofile(None)
+
+    def _watch(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "return" and frame.f_code is self._code:
+            self._place = frame.f_code.co_filename, frame.f_lineno
+
+    def __str__(self) -> str:
+        if self._place is None:
+            return definition_of(self._function)
+        file, line = self._place
+        return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")

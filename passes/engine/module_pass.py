@@ -10,7 +10,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
-from tosakit.compiler.errors import PassError
+from tosakit.compiler.errors import PassError, UsageError
 from tosakit.compiler.module import Module, new_context
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.graph import borrowed_handles
@@ -32,8 +32,10 @@ from tosakit.passes.engine.rules import Rule, apply_rules
 @dataclass
 class _Running:
     name: str
+    module: Module
     explain: bool
     editor: Editor = field(default_factory=Editor)
+    replaced: set[ir.Operation] = field(default_factory=set)
     hits: int = 0
     declines: list[Decline] = field(default_factory=list)
 
@@ -51,7 +53,7 @@ class ModulePass(Pass):
         return [self._function]
 
     def _run(self, module: Module, *, explain: bool) -> Outcome:
-        running = _Running(self.name, explain)
+        running = _Running(self.name, module, explain)
         token = _running.set(running)
         try:
             with borrowed_handles():
@@ -68,6 +70,10 @@ class ModulePass(Pass):
                 f"the pass {self.name} returned a value of type {type(answer).__name__}; change the module with "
                 f"`rewrite`, and return nothing\n  {definition_of(self._function)}"
             )
+        # The driver erases only pure ops. Backwards, an op goes before its operands and before the loop around it.
+        for op in reversed(list(module.walk()) if running.replaced else []):
+            if op.mlir in running.replaced and not any(result.users for result in op.results):
+                op.mlir.erase()
         apply_rules(module, [])
         return Outcome(running.hits, declines=running.declines)
 
@@ -85,10 +91,16 @@ def rewrite(op: Op, function: Callable[[Op], Any]) -> bool:
     running = _running.get()
     if running is None:
         raise PassError("`rewrite` is for a @module_pass; a rule returns its replacement instead")
+    if not isinstance(op, Op) or not callable(function):
+        raise UsageError("`rewrite` takes an op, then a rule or a function of that op")
+    if op._module is not running.module.mlir:
+        raise UsageError(f"{op} is not of the module that the pass was given; find the op in that one")
+    if op.name in ("func.return", "tosa.yield"):
+        raise UsageError(f"{op.name} cannot be replaced; rewrite the producers of its operands")
     body, options = (function._function, function.options) if isinstance(function, Rule) else (function, {})
     token = _running.set(None)
     try:
-        edit = running.editor.attempt(running.name, body, options, op.mlir, trace=running.explain)
+        edit = running.editor.attempt(running.name, body, options, op.mlir)
     finally:
         _running.reset(token)
     if isinstance(edit, str):
@@ -98,6 +110,7 @@ def rewrite(op: Op, function: Callable[[Op], Any]) -> bool:
     # The op itself stays until the pass ends, so that the handles which the pass holds remain good.
     for result, value in zip(edit.target.results, edit.values, strict=True):
         result.replace_all_uses_with(value)
+    running.replaced.add(edit.target)
     running.hits += 1
     return True
 
@@ -108,17 +121,19 @@ class MlirPass(Pass):
     def __init__(self, text: str) -> None:
         """Raises ValueError, with MLIR's message, if there is no such pass."""
         super().__init__(text, "", {})
-        self._manager(new_context())
-
-    def _manager(self, context: ir.Context) -> PassManager:
+        context = new_context()
+        self._pipeline = f"builtin.module({text})"
         try:
-            return PassManager.parse(f"builtin.module({self.name})", context)
-        except ValueError:
-            return PassManager.parse(f"builtin.module(func.func({self.name}))", context)
+            manager = PassManager.parse(self._pipeline, context)
+            # Only running it tells that a pass is for functions. With an empty module, nothing else can go wrong.
+            manager.run(ir.Module.create(ir.Location.unknown(context)).operation)
+        except (ValueError, ir.MLIRError):
+            self._pipeline = f"builtin.module(func.func({text}))"
+            PassManager.parse(self._pipeline, context)
 
     def _run(self, module: Module, *, explain: bool) -> Outcome:
         try:
-            self._manager(module.mlir.context).run(module.mlir.operation)
+            PassManager.parse(self._pipeline, module.mlir.context).run(module.mlir.operation)
         except ir.MLIRError as error:
             cause = error.error_diagnostics[0].message if error.error_diagnostics else error.message
             raise PassError(f"MLIR's pass {self.name} failed: {cause}") from None

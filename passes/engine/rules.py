@@ -25,10 +25,11 @@ _SPARE_ELEMENTS, _COPIES_OF_WEIGHTS = 1 << 26, 4
 class Rule(Pass):
     """A function from an op to its replacement. As a pass, it is applied until it declines every op."""
 
-    def __init__(self, function: Callable[..., Any], op_names: Sequence[str]) -> None:
+    def __init__(self, function: Callable[..., Any], op_names: Sequence[str], once: bool) -> None:
         super().__init__(name_of(function), function.__doc__ or "", options_of(function, "op"))
         self._function = function
         self._op_names = tuple(dict.fromkeys(op_names))
+        self._once = once
 
     def __call__(self, op: Op, **options: Any) -> Any:
         """Use the rule within another."""
@@ -62,15 +63,16 @@ class Group(Pass):
         return apply_rules(module, self._members, explain=explain)
 
 
-def rule(*op_names: str) -> Callable[[Callable[..., Any]], Rule]:
+def rule(*op_names: str, once: bool = False) -> Callable[[Callable[..., Any]], Rule]:
     """Make a pass of a function that is given each op of these names, and returns its replacement or None.
 
     The replacement is a tensor, a list with one for each result, or `{later_op: replacement}` to
     replace an op further down instead. The function's other parameters are the pass's options.
+    A rule is also given the ops that it builds, unless `once` is set.
     """
     if not op_names or not all(isinstance(name, str) for name in op_names):
         raise PassError('@rule needs the names of the ops that it rewrites, as in @rule("tosa.add")')
-    return lambda function: Rule(function, op_names)
+    return lambda function: Rule(function, op_names, once)
 
 
 def group(name: str, *rules: Pass, doc: str = "") -> Pass:
@@ -129,6 +131,7 @@ class _Run:
         self._editor = Editor()
         self._recent: deque[Rule] = deque(maxlen=32)
         self._reasons: dict[int, dict[Rule, str]] = {}
+        self._makers: dict[int, Rule] = {}  # by address, so each new op overwrites the entry of an erased one
         self._elements = 0
         self._last: tuple[str, ir.Location] | None = None
 
@@ -138,12 +141,17 @@ class _Run:
             return True
         try:
             operation = view.operation
-            edit = self._editor.attempt(member.name, member._function, member.options, operation, trace=self._explain)
+            if member._once and self._makers.get(hash(operation)) is member:
+                return True
+            edit = self._editor.attempt(member.name, member._function, member.options, operation)
             if isinstance(edit, str):
                 if self._explain:
                     self._reasons.setdefault(hash(operation), {})[member] = edit
                 return True
             self._count(member, operation, edit)
+            for new in edit.created:
+                self._makers[hash(new)] = member
+                self._reasons.pop(hash(new), None)
             self._commit(edit, rewriter)
             return False
         except BaseException as error:
@@ -159,7 +167,6 @@ class _Run:
             Decline(op.name, op.origin, f"{member.name}: {reason}" if self._several else reason)
             for op in (module.walk() if self._reasons else ())
             for member, reason in self._reasons.get(hash(op.mlir), {}).items()
-            if op.name in member._op_names  # a new op may have the address of an erased one
         ]
 
     @staticmethod
@@ -186,7 +193,7 @@ class _Run:
         cause, remedy = (
             (f"the rules {names} undo each other", "let one decline what the other builds, or run them apart")
             if len(culprits) > 1
-            else (f"the rule {names} matches what it builds", "let it decline its own result")
+            else (f"the rule {names} matches what it builds", "let it decline that, or give @rule once=True")
         )
         lines = "".join(f"\n  {definition_of(culprit._function)}" for culprit in culprits)
         raise PassError(f"{cause}: still rewriting {self.last_hit()} after {self.hits} hits; {remedy}{lines}")

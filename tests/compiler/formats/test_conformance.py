@@ -13,11 +13,11 @@ from tests.environment import DIGITS
 from tosakit.cli import main
 from tosakit.compiler import tosa
 from tosakit.compiler.errors import BuildError
-from tosakit.compiler.formats import profiles, shapes
+from tosakit.compiler.formats import profiles
 from tosakit.compiler.formats.conformance import check
 from tosakit.compiler.module import Module, new_context
 from tosakit.compiler.signature import TensorSpec
-from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa import Origin, shapes
 from tosakit.compiler.tosa.emit import create, emit
 from tosakit.compiler.tosa.types import element_name
 
@@ -112,6 +112,7 @@ def test_every_op_and_type_gets_the_validator_s_verdict(cases, target):
         return not result.violations and {*result.profiles, *result.extensions} <= set(target)
 
     ours, theirs = {label for label, result in verdicts.items() if not fits(result)}, dict(errors)
+    ours.discard("while_loop on i64")  # TOSA 1.0 has no i64, but the validator does not look at what a loop carries
     differences = [f"{label}: {theirs.get(label, 'only Arm takes it')}" for label in sorted(ours ^ theirs.keys())]
     assert not differences, "\n".join(differences)
 

@@ -5,6 +5,7 @@ A rule's parameters are the op's operands and its attributes, so calling it also
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler.errors import BuildError
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.graph import Tensor
 from tosakit.compiler.tosa.types import Shape
 
 Rule = Callable[..., Sequence[Shape]]
@@ -26,6 +27,20 @@ BINARY = [
     *("add", "sub", "intdiv", "pow", "equal", "greater", "greater_equal", "bitwise_and", "bitwise_or", "bitwise_xor"),
     *("logical_and", "logical_or", "logical_xor", "logical_left_shift", "logical_right_shift"),
 ]
+
+
+def infer(name: str, operands: Sequence[Tensor], attrs: dict[str, Any]) -> Sequence[Shape]:
+    """As `RULES[name]`, with an error for operands or attributes that the op does not take."""
+    try:
+        shapes = RULES[name](*operands, **attrs)
+        if min((size for shape in shapes for size in shape), default=1) > 0:
+            return shapes
+    except (TypeError, ValueError, LookupError, ArithmeticError):
+        parameters = inspect.signature(RULES[name]).parameters.values()
+        known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+        if unknown := sorted(attrs.keys() - known):
+            raise BuildError(f"tosa.{name} has no attribute {unknown[0]!r}; it has {known or 'none'}") from None
+    raise BuildError(f"tosa.{name} cannot take the operands {list(operands)}{f' with {attrs}' if attrs else ''}")
 
 
 def _broadcast(*operands: Tensor) -> list[Shape]:
@@ -42,6 +57,8 @@ def _with_size(x: Tensor, axis: int, *size: int) -> Shape:
 
 
 def _window(x: Tensor, kernel: Sizes, pad: Sizes, stride: Sizes, dilation: Sizes, channels: int) -> list[Shape]:
+    if min(*kernel, *stride, *dilation) < 1:
+        raise BuildError(f"cannot slide a {list(kernel)} window by {list(stride)}, dilated {list(dilation)}")
     axes = zip(x.shape[1:-1], kernel, pad[::2], pad[1::2], stride, dilation, strict=True)
     sizes = [
         (size + before + after - (taps - 1) * gap - 1) // step + 1 for size, taps, before, after, step, gap in axes
@@ -92,6 +109,12 @@ def _matmul(a: Tensor, b: Tensor, a_zp: Tensor, b_zp: Tensor) -> list[Shape]:
     if (a.rank, b.rank) != (3, 3) or (a.shape[0], a.shape[2]) != b.shape[:2]:
         raise BuildError(f"cannot multiply {a} by {b}")
     return [(*a.shape[:2], b.shape[2])]
+
+
+def _transpose(x: Tensor, *, perms: Sizes) -> list[Shape]:
+    if sorted(perms) != list(range(x.rank)):
+        raise BuildError(f"{list(perms)} is not a permutation of the axes of {x}")
+    return [tuple(x.shape[axis] for axis in perms)]
 
 
 def _reshape(x: Tensor, shape: Tensor) -> list[Shape]:
@@ -173,6 +196,6 @@ RULES: dict[str, Rule] = {
     "slice": _slice,
     "table": lambda x, entries: [x.shape],
     "tile": lambda x, multiples: [tuple(a * b for a, b in zip(x.shape, multiples.numpy().tolist(), strict=True))],
-    "transpose": lambda x, *, perms: [tuple(x.shape[axis] for axis in perms)],
+    "transpose": _transpose,
     "transpose_conv2d": _transpose_conv2d,
 }
