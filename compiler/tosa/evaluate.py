@@ -85,6 +85,12 @@ def _matmul(a: Array, b: Array, a_zp: Array, b_zp: Array, *, dtype: DType) -> Ar
     return np.asarray((a.astype(dtype) - a_zp.item()) @ (b.astype(dtype) - b_zp.item()))
 
 
+def _scatter(values: Array, rows: Array, updates: Array) -> Array:
+    result = values.copy()
+    result[np.arange(len(values))[:, None], np.clip(rows, 0, values.shape[1] - 1)] = updates
+    return result
+
+
 def _slice(x: Array, start: Array, size: Array, **_: Any) -> Array:
     return x[tuple(slice(first, first + count) for first, count in zip(start, size, strict=True))]
 
@@ -141,6 +147,7 @@ EVALUATORS: dict[str, Evaluator] = {
     "reshape": _plain(lambda x, shape: x),
     "reverse": _reduction(np.flip),
     "rsqrt": _plain(lambda x: 1 / np.sqrt(x.astype(np.float64))),
+    "scatter": _plain(_scatter),
     "select": _plain(np.where),
     "sigmoid": _plain(lambda x: 1 / (1 + np.exp(-x.astype(np.float64)))),
     "sin": _plain(np.sin),

@@ -154,7 +154,7 @@ class _ReturnLine:
         self._function = function
         self._watches = not is_ours(function) and sys.getprofile() is None
         self._code = getattr(inspect.unwrap(function), "__code__", None) if self._watches else None
-        self._place: tuple[str, int] | None = None
+        self._frame: FrameType | None = None
 
     def __enter__(self) -> None:
         if self._watches:
@@ -164,12 +164,14 @@ class _ReturnLine:
         if self._watches:
             sys.setprofile(None)
 
-    def _watch(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "return" and frame.f_code is self._code:
-            self._place = frame.f_code.co_filename, frame.f_lineno
+    def _watch(self, frame: FrameType, *_: Any) -> None:
+        """A frame remembers its last line, so the function can run unwatched, at full speed."""
+        if frame.f_code is self._code:
+            self._frame = frame
+            sys.setprofile(None)
 
     def __str__(self) -> str:
-        if self._place is None:
+        if self._frame is None:
             return definition_of(self._function)
-        file, line = self._place
+        file, line = self._frame.f_code.co_filename, self._frame.f_lineno
         return f"{file}:{line}: {linecache.getline(file, line).strip()}".removesuffix(": ")

@@ -18,7 +18,7 @@ from tosakit.passes.engine.base import Decline, Outcome, Pass, count_ops, defini
 from tosakit.passes.engine.edit import Edit, Editor
 
 # Rules that go past these will never stop. The second keeps them from filling memory with weights on the way.
-_SPARE_REWRITES, _REWRITES_PER_OP = 1000, 4
+_SPARE_REWRITES, _REWRITES_PER_OP = 1000, 8
 _SPARE_ELEMENTS, _COPIES_OF_WEIGHTS = 1 << 26, 4
 
 
@@ -133,6 +133,7 @@ class _Run:
         self._reasons: dict[int, dict[Rule, str]] = {}
         self._makers: dict[int, Rule] = {}  # by address, so each new op overwrites the entry of an erased one
         self._elements = 0
+        self._most_hits = _SPARE_REWRITES + _REWRITES_PER_OP * count_ops(module).total()
         self._last: tuple[str, ir.Location] | None = None
 
     def visit(self, member: Rule, view: ir.OpView, rewriter: greedy.PatternRewriter) -> bool:
@@ -183,10 +184,8 @@ class _Run:
         self._recent.append(member)
         self._last = operation.name, operation.location
         self._elements += sum(Op(new).result.size for new in edit.created if new.name == "tosa.const")
-        if self.hits <= _SPARE_REWRITES and self._elements <= _SPARE_ELEMENTS:
-            return
-        most_hits, most_elements = self._limits
-        if self.hits <= most_hits and self._elements <= most_elements:
+        fills_memory = self._elements > _SPARE_ELEMENTS and self._elements > self._most_elements
+        if self.hits <= self._most_hits and not fills_memory:
             return
         culprits = [culprit for culprit, count in Counter(self._recent).items() if count > 1] or [member]
         names = " and ".join(culprit.name for culprit in culprits)
@@ -199,7 +198,6 @@ class _Run:
         raise PassError(f"{cause}: still rewriting {self.last_hit()} after {self.hits} hits; {remedy}{lines}")
 
     @functools.cached_property
-    def _limits(self) -> tuple[int, int]:
+    def _most_elements(self) -> int:
         weights = sum(op.result.size for op in self._module.walk() if op.name == "tosa.const")
-        ops = count_ops(self._module).total()
-        return _SPARE_REWRITES + _REWRITES_PER_OP * ops, _SPARE_ELEMENTS + _COPIES_OF_WEIGHTS * weights
+        return _SPARE_ELEMENTS + _COPIES_OF_WEIGHTS * weights

@@ -1,7 +1,7 @@
 """Runs a module in NumPy, in milliseconds, so that the tests of passes can afford hundreds of graphs.
 
 The windows are written here from TOSA's definitions. The other ops are the builder's evaluators,
-which tests/compiler/test_builder.py holds to IREE and NumPy.
+which tests/compiler/tosa/test_values.py holds to IREE and NumPy.
 """
 
 import itertools

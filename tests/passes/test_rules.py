@@ -124,10 +124,6 @@ def test_a_module_pass_mixes_with_rules_and_mlirs_passes(module):
     assert (ops_of(result)["add"], ops_of(result)["sub"]) == (1, 1)
 
 
-def invalid_ir(op):
-    return tosa.rebuild(op, [op.operands[0], tosa.const(floats(2, 5))])
-
-
 MISTAKES = {
     "ZeroDivisionError: division by zero": lambda op: 1 / 0,
     "SystemExit": lambda op: sys.exit(),
@@ -145,7 +141,7 @@ MISTAKES = {
     "a later one": lambda op: op.result.users[0].result,
     "a dict must hold": lambda op: {},
     "but not tosa.sigmoid": lambda op: {op.operands[0].producer: op.operands[1]},
-    "invalid IR.*broadcast": invalid_ir,
+    "invalid IR.*same element type": lambda op: tosa.rebuild(op, [op.operands[0], tosa.const(X, np.int32)]),
     "is for a @module_pass": lambda op: rewrite(op, to_sub),
 }
 
@@ -155,8 +151,7 @@ def test_a_mistake_names_the_rule_the_op_and_the_line(module, message):
     function = MISTAKES[message]
     with pytest.raises(PassError, match=message) as caught:
         tosakit.optimize(module, ["default", rule("tosa.add")(function)])
-    name = "invalid-ir" if function is invalid_ir else "<lambda>"
-    assert f"the rule {name} failed on tosa.add of ADD in layer 'second'" in str(caught.value)
+    assert "the rule <lambda> failed on tosa.add of ADD in layer 'second'" in str(caught.value)
     assert f"{__file__}:{inspect.getsourcelines(function)[1]}" in str(caught.value)
 
 
@@ -230,7 +225,7 @@ def test_ctrl_c_in_a_rule_is_not_swallowed(module):
         ("did you mean 'tosa.conv2d'", lambda: rule("tosa.conv_2d")(lambda op: None)),
         ("must take the op first", lambda: rule("tosa.add")(lambda: None)),
         ("can hold only rules", lambda: group("mixed", to_sub, "cse")),
-        ("invalid_ir is not a pass; put @rule", lambda: [invalid_ir]),
+        ("floats is not a pass; put @rule", lambda: [floats]),
         ("failed: AttributeError", lambda: module_pass(lambda module: module.ops)),
         ("returned a value of type int", lambda: module_pass(lambda module: 3)),
     ],
