@@ -21,5 +21,5 @@ def build(body, *examples):
 
 def run(module, *arrays, **options):
     """The outputs, always as a list."""
-    outputs = Executable(compile_module(module, **options), threads=1)(*arrays)
+    outputs = Executable(compile_module(module, **options), threads=options.get("threads", 1))(*arrays)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]

@@ -8,6 +8,7 @@ from tosakit.compiler.cpu.lowering import Launch, Lowering
 from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
 from tosakit.compiler.cpu.prepare import prepare
 from tosakit.compiler.cpu.stage import Options
+from tosakit.compiler.cpu.tuning import Tuner
 from tosakit.compiler.module import Module
 
 __all__ = ["TARGETS", "Launch", "Machine", "lower", "machine_for"]
@@ -29,7 +30,8 @@ def lower(
     """
     with module.mlir.context, ir.Location.unknown():
         prepare(module)
-        lowering = Lowering(Options(machine, threads, winograd), merge=merge and threads > 1)
+        tuner = Tuner(tune_seconds) if tune_seconds else None
+        lowering = Lowering(Options(machine, threads, winograd), merge and threads > 1, tuner)
         for function in module.functions:
             lowering.lower_block(function)
         lowering.finish(module.mlir)

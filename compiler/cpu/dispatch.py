@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tosakit.compiler.cpu import launcher
-from tosakit.compiler.cpu.code import I64, Value
-from tosakit.compiler.cpu.frame import CACHE_LINE, Blob, Frame, round_up
+from tosakit.compiler.cpu.frame import CACHE_LINE, Blob, round_up
 from tosakit.compiler.cpu.launcher import ARENA, CONSTANTS, FIRST_TENSOR, SCRATCH, SLOT_BITS, SYNC
 from tosakit.compiler.cpu.library import Library
 from tosakit.compiler.cpu.schedule import Phase
@@ -54,13 +53,10 @@ def build_dispatch(
             task_starts.append(len(steps))
         phase_starts.append(len(task_starts) - 1)
         for stage, program in zip(phase.stages, phase.programs, strict=True):
-            touched = [stage.output, *stage.inputs]
-            frame = Frame(library.machine, touched, phase.rings)
-            for item in frame.code.loop(Value(frame.code, "%first", I64), Value(frame.code, "%stop", I64)):
-                program.emit(frame, item)
-            number = library.function(stage.name, frame.code, len(touched))
+            frame = stage.write(program, phase.rings)
+            number = library.function(stage.name, frame)
             own = [weights.extend(frame.constants), SCRATCH | ring_bytes << SLOT_BITS]
-            records.append([number, *own, *(places[tensor] for tensor in touched)])
+            records.append([number, *own, *(places[tensor] for tensor in stage.tensors)])
             scratch_bytes = max(scratch_bytes, ring_bytes + frame.scratch_bytes)
 
     constants = Blob()
@@ -102,7 +98,7 @@ def _table(
 
 def _allocate(phases: Sequence[Phase], outer: set[Tensor]) -> tuple[dict[Tensor, int], int]:
     """An offset for each inner tensor, first fit, and the size of them all. Reuse keeps the memory in cache."""
-    last_use = {x: i for i, phase in enumerate(phases) for stage in phase.stages for x in (stage.output, *stage.inputs)}
+    last_use = {x: i for i, phase in enumerate(phases) for stage in phase.stages for x in stage.tensors}
     offsets: dict[Tensor, int] = {}
     live: list[tuple[int, int, int]] = []  # start, end, last phase
     total = 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.code import I32, Index, Value
 from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS, RULES, look_up
-from tosakit.compiler.cpu.frame import Frame
+from tosakit.compiler.cpu.frame import CACHE_LINE, Frame
 from tosakit.compiler.cpu.rescale import Range, Rescale
 from tosakit.compiler.cpu.views import ALIASES, View
 from tosakit.compiler.tosa import Op, Tensor
@@ -95,6 +95,10 @@ class Expression:
     @property
     def views(self) -> list[View]:
         return [node.view for node in self.nodes if node.view]
+
+    @property
+    def inputs(self) -> set[Tensor]:
+        return {view.base for view in self.views if view.base.constant is None}
 
     @property
     def cost(self) -> int:
@@ -219,6 +223,14 @@ class Evaluator:
     def finish(self, position: Sequence[Index], seed: Value) -> None:
         """Apply the expression to a vector that the kernel has computed, and store it."""
         self.store(position, seed.lanes, {self._expression.seed: seed})
+
+    def prefetch(self, position: Sequence[Index], count: int) -> None:
+        """Start fetching what `count` elements from this position will be read from and stored to."""
+        loaded = [view for node, view in self._views.items() if node.name == "load" and all(view.strides[-2:])]
+        for view in filter(None, [self._destination, *loaded]):
+            if view.strides[-1] == 1 and self._frame.is_far(view):
+                for offset in range(0, count, CACHE_LINE // view.dtype.itemsize):
+                    (self._frame.address(view, position) + offset).prefetch()
 
     def evaluate(self, node: Node, position: Sequence[Index], lanes: int, known: dict[Node, Value]) -> Value:
         """A scalar where the value is the same in every lane. `known` gains all that is computed."""

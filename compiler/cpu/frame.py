@@ -70,6 +70,7 @@ class Frame:
         self.scratch_bytes = 0
         self._rings = rings
         self._pointers = {tensor: Pointer(self.code, f"%tensor{i}", tensor.dtype) for i, tensor in enumerate(tensors)}
+        self.parameters = ["%constants", "%scratch", *(pointer.base for pointer in self._pointers.values())]
         self._placed: dict[tuple[str, bytes], Pointer] = {}
 
     def constant(self, array: Array) -> Pointer:
@@ -106,6 +107,10 @@ class Frame:
             if stride:
                 pointer += index * stride
         return pointer + offset
+
+    def is_far(self, view: View) -> bool:
+        """Whether its elements are likely to be outside the core's own caches."""
+        return view.base not in self._rings and view.base.size * view.dtype.itemsize > self.machine.l2_bytes // 2
 
     def load(self, view: View, position: Sequence[Index], lanes: int) -> Value:
         """`lanes` elements along the last axis."""

@@ -33,14 +33,13 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """A result too small to be a normal number is zero."""
-    lowest = math.log(_SMALLEST_NORMAL)
-    bounded = x.at_least(lowest).at_most(89)
-    rounded = bounded.multiply_add(1 / math.log(2), _ROUNDER).at_most(_ROUNDER + 127)
+    """Scaling by half the power reaches the largest results, and makes those below 2e-38 zero."""
+    bounded = x.at_least(math.log(_SMALLEST_NORMAL)).at_most(89)
+    rounded = bounded.multiply_add(1 / math.log(2), _ROUNDER)
     whole = rounded - _ROUNDER
     rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, bounded))
-    power = ((rounded.bitcast(I32) + 127) << 23).bitcast(F32)
-    return (x < lowest).select(x.like(0), _polynomial(rest, _EXP) * power)
+    half_power = ((rounded.bitcast(I32) + 126) << 23).bitcast(F32)
+    return _polynomial(rest, [2 * coefficient for coefficient in _EXP]) * half_power
 
 
 def log(x: Value) -> Value:

@@ -107,7 +107,8 @@ class _Fusion:
             op = min(pending, key=self._order.__getitem__)
             if not (op.name in ALIASES or is_elementwise(op)) or op.result.size != seed.size:
                 break
-            if not Expression([*ops, op], op.result, anchor.shape, seed).fits(anchor.shape):
+            expression = Expression([*ops, op], op.result, anchor.shape, seed)
+            if not expression.fits(anchor.shape) or len(expression.inputs) > _MAX_STAGE_INPUTS // 2:
                 break
             ops.append(op)
             pending.remove(op)

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from llvmlite import binding as llvm
 
 from tosakit.compiler.cpu import crew, launcher
-from tosakit.compiler.cpu.code import Code
+from tosakit.compiler.cpu.frame import Frame
 from tosakit.compiler.cpu.launcher import Callee
 from tosakit.compiler.cpu.machine import Machine
 
@@ -19,6 +19,12 @@ _LINKED = 'hal.import.bitcode = true, sym_visibility = "private"'
 _BINDING = "memref<1xi8, strided<[1], offset: ?>>"  # IREE packs tensors into shared buffers, hence the offset
 _PARAMETERS = "!llvm.ptr, i64, i64, i64"  # the slots, this worker, and how many there are of each
 _METADATA = "memref<i8>, index, index, index"
+
+
+def definition(frame: Frame) -> str:
+    """A stage's function, from just after its name."""
+    pointers = "".join(f"ptr noalias {pointer}, " for pointer in frame.parameters)
+    return f"({pointers}i64 %first, i64 %stop) {_ATTRIBUTES} {frame.code}"
 
 
 class Library:
@@ -34,15 +40,13 @@ class Library:
     def __bool__(self) -> bool:
         return bool(self._exports)
 
-    def function(self, name: str, code: Code, tensors: int) -> int:
+    def function(self, name: str, frame: Frame) -> int:
         """The function's number. Stages that come out as the same code share one."""
-        pointers = ["%constants", "%scratch", *(f"%tensor{i}" for i in range(tensors))]
-        arguments = "".join(f"ptr noalias {pointer}, " for pointer in pointers)
-        text = f"({arguments}i64 %first, i64 %stop) {_ATTRIBUTES} {code}"
+        text = definition(frame)
         if text not in self._numbers:
             self._numbers[text] = len(self._callees)
-            self._callees.append(Callee(f"{name}_code{len(self._callees)}", len(pointers)))
-            self._declarations |= code.declarations
+            self._callees.append(Callee(f"{name}_code{len(self._callees)}", len(frame.parameters)))
+            self._declarations |= frame.code.declarations
         return self._numbers[text]
 
     def export(self, name: str, slots: Sequence[int], workers: int) -> str:

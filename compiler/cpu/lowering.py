@@ -13,14 +13,14 @@ from tosakit.compiler.cpu.code import I8
 from tosakit.compiler.cpu.dispatch import Dispatch, build_dispatch
 from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
 from tosakit.compiler.cpu.library import Library
-from tosakit.compiler.cpu.schedule import Phase, schedule
+from tosakit.compiler.cpu.schedule import MAX_BINDINGS, Phase, schedule
 from tosakit.compiler.cpu.stage import Options, Stage
+from tosakit.compiler.cpu.tuning import Tuner
 from tosakit.compiler.tosa import Block, Op, Tensor, types
 from tosakit.compiler.work import Work
 
-_MAX_TENSOR_BINDINGS = 24  # IREE allows 32 bindings
 _MAX_WEIGHT_BYTES = 64 << 20  # packing holds a dispatch's weights twice for a moment
-_MIN_PARALLEL_CYCLES = 100_000  # less work is done before a second thread wakes
+_MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Launch:
 class Lowering:
     """With `merge`, kernels that follow each other share a dispatch. The old ops stay until `finish`."""
 
-    def __init__(self, options: Options, merge: bool) -> None:
+    def __init__(self, options: Options, merge: bool, tuner: Tuner | None = None) -> None:
         self.launches: list[Launch] = []
-        self._options, self._merge = options, merge
+        self._options, self._merge, self._tuner = options, merge, tuner
         self._library = Library(options.machine)
         self._values: dict[Tensor, ir.Value] = {}
         self._replaced: list[Op] = []
@@ -49,9 +49,12 @@ class Lowering:
         assert isinstance(terminator, Op)
         uses = Counter(x for step in (*steps, terminator) for x in {*_reads(step), *_writes(step)})
         for stages, ops in _rounds(steps):
+            phases = schedule(stages, uses, self._options)
+            if self._tuner:
+                self._tuner.tune(phases)
             with ir.InsertionPoint(terminator.mlir):
-                for phases in self._batches(schedule(stages, uses, self._options), uses):
-                    self._launch(phases, uses)
+                for batch in self._batches(phases, uses):
+                    self._launch(batch, uses)
             for op in ops:
                 op.mlir.move_before(terminator.mlir)
                 for region in op.regions:
@@ -68,19 +71,18 @@ class Lowering:
 
     def _batches(self, phases: Sequence[Phase], uses: Counter[Tensor]) -> Iterator[list[Phase]]:
         batch: list[Phase] = []
-        inside: Counter[Tensor] = Counter()
+        bound: Counter[Tensor] = Counter()
+        written: set[Tensor] = set()
         weight_bytes = 0
         for phase in phases:
-            touched = Counter(x for stage in phase.stages for x in (stage.output, *stage.inputs))
+            touched = Counter(x for stage in phase.stages for x in stage.tensors)
+            outputs = {stage.output for stage in phase.stages}
             added = sum(stage.weight_bytes for stage in phase.stages)
-            merged = inside + touched
-            bindings = sum(count < uses[x] for x, count in merged.items())
-            if batch and (
-                not self._merge or bindings > _MAX_TENSOR_BINDINGS or weight_bytes + added > _MAX_WEIGHT_BYTES
-            ):
+            written |= outputs
+            bound = Counter({x: n for x, n in (bound + touched).items() if n < uses[x] or x not in written})
+            if batch and (not self._merge or len(bound) > MAX_BINDINGS or weight_bytes + added > _MAX_WEIGHT_BYTES):
                 yield batch
-                batch, merged, weight_bytes = [], touched, 0
-            inside = Counter({x: count for x, count in merged.items() if count < uses[x]})
+                batch, bound, written, weight_bytes = [], touched, outputs, 0
             batch.append(phase)
             weight_bytes += added
         if batch:
@@ -88,7 +90,7 @@ class Lowering:
 
     def _launch(self, phases: list[Phase], uses: Counter[Tensor]) -> None:
         stages = [stage for phase in phases for stage in phase.stages]
-        touched = Counter(x for stage in stages for x in (stage.output, *stage.inputs))
+        touched = Counter(x for stage in stages for x in stage.tensors)
         written = {stage.output for stage in stages}
         outputs = [x for x, count in touched.items() if x in written and count < uses[x]]
         inputs = [x for x in touched if x not in written or x in self._values]

@@ -17,6 +17,7 @@ from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Tensor
 
+MAX_BINDINGS = 26  # tensors that enter or leave a dispatch; IREE allows 32 buffers, and we need a few
 _MAX_CHAIN = 12
 _BARRIER_CYCLES = 1500
 _MIN_TASK_CYCLES = 3000
@@ -38,6 +39,12 @@ class Phase:
     def cycles(self) -> float:
         return sum(program.cycles for program in self.programs)
 
+    def use(self, position: int, program: Program) -> None:
+        """Run a stage by another of its candidates."""
+        self.programs[position] = program
+        if len(self.stages) == 1:
+            self.tasks = _phase_alone(self.stages[0], program).tasks
+
 
 def schedule(stages: Sequence[Stage], uses: Mapping[Tensor, int], options: Options) -> list[Phase]:
     """The cheapest division into phases. `uses` counts the stages and ops that read or write each tensor."""
@@ -58,7 +65,7 @@ def schedule(stages: Sequence[Stage], uses: Mapping[Tensor, int], options: Optio
     stop = len(stages)
     while stop:
         _, start, chain = best[stop]
-        phases.append(chain.phase() if chain else _phase_alone(stages[start], alone[start], options))
+        phases.append(chain.phase() if chain else _phase_alone(stages[start], alone[start]))
         stop = start
     return phases[::-1]
 
@@ -70,8 +77,8 @@ def _task_count(cycles: float, items: int, threads: int) -> int:
     return min(threads * shares, items, int(cycles / _MIN_TASK_CYCLES))
 
 
-def _phase_alone(stage: Stage, program: Program, options: Options) -> Phase:
-    count = _task_count(program.cycles, program.items, options.threads)
+def _phase_alone(stage: Stage, program: Program) -> Phase:
+    count = _task_count(program.cycles, program.items, stage.options.threads)
     tasks = [[(0, program.items * i // count, program.items * (i + 1) // count)] for i in range(count)]
     return Phase([stage], [program], tasks)
 
@@ -123,8 +130,9 @@ class _Chain:
         self._row_sizes: dict[Tensor, int] = {}
         self._links: list[list[_Link]] = []
         self.is_possible = all(self._link(position, stage) for position, stage in enumerate(stages))
-        touched = [tensor for stage in stages for tensor in (stage.output, *stage.inputs)]
+        touched = [tensor for stage in stages for tensor in stage.tensors]
         self._ringed = {tensor for tensor in self._writers if touched.count(tensor) == uses[tensor]}
+        self.is_possible &= len({*touched} - self._ringed) <= MAX_BINDINGS
 
     def _link(self, position: int, stage: Stage) -> bool:
         links = []

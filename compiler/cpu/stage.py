@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from tosakit.compiler.cpu.code import Index
+from tosakit.compiler.cpu.code import I64, Index, Value
 from tosakit.compiler.cpu.expression import Expression, reshaped
-from tosakit.compiler.cpu.frame import Frame
+from tosakit.compiler.cpu.frame import Frame, Ring
 from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
@@ -29,8 +29,6 @@ class Options:
     machine: Machine
     threads: int = 1
     winograd: bool = True
-    # Schedules that were measured to beat the default, by `Stage.schedule_key`.
-    tuned: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,7 @@ class Program:
     items: int
     cycles: float
     emit: Callable[[Frame, Index], None]
+    label: str = ""  # tells it from the stage's other candidates
 
 
 class Stage(ABC):
@@ -64,6 +63,16 @@ class Stage(ABC):
         """One item for each row of a `[1, H, W, C]` domain, so that the stage can run in step with others."""
         return None
 
+    def candidates(self, *, by_rows: bool) -> list[Program]:
+        """Programs that are worth timing, the usual one first."""
+        return []
+
+    def write(self, program: Program, rings: Mapping[Tensor, Ring]) -> Frame:
+        frame = Frame(self.machine, self.tensors, rings)
+        for item in frame.code.loop(Value(frame.code, "%first", I64), Value(frame.code, "%stop", I64)):
+            program.emit(frame, item)
+        return frame
+
     def sources(self) -> list[tuple[View, Rows | None]]:
         """What the stage reads besides the expression's operands."""
         return []
@@ -80,6 +89,10 @@ class Stage(ABC):
     @property
     def output(self) -> Tensor:
         return self.destination.base
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.output, *self.inputs]
 
     @property
     def is_image(self) -> bool:

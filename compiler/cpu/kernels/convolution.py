@@ -24,6 +24,8 @@ from tosakit.compiler.tosa import Op, Tensor
 _INLINE_EPILOGUE_COST = 5
 # With fewer input channels than this, a tap is too short to pay for checking it against the padding.
 _NARROW_INPUT = 8
+_CANDIDATE_TILES = 4
+_STREAMED_BYTES_PER_CYCLE = 16
 
 
 class Convolution(Stage):
@@ -45,28 +47,20 @@ class Convolution(Stage):
         return [(self.source, self.y.reach)]
 
     def row_program(self) -> Program | None:
-        if not self.is_image:
-            return None
-        tile = ranked_tiles(self.machine, self.dot, *self.domain[2:])[0]
-        return _Nest(self, self.source, self.y, self.x, tile).program()
+        return self.candidates(by_rows=True)[0] if self.is_image else None
 
     def program(self) -> Program:
-        candidates = self.candidates()
-        return candidates[min(self.options.tuned.get(self.schedule_key, 0), len(candidates) - 1)]
+        return self.candidates(by_rows=False)[0]
 
-    @property
-    def schedule_key(self) -> str:
-        """All that decides which of the candidates is fastest."""
-        shapes = (self.source.shape, self.source.strides, self.y, self.x, self.domain)
-        return repr((*shapes, self.dot, self.expression.cost, self.options.threads, self.options.winograd))
-
-    def candidates(self) -> list[Program]:
-        """Schedules worth trying, the fastest by estimate first."""
+    def candidates(self, *, by_rows: bool) -> list[Program]:
+        if by_rows:
+            tiles = ranked_tiles(self.machine, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
+            return [_Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
         source, y, x, pixels = self.source, self.y, self.x, math.prod(self.domain[:3])
         flat = source.reshape((1, 1, pixels, source.shape[3])) if y.is_pointwise and x.is_pointwise else None
         if flat and self.fits((1, 1, pixels, self.domain[3])):
             source, y, x = flat, Axis(1, 1), Axis(pixels, pixels)
-        tiles = ranked_tiles(self.machine, self.dot, x.outputs, self.domain[3])[:4]
+        tiles = ranked_tiles(self.machine, self.dot, x.outputs, self.domain[3])[:_CANDIDATE_TILES]
         programs = [self._blocked(source, y, x, tile).program() for tile in tiles]
         if self.options.winograd:
             programs += winograd_programs(self, self.source, self.y, self.x, self.weights)
@@ -131,7 +125,10 @@ class _Nest:
         row_cycles = steps * self.tile.cycles(self.x.outputs, self.channels) + vectors * (
             2 + self.stage.expression.cost / 2
         )
-        return Program(math.prod(self.shape), self.shape[0] * self.y.outputs * (row_cycles + 50), self.emit)
+        streaming = self.stage.weight_bytes / _STREAMED_BYTES_PER_CYCLE
+        cycles = self.shape[0] * self.y.outputs * (row_cycles + 50)
+        label = f"direct {self.tile} in {self.shape} by {self.y} {self.x}"
+        return Program(math.prod(self.shape), cycles + max(streaming - cycles / 2, 0), self.emit, label)
 
     @cached_property
     def _staged_shape(self) -> tuple[int, int]:
@@ -161,6 +158,8 @@ class _Nest:
             channel, vectors = panel * tile.panel, ceil_div(count, lanes)
             for row in [rows[0]] if self.row_blocks == self.y.outputs else code.loop(*rows):
                 for number, pixel in tile.starts(code, *tiles, self.x.outputs):
+                    for p in range(tile.rows):
+                        epilogue.prefetch((image, row, pixel + tile.rows + p, channel), count)
                     totals = [(bias + channel + v * lanes).load(lanes) for v in range(vectors)] * tile.rows
                     if staged:
                         taps = self._staged_taps(staged, row - rows[0], pixel - first_pixel, totals)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -64,6 +65,9 @@ class Tile:
     rows: int
     vectors: int
 
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.vectors}"
+
     @property
     def panel(self) -> int:
         return self.vectors * self.machine.lanes
@@ -76,7 +80,7 @@ class Tile:
     def _step_cycles(self, vectors: int) -> float:
         loads, products = self.rows + vectors, self.rows * vectors
         latency = 2 if self.dot.group == 2 else 4.5
-        return max(products / 2, loads / 2, latency) + 0.08 * loads + 0.1 * vectors if vectors else 0
+        return max(products / 2, loads / 2, 0.8 * self.rows, latency) + 0.08 * loads + 0.05 * vectors if vectors else 0
 
     def starts(self, code: Code, first: Index, stop: Index, pixels: int) -> Iterator[tuple[Index, Index]]:
         """Each tile's number and first pixel. The last tile overlaps its neighbour, so one size serves."""
@@ -129,20 +133,24 @@ class Tile:
         # Arm multiplies by one lane of a register, so a single load brings the inputs of four steps.
         by_lane = self.machine.architecture == "aarch64" and stride == 1
         unroll = 4 if by_lane or len(totals) < 8 else 2
+        # The operands of the shorter side stay in registers while those of the longer pass by.
+        pairs = sorted(product(range(len(inputs)), range(vectors)), key=lambda pair: pair[vectors > len(inputs)])
         for first, count in code.spans(steps, steps if steps <= 4 else unroll, totals):
             if prefetch and count > 1:
                 (prefetch[0] + first * prefetch[1]).prefetch()
             blocks = [(pixel + first * dot.group).load(count * dot.group) for pixel in inputs] if by_lane else []
             for step in range(count):
                 row = weights + (first + step) * (vectors * lanes * dot.group)
-                columns = [(row + v * lanes * dot.group).load(lanes * dot.group) for v in range(vectors)]
-                for p, pixel in enumerate(inputs):
-                    if by_lane and count > 1:
-                        spread = blocks[p].shuffle([step * dot.group + i for i in range(dot.group)] * lanes)
-                    else:
-                        spread = self._spread(pixel + (first + step) * (dot.group * stride))
-                    for v, column in enumerate(columns):
-                        totals[p * vectors + v] = dot.step(totals[p * vectors + v], spread, column)
+                columns: dict[int, Value] = {}
+                spreads: dict[int, Value] = {}
+                for p, v in pairs:
+                    if v not in columns:
+                        columns[v] = (row + v * lanes * dot.group).load(lanes * dot.group)
+                    if p not in spreads and by_lane and count > 1:
+                        spreads[p] = blocks[p].shuffle([step * dot.group + i for i in range(dot.group)] * lanes)
+                    elif p not in spreads:
+                        spreads[p] = self._spread(inputs[p] + (first + step) * (dot.group * stride))
+                    totals[p * vectors + v] = dot.step(totals[p * vectors + v], spreads[p], columns[v])
 
     def _spread(self, inputs: Pointer) -> Value:
         if self.dot.group == 1:

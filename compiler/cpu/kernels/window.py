@@ -10,8 +10,8 @@ import numpy as np
 
 from tosakit.compiler.cpu.code import F32, I32, Index, Pointer, Value, unravel
 from tosakit.compiler.cpu.elementwise import maximum
-from tosakit.compiler.cpu.expression import Evaluator, Expression
-from tosakit.compiler.cpu.frame import Frame, ceil_div
+from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
+from tosakit.compiler.cpu.frame import CACHE_LINE, Frame, ceil_div
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
@@ -75,6 +75,7 @@ class Window(Stage):
 
         for pixel, count, static_pixel in self._pixel_tiles(frame):
             for channel, lanes in code.overlapping_spans(channels, frame.machine.lanes):
+                self._prefetch(frame, (image, row, pixel * channels + channel * count), count * lanes)
                 totals = [self._initial(frame, channel, lanes)] * count
                 for tap_y in code.loop(0, y.taps, carrying=totals):
                     top = code.index(y.source(row, tap_y))
@@ -92,6 +93,17 @@ class Window(Stage):
             for channel, lanes in code.overlapping_spans(channels, frame.machine.lanes * (1 if seed == F32 else 2)):
                 for pixel in code.loop(0, x.outputs):
                     epilogue.finish((image, row, pixel, channel), (spilled + pixel * channels + channel).load(lanes))
+
+    def _prefetch(self, frame: Frame, place: tuple[Index, Index, Index], count: int) -> None:
+        """A tile touches too many pixels for the CPU to follow, so each fetches its part of the next row, in order."""
+        (image, row, done), y = place, self.y
+        fresh_taps = range(y.taps - min(y.stride, y.taps) if y.dilation == 1 else y.taps - 1, y.taps)
+        rows = [(self.source, y.source(row + 1, tap), self.x.stride) for tap in fresh_taps]
+        for view, upcoming, pace in [*rows, (reshaped(self.destination, self.domain), row + 1, 1)]:
+            if frame.is_far(view) and view.strides[2:] == (view.shape[3], 1):
+                first = frame.address(view, (image, upcoming, 0, 0)) + done * pace
+                for offset in range(0, count * pace, CACHE_LINE // view.dtype.itemsize):
+                    (first + offset).prefetch()
 
     def _add_row(
         self,

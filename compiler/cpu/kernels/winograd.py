@@ -105,7 +105,10 @@ class _Winograd:
         # Memory is slow, and shared by all threads.
         streaming = self.weight_bytes / _MEMORY_BYTES_PER_CYCLE * self.stage.options.threads**0.5
         product = self._product_cycles(self.block, self.tile)
-        return Program(self.blocks * self.groups, max(product, streaming) + streaming / 2 + transforms, self.emit)
+        cycles = max(product, streaming) + streaming / 2 + transforms
+        return Program(
+            self.blocks * self.groups, cycles, self.emit, f"winograd {self.size} {self.tile} in {self.block}"
+        )
 
     def _packed_weights(self) -> Array:
         transform = _filter_transform(self.size)

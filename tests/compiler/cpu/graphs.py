@@ -40,7 +40,9 @@ class RandomGraph:
 
     def slice(self, x):
         start = [self.random.choice((0, self.random.randrange(n))) for n in x.shape]
-        return tosa.slice(x, start, [max(n - s - self.random.randint(0, 1), 1) for n, s in zip(x.shape, start, strict=True)])
+        return tosa.slice(
+            x, start, [max(n - s - self.random.randint(0, 1), 1) for n, s in zip(x.shape, start, strict=True)]
+        )
 
     def reverse(self, x):
         return tosa.reverse(x, self._axis(x))

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tests.building import run
 from tests.compiler.frontends.tflite.flatbuffer import Const, Graph, Input, Output
-from tests.compiler.frontends.tflite.harness import assert_agree, rand
+from tests.compiler.frontends.tflite.harness import assert_agree, load, rand
+from tosakit import optimize
 from tosakit.runtime.reference.litert import LiteRTReference
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
@@ -37,6 +39,12 @@ class Network:
     def returns(self, *images):
         self.graph.returns(*(image.index for image in images))
         return self
+
+    def module(self):
+        return optimize(load(self.graph))
+
+    def run(self, **options):
+        return run(self.module(), *self.graph.feeds, **options)
 
     def check(self, outputs):
         expected = LiteRTReference(self.graph.to_bytes())(*self.graph.feeds)

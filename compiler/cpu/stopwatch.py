@@ -1,0 +1,70 @@
+"""Timing one stage's code on this CPU, without the second or so that a run of IREE's compiler takes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from collections.abc import Mapping
+
+import numpy as np
+from llvmlite import binding as llvm
+
+from tosakit.compiler.cpu.frame import CACHE_LINE, Ring, round_up
+from tosakit.compiler.cpu.library import definition
+from tosakit.compiler.cpu.stage import Program, Stage
+from tosakit.compiler.tosa import Tensor
+
+_MOST_WEIGHT_BYTES = 64 << 20
+
+
+class Stopwatch:
+    """In a model the other layers push a stage's weights out of cache, so it takes turns with copies of them."""
+
+    def __init__(self, stage: Stage, program: Program, rings: Mapping[Tensor, Ring], model_bytes: int) -> None:
+        frame = stage.write(program, rings)
+        text = "\n".join([*frame.code.declarations, f"define void @stage{definition(frame)}"])
+        self._engine = _compiled(text)
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(stage.tensors) + 4))
+        self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
+        self._memory: list[np.ndarray] = []
+        constants = frame.constants.drain()
+        copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // max(constants.size, 1), 1), 64)
+        self._constants = [self._allocate(constants.size, constants) for _ in range(copies)]
+        sizes = [frame.scratch_bytes, *(tensor.size * tensor.dtype.itemsize for tensor in stage.tensors)]
+        self._others = [self._allocate(size) for size in sizes]
+
+    def seconds(self) -> float:
+        self._constants.append(self._constants.pop(0))
+        start = time.perf_counter()
+        self._function(self._constants[0], *self._others, 0, self._items)
+        return time.perf_counter() - start
+
+    def _allocate(self, size: int, contents: np.ndarray | int = 0) -> int:
+        memory = np.empty(size + 2 * CACHE_LINE, np.uint8)
+        address = round_up(memory.ctypes.data, CACHE_LINE)
+        memory[address - memory.ctypes.data :][:size] = contents
+        self._memory.append(memory)
+        return address
+
+
+@functools.cache
+def _host_target() -> llvm.Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_default_triple()
+
+
+def _compiled(text: str) -> llvm.ExecutionEngine:
+    """With the optimisations that IREE applies."""
+    features = llvm.get_host_cpu_features().flatten()
+    machine = _host_target().create_target_machine(llvm.get_host_cpu_name(), features, opt=3, jit=True)
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,76 @@
+"""Which ops share a dispatch, and that sharing one never changes a result."""
+
+import numpy as np
+import pytest
+
+from tests.building import build, run
+from tests.compiler.cpu.graphs import RandomGraph
+from tests.compiler.cpu.stages import stage_names
+from tests.compiler.frontends.tflite.harness import assert_agree, rand
+from tests.passes.interpreter import interpret
+from tosakit.compiler import tosa
+
+X = rand((2, 37, 50))
+
+
+def softmax(x):
+    powers = tosa.exp(x - tosa.reduce_max(x, 2, keepdims=True))
+    return powers * tosa.reciprocal(tosa.reduce_sum(powers, 2, keepdims=True))
+
+
+def layer_norm(x):
+    centred = x - tosa.reduce_sum(x, 2, keepdims=True) * 0.02
+    variance = tosa.reduce_sum(centred * centred, 2, keepdims=True) * 0.02
+    return centred * tosa.rsqrt(variance + 1e-5) * rand(50) + rand(50, seed=1)
+
+
+def dense_with_gelu(x):
+    y = tosa.matmul(x.reshape(1, 74, 50), rand((1, 50, 21)) / 8) + rand(21)
+    return y * 0.5 * (tosa.tanh((y + y * y * y * 0.044715) * 0.7978846) + 1)
+
+
+def scores(x):
+    return tosa.matmul(x, x.transpose(0, 2, 1)) * 0.125
+
+
+FUSED = {softmax: "rowwise", layer_norm: "rowwise", dense_with_gelu: "conv1x1", scores: "matmul"}
+
+
+@pytest.mark.parametrize("body", FUSED, ids=lambda body: body.__name__)
+def test_is_one_kernel(body):
+    assert stage_names(build(body, X)) == [(FUSED[body],)]
+
+
+def test_the_fused_kernels_keep_the_numbers():
+    module = build(lambda x: [body(x) for body in FUSED], X)
+    for got, expected in zip(run(module, X), interpret(module, X), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_random_graphs(dtype, seed):
+    graph = RandomGraph(dtype, seed, steps=40)
+    module = build(graph, *graph.inputs)
+    outputs = run(module, *graph.inputs, threads=1 + seed)
+    for got, expected in zip(outputs, interpret(module, *graph.inputs), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_more_inputs_than_one_dispatch_can_bind(threads):
+    def body(*images):
+        y = tosa.conv2d(images[0], rand((16, 3, 3, 16)), pad=(1, 1, 1, 1))
+        for i, x in enumerate(images):
+            y = (tosa.conv2d(y, rand((16, 1, 1, 16)) / 4) if i > 40 and i % 4 == 0 else y) + x
+        return y
+
+    images = [rand((1, 80, 80, 16), seed=i) for i in range(80)]
+    module = build(body, *images)
+    assert_agree(run(module, *images, threads=threads)[0], interpret(module, *images)[0])
+
+
+def test_a_gather_stays_inside_its_table():
+    table, positions = rand((1, 5, 3)), np.array([[-(1 << 31), -1, 2, 5, (1 << 31) - 1]], np.int32)
+    [rows] = run(build(tosa.gather, table, positions), table, positions)
+    np.testing.assert_array_equal(rows, table[:, [0, 0, 2, 4, 4]])

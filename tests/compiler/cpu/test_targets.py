@@ -1,0 +1,87 @@
+"""Every CPU target gives LiteRT's results: natively, under qemu, or with its tiles on this CPU's instructions."""
+
+import dataclasses
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.compiler.cpu.networks import deep, single_layers
+from tests.environment import require_tool, unavailable
+from tosakit.compiler import cpu, host
+from tosakit.compiler.backend import compile_module
+from tosakit.compiler.cpu.kernels import convolution
+from tosakit.compiler.cpu.kernels.gemm import choose_dot
+from tosakit.compiler.errors import UsageError
+
+
+def network_of(dtype):
+    return single_layers(dtype, "targets", 6)
+
+
+def runs_here(machine):
+    return machine.architecture == host.architecture() and all(map(host.features().get, machine.features))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("x86-64-v2", "float32"),
+        ("x86-64-v2", "int8"),
+        ("x86-64-v3", "uint8"),
+        ("x86-64-v4", "float32"),
+        ("x86-64-v4", "int8"),
+        ("x86-64-v4+vnni", "int8"),
+    ],
+)
+def test_x86(target, dtype, monkeypatch):
+    network, machine = network_of(dtype), cpu.TARGETS[target]
+    if runs_here(machine):
+        network.check(network.run(target=target))
+        return
+    assert compile_module(network.module(), target=target)
+    monkeypatch.setattr(cpu.Machine, "lanes", machine.lanes)
+    monkeypatch.setattr(cpu.Machine, "registers", machine.registers)
+    monkeypatch.setattr(
+        convolution, "choose_dot", lambda _, *kind: dataclasses.replace(choose_dot(machine, *kind), intrinsic=None)
+    )
+    convolution.ranked_tiles.cache_clear()
+    try:
+        network.check(network.run())
+    finally:
+        convolution.ranked_tiles.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("target", "core", "make"),
+    [
+        ("aarch64", "cortex-a53", lambda: network_of("float32")),
+        ("aarch64", "cortex-a53", lambda: network_of("int8")),
+        ("aarch64+dotprod", "cortex-a76", lambda: network_of("int8")),
+        ("aarch64+dotprod", "cortex-a76", lambda: deep("uint8", "targets", 5)),
+    ],
+)
+def test_aarch64_under_qemu(target, core, make, tmp_path):
+    runner = os.environ.get("TOSAKIT_AARCH64_RUN_MODULE")
+    if not runner:
+        unavailable("set TOSAKIT_AARCH64_RUN_MODULE to IREE's iree-run-module for AArch64")
+    network = make()
+    module = network.module()
+    (tmp_path / "model.vmfb").write_bytes(compile_module(module, target=target, threads=2))
+    outputs = module.signatures[0].outputs
+    command = [require_tool("qemu-aarch64"), "-cpu", core, "-L", "/usr/aarch64-linux-gnu", runner]
+    command += ["--module=model.vmfb", "--function=main", "--device=local-task", "--task_topology_group_count=2"]
+    for i, array in enumerate(network.graph.feeds):
+        array.tofile(tmp_path / f"x{i}.bin")
+        element = "f32" if array.dtype.kind == "f" else "i8"
+        command.append(f"--input={'x'.join(map(str, array.shape))}x{element}=@x{i}.bin")
+    command += [f"--output=@y{i}.bin" for i in range(len(outputs))]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    network.check([np.fromfile(tmp_path / f"y{i}.bin", y.dtype).reshape(y.shape) for i, y in enumerate(outputs)])
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    with pytest.raises(UsageError, match=r"'riscv'.*x86-64-v2.*aarch64"):
+        cpu.machine_for("riscv")
