@@ -23,7 +23,8 @@ def timed(monkeypatch):
     class Backwards:
         def __init__(self, stage, program, *_):
             labels.append(program.label)
-            self.seconds = lambda rank=len(labels): 4.0**-rank
+            rank = len(labels)
+            self.seconds = lambda: 4.0**-rank
 
     monkeypatch.setattr(tuning, "Stopwatch", Backwards)
     return labels
