@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 from iree.compiler import ir
+from numpy.typing import ArrayLike
 
 from tosakit.compiler.errors import BuildError
 from tosakit.compiler.signature import Signature, TensorSpec
@@ -159,7 +160,8 @@ class Module:
             self.mlir.operation.verify()
         except ir.MLIRError as error:
             first = error.error_diagnostics[0]
-            raise BuildError(f"invalid TOSA from {Origin.of(first.location)}: {first.message}") from None
+            origin = Origin.of(ir.Location.from_attr(first.location.attr, self.mlir.context))  # which learns its kind
+            raise BuildError(f"invalid TOSA from {origin}: {first.message}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write MLIR text (`.mlir`), MLIR bytecode (`.mlirbc`) or TOSA's flatbuffer (`.tosa`)."""
@@ -181,3 +183,17 @@ class Module:
         taken = ir.SymbolTable(self.mlir.operation)
         candidates = (stem if count == 0 else f"{stem}_{count}" for count in range(1 << 30))
         return next(symbol for symbol in candidates if symbol not in taken)
+
+
+def build(body: Callable[..., Tensor | Sequence[Tensor]], *examples: ArrayLike) -> Module:
+    """A module from a function of tensors, whose inputs `x0`, `x1`, ... have the shapes and dtypes of `examples`."""
+    arrays = [np.asarray(example) for example in examples]
+    module = Module()
+    with module.function("main", [TensorSpec(f"x{i}", x.shape, x.dtype) for i, x in enumerate(arrays)]) as function:
+        answer = body(*function.arguments)
+        results = answer if isinstance(answer, Sequence) else [answer]
+        if not results or not all(isinstance(result, Tensor) for result in results):
+            raise BuildError(f"the function given to `build` must return a tensor or a list of them, not {answer!r}")
+        function.returns(results)
+    module.verify()
+    return module

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections import defaultdict
@@ -13,14 +12,13 @@ from typing import TextIO
 from tosakit.compiler.errors import FileError, UsageError
 from tosakit.compiler.files import atomic_write
 from tosakit.compiler.module import Module
+from tosakit.ir_text import diff_lines, without_weights
 from tosakit.passes import Pass
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.pipeline import PassReport
 from tosakit.terminal import duration, printable, table
 
-_ELEMENTS_SHOWN = 16
 _PLACES_SHOWN = 10
-_VALUE_NAME = re.compile(r"%(?!arg\d)[\w.$-]+")
 _COLOURS = {"-": "\x1b[31m", "+": "\x1b[32m", "@": "\x1b[36m"}
 
 
@@ -62,7 +60,7 @@ class Viewer:
         if self._diff:
             coloured = self._out.isatty() and not os.environ.get("NO_COLOR")
             self._print([f"=== {report.name}"])
-            self._print(_difference(before, self._text), coloured)
+            self._print(diff_lines(before, self._text), coloured)
 
     def show_statistics(self) -> None:
         rows = [
@@ -79,7 +77,7 @@ class Viewer:
     def _snapshot(self, name: str) -> str:
         if self._folder is None and not self._diff:
             return ""
-        text = str(self._module.mlir.operation.get_asm(large_elements_limit=_ELEMENTS_SHOWN))
+        text = without_weights(self._module)
         if self._folder is not None:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -111,18 +109,3 @@ def _explanation(report: PassReport) -> Iterator[str]:
         yield from (f"    {place}" for place in places[:_PLACES_SHOWN])
         if len(places) > _PLACES_SHOWN:
             yield f"    and {len(places) - _PLACES_SHOWN} more"
-
-
-def _difference(before: str, after: str) -> Iterator[str]:
-    """A unified diff that overlooks the renumbering of values, which would otherwise mark every later line."""
-    old, new = before.splitlines(), after.splitlines()
-    matcher = difflib.SequenceMatcher(None, *([_VALUE_NAME.sub("%", line) for line in lines] for lines in (old, new)))
-    hunks = list(matcher.get_grouped_opcodes(1))
-    if not hunks:
-        yield "no change" if before == after else "the same ops, connected differently"
-    for hunk in hunks:
-        yield f"@@ -{hunk[0][1] + 1},{hunk[-1][2] - hunk[0][1]} +{hunk[0][3] + 1},{hunk[-1][4] - hunk[0][3]} @@"
-        for tag, old_start, old_end, new_start, new_end in hunk:
-            if tag != "equal":
-                yield from (f"-{line}" for line in old[old_start:old_end])
-            yield from (f"{' ' if tag == 'equal' else '+'}{line}" for line in new[new_start:new_end])

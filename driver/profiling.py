@@ -20,8 +20,8 @@ from tosakit.compiler.tosa.types import Array
 from tosakit.compiling import Recipe
 from tosakit.costing import compiled_program
 from tosakit.examples import calls_for, supplier_of
+from tosakit.ir_text import diff_lines, without_weights
 from tosakit.pipeline_spec import Passes
-from tosakit.pipeline_view import _difference
 from tosakit.report import Report, units
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Diff, Document, Fact, Notes, Summary, Table
@@ -182,8 +182,7 @@ def with_latencies(profile: Profile, benchmark: Benchmark) -> Profile:
 
 
 def ir_diff(title: str, before: Module, after: Module) -> Diff:
-    old, new = (str(module.mlir.operation.get_asm(large_elements_limit=8)) for module in (before, after))
-    lines = list(_difference(old, new))
+    lines = list(diff_lines(without_weights(before), without_weights(after)))
     left_out = len(lines) - _MOST_DIFF_LINES
     return Diff(title, lines[:_MOST_DIFF_LINES] + [f"@@ and {left_out} more lines @@"] * (left_out > 0))
 

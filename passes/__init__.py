@@ -10,11 +10,11 @@ The modules beside this one are the built-in passes, and use nothing but these n
 """
 
 from tosakit.compiler import tosa
-from tosakit.compiler.module import Module
+from tosakit.compiler.module import Module, build
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.passes.engine.base import Pass
 from tosakit.passes.engine.edit import decline
 from tosakit.passes.engine.module_pass import module_pass, rewrite
 from tosakit.passes.engine.rules import group, rule
 
-__all__ = ["Module", "Op", "Pass", "Tensor", "decline", "group", "module_pass", "rewrite", "rule", "tosa"]
+__all__ = ["Module", "Op", "Pass", "Tensor", "build", "decline", "group", "module_pass", "rewrite", "rule", "tosa"]

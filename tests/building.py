@@ -1,22 +1,10 @@
 """Build a module from a Python function of tensors, and run it."""
 
-import numpy as np
-
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.module import Module
-from tosakit.compiler.signature import TensorSpec
+from tosakit.compiler.module import build
 from tosakit.runtime import Executable
 
-
-def build(body, *examples):
-    """A module whose inputs are shaped like `examples`. `body` returns a tensor or a list of them."""
-    module = Module()
-    specs = [TensorSpec(f"x{i}", np.shape(x), np.asarray(x).dtype) for i, x in enumerate(examples)]
-    with module.function("main", specs) as function:
-        results = body(*function.arguments)
-        function.returns(results if isinstance(results, list | tuple) else [results])
-    module.verify()
-    return module
+__all__ = ["build", "run"]
 
 
 def run(module, *arrays, **options):

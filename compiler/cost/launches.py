@@ -81,7 +81,8 @@ def read_launches(
             copies = op.name == "stream.cmd.copy"
             length = _size(op.mlir.opview.length if copies else op.mlir.opview.target_length)
             traffic = Traffic(0, length * copies, length)
-            launches.items.append(Launch(op.name.rpartition(".")[2], False, traffic, _named(op)))
+            if (ties := _named(op)) or copies:  # a fill for no op clears the few flags by which threads share work
+                launches.items.append(Launch(op.name.rpartition(".")[2], False, traffic, ties))
         elif op.name in ("stream.resource.alloca", "stream.resource.alloc"):
             allocated += _size(op.mlir.opview.storage_size)
             launches.allocated_bytes = max(launches.allocated_bytes, allocated)

@@ -106,13 +106,14 @@ def _loops(step: _Step, lanes: int, seed: str, repeats: int, steps: int, stride:
         return separator.join(pattern.format(n=n, offset=n * lanes) for n in chains)
 
     kinds, place = listed(vector), f"[%thread, %lane{{n}}] : {_memref(seed)}, {vector}"
+    outer, inner = listed("%outer{n} = %first{n}"), listed("%sum{n} = %outer{n}")
     return f"""%repeats = arith.constant {repeats} : index
         %end = arith.constant {steps * stride} : index
         %stride = arith.constant {stride} : index
         %factor = arith.constant dense<0.37> : {vector}
         {listed("%lane{n} = arith.constant {offset} : index %first{n} = vector.load %seed" + place, " ")}
-        %last:{_CHAINS} = scf.for %r = %c0 to %repeats step %c1 iter_args({listed("%outer{n} = %first{n}")}) -> ({kinds}) {{
-          %inner:{_CHAINS} = scf.for %i = %c0 to %end step %stride iter_args({listed("%sum{n} = %outer{n}")}) -> ({kinds}) {{
+        %last:{_CHAINS} = scf.for %r = %c0 to %repeats step %c1 iter_args({outer}) -> ({kinds}) {{
+          %inner:{_CHAINS} = scf.for %i = %c0 to %end step %stride iter_args({inner}) -> ({kinds}) {{
             {" ".join(map(step, chains))}
             scf.yield {listed("%next{n}")} : {kinds}
           }}

@@ -16,7 +16,8 @@ def seconds_by_step(steps: Sequence[Step], calls: int, durations: Samples, waits
 
     A run of fills and copies shares, by size, the wait before the dispatch that follows it, or before `end`.
     """
-    seconds, waited = [0.0] * len(steps), {}
+    seconds = [0.0] * len(steps)
+    waited: dict[int, float] = {}
     dispatches = [position for position, step in enumerate(steps) if step.is_dispatch]
     for positions in grouped(dispatches, lambda position: steps[position].row.op):
         name, times = steps[positions[0]].row.op, [steps[position].times for position in positions]

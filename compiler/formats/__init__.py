@@ -74,7 +74,7 @@ def _parse(data: bytes) -> ir.Module:
             return parsing.parse_bytecode(data) if is_bytecode else flatbuffer.parse(data)
         return parsing.parse_text(data)
     except FileError:
-        expected = is_bytecode or is_flatbuffer or re.search(rb"tosa\.\w|func\.func", data)
+        expected = is_bytecode or is_flatbuffer or re.search(rb"tosa\.\w|func\.func|module\s*\{", data)
         if (not expected or sniff.line_endings_converted(data)) and (description := sniff.describe(data)):
             raise FileError(f"it holds no TOSA: it is {description}") from None
         raise

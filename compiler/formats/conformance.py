@@ -11,6 +11,7 @@ import numpy as np
 from tosakit.compiler.formats import profiles
 from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Block, Op, Origin, Tensor, shapes, types
+from tosakit.compiler.tosa.control import captured_by
 
 SPECIFICATION = "1.0"
 LEVEL = "8K"
@@ -103,6 +104,8 @@ def _reasons(op: Op, depth: int) -> Iterator[str]:
         yield f"TOSA {SPECIFICATION} has no such op"
     elif wide := {types.element_name(x.dtype) for x in (*op.operands, *op.results)} & {"i64", "f64"}:
         yield f"no profile has it on {min(wide)}"
+    elif captured_by(op):
+        yield "its regions use a tensor from outside"
     yield from _level_faults(op, name, depth)
     if name == "rescale":
         yield from _rescale_faults(op)

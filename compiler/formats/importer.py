@@ -24,6 +24,7 @@ from tosakit.compiler.formats.syntax import OPAQUE_DIALECT
 from tosakit.compiler.formats.values import Constants, Declared, to_python
 from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Block, Op, Tensor, Variable, types
+from tosakit.compiler.tosa.control import captured_by
 from tosakit.compiler.tosa.emit import create
 
 Scope = dict[ir.Value, Tensor]
@@ -79,14 +80,6 @@ def _copy_notes(source: ir.Operation, target: ir.Operation) -> None:
     for key in source.attributes:
         if key.startswith("tosakit.") and key not in (stamp.ATTRIBUTE, "tosakit.name"):
             target.attributes[key] = source.attributes[key]
-
-
-def _captured(op: Op) -> list[ir.Value]:
-    """The values from outside that the op's regions use."""
-    inner = [inner for block in op.regions for inner in block.walk()]
-    defined = {value for item in inner for value in item.mlir.results}
-    defined |= {value for item in (op, *inner) for block in item.regions for value in block.mlir.arguments}
-    return list(dict.fromkeys(value for item in inner for value in item.mlir.operands if value not in defined))
 
 
 class _Importer:
@@ -209,7 +202,7 @@ class _Importer:
 
     def _const_shape(self, op: Op, *_: Any) -> list[Tensor]:
         (elements,) = _attrs(op).values()
-        return [Tensor(np.array(self._constants.array(elements), np.int64))]
+        return [Tensor(self._constants.array(elements).astype(np.int64, casting="safe"))]
 
     def _retype(self, op: Op, operands: list[Tensor], scope: Scope) -> list[Tensor]:
         return operands
@@ -252,7 +245,7 @@ class _Importer:
 
     def _regions(self, op: Op, inputs: list[Tensor], scope: Scope) -> tuple[list[Any], list[Tensor]]:
         """Each region as a function of `inputs` and of the outer tensors that it uses, and those tensors."""
-        outer = {value: scope[value] for value in _captured(op)}
+        outer = {value: scope[value] for value in captured_by(op)}
         constants = {value: Tensor(x.numpy()) for value, x in outer.items() if x.constant is not None}
         passed = [value for value in outer if value not in constants]
 

@@ -206,7 +206,8 @@ def _old_clamp(op: Draft) -> Tensor | None:
     bounds = {key: op.attrs.pop(key, 0) for key in ("min_fp", "max_fp", "min_int", "max_int")}
     low, high = bounds[f"min_{suffix}"], bounds[f"max_{suffix}"]
     if op.dtype.kind != "f":
-        return tosa.clamp(*op.operands, low, high)
+        (x,) = op.operands
+        return tosa.clamp(x, low, high)
     op.attrs |= {"min_val": low, "max_val": high}
     return None
 
@@ -233,20 +234,8 @@ _RENAMED = {"div": "intdiv", "int_div": "intdiv", "reduce_prod": "reduce_product
 _CONVOLUTIONS = {"conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d"}
 _BROADCASTING = {*shapes.BINARY, "arithmetic_right_shift", "maximum", "minimum", "mul", "select"}
 _SIGN_AWARE = {  # these either read the sign from the type, or treat every bit pattern alike
-    *(
-        "cast",
-        "custom",
-        "rescale",
-        "concat",
-        "identity",
-        "pad",
-        "reshape",
-        "reverse",
-        "select",
-        "slice",
-        "tile",
-        "transpose",
-    ),
+    *("cast", "custom", "rescale"),
+    *("concat", "identity", "pad", "reshape", "reverse", "select", "slice", "tile", "transpose"),
     *("add", "sub", "equal", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "gather", "scatter"),
 }
 _SHAPE_ATTRIBUTES = {

@@ -2,8 +2,8 @@
 
     y = tosa.clamp(x @ weights + bias, 0, 6)
 
-Ops are written wherever the caller is building: in a rule, or in `with module.function(...)`. An op
-whose operands are all constants is evaluated instead.
+Ops are written wherever the caller is building: in a rule, in `build`, or in `with module.function(...)`.
+An op whose operands are all constants is evaluated instead.
 """
 
 from tosakit.compiler.tosa.control import Variable, cond_if, custom, while_loop

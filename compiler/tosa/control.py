@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.emit import create
-from tosakit.compiler.tosa.graph import Tensor
+from tosakit.compiler.tosa.graph import Op, Tensor
 from tosakit.compiler.tosa.types import DType, Shape
 
 Body = Callable[..., Sequence[Tensor]]
@@ -58,6 +58,14 @@ def cond_if(condition: Tensor, then: Body, otherwise: Body, inputs: Sequence[Ten
         source.blocks[0].append_to(target)
     draft.erase()
     return op.results
+
+
+def captured_by(op: Op) -> list[ir.Value]:
+    """The values from outside that the op's regions use, which TOSA forbids."""
+    inner = [inner for block in op.regions for inner in block.walk()]
+    defined = {value for item in inner for value in item.mlir.results}
+    defined |= {value for item in (op, *inner) for block in item.regions for value in block.mlir.arguments}
+    return list(dict.fromkeys(value for item in inner for value in item.mlir.operands if value not in defined))
 
 
 @dataclass(frozen=True)

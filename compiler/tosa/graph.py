@@ -295,7 +295,7 @@ def require_place() -> None:
     try:
         _ = ir.InsertionPoint.current
     except ValueError:
-        raise BuildError("ops can be built only in a rule, or in the function that is given to `rewrite`") from None
+        raise BuildError("ops can be built only in a rule, or in a function given to `rewrite` or `build`") from None
 
 
 class _Expired:

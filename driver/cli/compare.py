@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 
 from tosakit.cli import EXIT_MISMATCH, flags, input_flags, pipeline_flags, report_flags
 
@@ -35,7 +34,6 @@ def run(args: argparse.Namespace) -> int:
     report_flags.check(args)
     sources = [flags.source(args, model) for model in args.model]
     builds = [BuildOptions(args.target, backend, args.threads) for backend in args.backend or ["tuned"]]
-    supplier = functools.partial(input_flags.read_inputs, args) if args.input else None
-    comparison = compare_sources(sources, args.passes, builds, supplier, args.seconds, args.plugin)
+    comparison = compare_sources(sources, args.passes, builds, input_flags.supplier(args), args.seconds, args.plugin)
     report_flags.show("compare", comparison, args)
     return 0 if comparison.ok else EXIT_MISMATCH

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     args.passes = default_passes(args.by) if args.passes is None else args.passes
     build = BuildOptions(args.target, args.backend, args.threads)
     widths = (args.weight_bytes, args.activation_bytes)
-    flags.load_plugins(args)
+    pipeline_flags.load_plugins(args)
     source = flags.source(args)
     cost = count(source, args.by, lambda module: pipeline_flags.optimized(module, args), widths, dict(args.dims), build)
     report_flags.show("cost", cost, args)

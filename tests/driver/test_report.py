@@ -14,6 +14,7 @@ import pytest
 import tosakit
 from tests.building import build
 from tests.environment import DIGITS, require_tool
+from tests.models import convolutions
 from tosakit import cli
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Origin
@@ -111,10 +112,10 @@ def test_the_command_prints_a_table_json_or_csv(capsys, tmp_path):
     assert "<circle" in (tmp_path / "cost.html").read_text()
 
 
-def test_the_command_gives_formulas_for_a_tflite(capsys):
-    [spec] = tosakit.load(DIGITS).signatures[0].inputs
-    assert cli.main(["cost", str(DIGITS), "--dims", f"{spec.name}=batch,_,_,_", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["flops"] == f"{tosakit.cost(DIGITS).flops}*batch"
+def test_the_command_gives_formulas_for_a_tflite(capsys, tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(convolutions())
+    assert cli.main(["cost", str(path), "--dims", "image=batch,_,_,_", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["flops"] == f"{tosakit.cost(path).flops}*batch"
 
 
 def test_a_report_is_saved_only_as_a_page_or_csv(module, tmp_path):

@@ -76,7 +76,7 @@ def test_a_formula_may_be_quadratic_and_an_axis_a_multiple_of_its_name():
 
 def test_a_size_that_a_stride_rounds_has_no_formula():
     model, example = torch.nn.Conv1d(2, 2, 3, stride=2), torch.zeros(1, 2, 32)
-    with pytest.raises(tosakit.Error, match="no formula gives this model.s cost at length="):
+    with pytest.raises(tosakit.Error, match="no formula gives this model's cost at length="):
         tosakit.cost(model, example_inputs=example, dims={"input": (1, 2, "length")})
 
 

@@ -114,7 +114,8 @@ CASES = {
     ),
     "rescale": (
         "rescale n",
-        f"{RESCALE}, input_zp = 0 : i32, output_zp = -9 : i32, scale32 = true, double_round = false, per_channel = true",
+        f"{RESCALE}, input_zp = 0 : i32, output_zp = -9 : i32, scale32 = true, double_round = false, "
+        "per_channel = true",
         (np.floor(N / [4, 8, 4] + 0.5) - 9).clip(-128, 127).astype(np.int8),
     ),
     "cast from unsigned": ("cast u", "", U.astype(np.float32)),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from iree.compiler import ir
 
+import tosakit
 from tests.building import build
 from tests.compiler.formats.arm import rejections
 from tests.environment import DIGITS
@@ -112,7 +113,7 @@ def test_every_op_and_type_gets_the_validator_s_verdict(cases, target):
         return not result.violations and {*result.profiles, *result.extensions} <= set(target)
 
     ours, theirs = {label for label, result in verdicts.items() if not fits(result)}, dict(errors)
-    ours.discard("while_loop on i64")  # TOSA 1.0 has no i64, but the validator does not look at what a loop carries
+    theirs["while_loop on i64"] = "TOSA 1.0 has no i64, but the validator does not look at what a loop carries"
     differences = [f"{label}: {theirs.get(label, 'only Arm takes it')}" for label in sorted(ours ^ theirs.keys())]
     assert not differences, "\n".join(differences)
 
@@ -129,6 +130,17 @@ def test_violations_are_grouped_by_layer():
         ("top", "tosa.custom", 1, "'sort' is a custom op, which only its own back end runs"),
         ("shift", "tosa.add", 2, "no profile has it on i64"),
     ]
+
+
+def test_a_region_may_not_use_an_outer_tensor(tmp_path):
+    """MLIR's own passes make it so, by moving constants out."""
+    module = build(lambda x: tosa.while_loop(lambda y: y < 9, lambda y: [y * 2], [x + 9]), np.float32(1))
+    assert check(module).violations == []
+    module = tosakit.optimize(module, "cse,canonicalize")
+    assert [violation.reason for violation in check(module).violations] == ["its regions use a tensor from outside"]
+    module.save(tmp_path / "loop.mlirbc")
+    assert "isolated from above" in str(rejections(tmp_path / "loop.mlirbc", PROFILES, EXTENSIONS))
+    assert check(tosakit.load(tmp_path / "loop.mlirbc")).violations == []
 
 
 def test_the_command(tmp_path, capsys):

@@ -20,7 +20,10 @@ def edited(old, new):
 
 
 def calling(depth, callee):
-    body = "(%x: tensor<f32>) -> tensor<f32> {{\n%y = call @f{}(%x) : (tensor<f32>) -> tensor<f32>\nreturn %y : tensor<f32>}}"
+    body = """(%x: tensor<f32>) -> tensor<f32> {{
+        %y = call @f{}(%x) : (tensor<f32>) -> tensor<f32>
+        return %y : tensor<f32>
+    }}"""
     return "\n".join(f"func.func @f{i}{body.format(i + 1 if i < depth else callee)}" for i in range(depth + 1))
 
 

@@ -107,14 +107,13 @@ def test_a_later_format_asks_for_an_upgrade(path, monkeypatch):
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    path, module = tmp_path / "m.tosa", build(tosa.exp, np.zeros(2))
+    path, module = tmp_path / "m.tosa", build(tosa.exp, np.zeros(2, np.float32))
     path.write_bytes(b"old")
     with pytest.raises(tosakit.Error, match=r"must end in \.mlir, \.mlirbc or \.tosa"):
         module.save(tmp_path / "m.onnx")
     with monkeypatch.context() as patch, pytest.raises(tosakit.Error, match="pip install tosa-tools"):
         patch.setenv(arm_tools.LOCATION_VARIABLE, str(tmp_path))
         module.save(path)
-    require_tool("tosa-opt")
     with pytest.raises(tosakit.Error, match=r"f64.*\.mlirbc"):
-        module.save(path)
+        build(tosa.exp, np.zeros(2)).save(path)
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [("m.tosa", b"old")]
