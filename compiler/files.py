@@ -2,6 +2,7 @@
 
 import io
 import os
+import reprlib
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from tosakit.compiler.errors import FileError
+from tosakit.compiler.errors import FileError, UsageError
 
 Buffer = TypeVar("Buffer")
 
@@ -20,11 +21,12 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
 
     A `durable` file is on the disk by then, so a power cut cannot empty it.
     """
+    _check_path(path)
     target = Path(os.path.realpath(path))
     partial = target.parent / f".tosakit-{secrets.token_hex(6)}.partial"
     try:
-        if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
-            with open(target, "wb") as file:
+        if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must not be replaced
+            with open(path, "wb") as file:
                 yield file
             return
         try:
@@ -53,11 +55,17 @@ def read_file(path: str | os.PathLike[str], allocate: Callable[[int], Buffer]) -
 @contextmanager
 def open_file(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
     """Yield a file to read, and report a failure as a `FileError`."""
+    _check_path(path)
     try:
         with open(path, "rb") as file:
             yield file
     except OSError as error:
         raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
+
+
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise UsageError(f"a path is needed, not {reprlib.repr(path)}")
 
 
 def cache_folder() -> Path | None:

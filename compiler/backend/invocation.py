@@ -42,10 +42,10 @@ class Job:
     def run(self) -> Path:
         """Compile what was written, and return the output's path."""
         command = [find_tool("iree-compile"), _INPUT, "-o", _OUTPUT, *self._flags]
-        scratch = {"TMPDIR": str(self._folder), "LLVM_DISABLE_SYMBOLIZATION": "1"}  # the linker's files go with ours
+        settings = os.environ | _linker_settings() | {"LLVM_DISABLE_SYMBOLIZATION": "1"}
         with open(self._folder / _LOG, "wb") as log:
             child = subprocess.Popen(
-                command, cwd=self._folder, env=os.environ | scratch, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, cwd=self._folder, env=settings, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
             try:
                 status = child.wait()
@@ -69,7 +69,9 @@ class Job:
         kept = Path(tempfile.mkdtemp(prefix="tosakit-failure-"))
         for name in (_INPUT, _LOG):
             shutil.move(self._folder / name, kept / name)
-        (kept / "reproduce.sh").write_text(f'cd "$(dirname "$0")" && {shlex.join(command)}\n')
+        settings = [f"{name}={value}" for name, value in _linker_settings().items()]
+        script = f'cd "$(dirname "$0")" && {shlex.join(["env", *settings, *command])}\n'
+        (kept / "reproduce.sh").write_bytes(os.fsencode(script))
         return CompileError(f"{_explain(log, status)}\nTo see it again, run: sh {shlex.quote(f'{kept}/reproduce.sh')}")
 
 
@@ -86,6 +88,11 @@ def iree_compile(module: Module, flags: Sequence[str]) -> bytes:
     with job() as compilation:
         compilation.write(module, flags)
         return compilation.run().read_bytes()
+
+
+def _linker_settings() -> dict[str, str]:
+    """IREE runs its linker through a shell and quotes nothing, so a space in a folder's name would break it."""
+    return {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": shlex.quote(find_tool("iree-lld"))}
 
 
 def _no_room(folder: Path, cause: str) -> FileError:
