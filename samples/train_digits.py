@@ -1,4 +1,4 @@
-"""Train the demo's classifier, and write digits.tflite, digits_held_out.npz and digit.npy beside this file.
+"""Train the demo's classifier, and write digits.tflite, digits_held_out.npz, digit.npy and digit.png beside this file.
 
 Needs tosakit's `keras` extra and scikit-learn. The data is scikit-learn's copy of "Optical Recognition of
 Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository, 1998, CC BY 4.0).
@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
+from PIL import Image
 from sklearn.datasets import load_digits
 
 FOLDER = Path(__file__).parent
@@ -55,6 +56,7 @@ def main() -> None:
     (FOLDER / "digits.tflite").write_bytes(to_tflite(model))
     np.savez_compressed(FOLDER / "digits_held_out.npz", images=images[:HELD_OUT], labels=labels[:HELD_OUT])
     np.save(FOLDER / "digit.npy", images[:1])
+    Image.fromarray(np.rint(images[0, ..., 0] * 255).astype(np.uint8)).save(FOLDER / "digit.png")
 
 
 if __name__ == "__main__":
