@@ -59,6 +59,8 @@ class InputReader:
 
     def _readers(self, argument: str) -> list[tuple[str | None, Callable[[TensorSpec], NDArray[Any]]]]:
         name, path = self._split(argument)
+        if path.exists() and not path.is_file():  # an input is opened twice, which would lose the start of a pipe
+            raise FileError(f"cannot read the input {path}: it is a folder, a pipe or a device; give one file")
         with open_file(path) as file:
             head = file.read(4096)
         if not head.startswith(b"PK\x03\x04") or path.suffix.lower() in _RAW_SUFFIXES:
@@ -87,12 +89,12 @@ class InputReader:
         if head.startswith(npy.MAGIC_PREFIX):
             with open_file(path) as file, _explained(path):
                 return _read_npy(file, path, spec)
-        if suffix in images.SUFFIXES:
+        if suffix in _RAW_SUFFIXES:
+            return _read_raw(path, spec)
+        if suffix in images.SUFFIXES or head.startswith(images.MAGICS):
             array, treatment = images.read_image(path, spec, self.normalize)
             self.say(f"{path.name}: {treatment} (see --normalize)")
             return array
-        if suffix in _RAW_SUFFIXES:
-            return _read_raw(path, spec)
         found = sniff.describe(head) or "of no kind that tosakit knows"
         raise FileError(f"{path} is {found}. An input is a .npy, a .npz, an image, or raw bytes named .bin")
 
@@ -118,8 +120,10 @@ def _read_npy(file: IO[bytes], path: Path, spec: TensorSpec) -> NDArray[Any]:
         held = "Python objects, which tosakit never unpickles" if dtype.hasobject else f"{dtype.name} values"
         raise FileError(f"{path} holds {held}; save an array of numbers")
     if _without_ones(shape) != _without_ones(spec.shape):  # axes of one element, such as a batch, move no data
-        expected = type_name(spec.dtype, spec.shape)
-        raise UsageError(f"the input {spec.name!r} must be {expected}, and {path} holds {type_name(dtype, shape)}")
+        expected, found = type_name(spec.dtype, spec.shape), type_name(dtype, shape)
+        resize = f"; to compile for that shape, give --input-shape {spec.name}={'x'.join(map(str, shape))}"
+        hint = resize if len(shape) == len(spec.shape) and sorted(shape) != sorted(spec.shape) and all(shape) else ""
+        raise UsageError(f"the input {spec.name!r} must be {expected}, and {path} holds {found}{hint}")
     file.seek(0)
     return npy.read_array(file, allow_pickle=False)
 

@@ -15,6 +15,7 @@ from tosakit.compiler.signature import TensorSpec
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+MAGICS = (b"\x89PNG", b"\xff\xd8\xff")  # downloads often have another extension, or none
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # A value is (pixel - mean) / deviation.

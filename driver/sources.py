@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Kind: TypeAlias = Literal["tflite", "keras", "torch", "tosa", "vmfb"]
 
-_KINDS: dict[str, Kind] = {
+KINDS: dict[str, Kind] = {
     ".tflite": "tflite",
     ".keras": "keras",
     ".h5": "keras",
@@ -108,16 +108,16 @@ class Source:
     def reference(self, kernels: str = "reference", threads: int = 1) -> Reference:
         """The model in its own framework. `kernels` chooses among LiteRT's."""
         options = self.options
-        chosen = {"input_shapes": options.input_shapes, "signature": options.signature, "threads": threads}
+        chosen: dict[str, Any] = {"input_shapes": options.input_shapes, "signature": options.signature}
         if self.kind == "tflite":
             from tosakit.runtime.reference.litert import LiteRTReference
 
-            return LiteRTReference(self.tflite_bytes(), kernels=kernels, **chosen)
+            return LiteRTReference(self.tflite_bytes(), kernels=kernels, threads=threads, **chosen)
         with progress.step(f"Loading {self.name} in its framework"):
             if self.kind == "keras":
                 from tosakit.runtime.reference.keras import KerasReference
 
-                return KerasReference(self.model, options.example_inputs, **chosen)
+                return KerasReference(self.model, options.example_inputs, threads=threads, **chosen)
             from tosakit.runtime.reference.torch import TorchReference
 
             return TorchReference(self.model, options.example_inputs, gradients=options.gradients, threads=threads)
@@ -154,7 +154,7 @@ def _kind_of(model: Any) -> Kind:
             raise FileError(f"cannot read {model}: {getattr(error, 'strerror', error)}") from None
         if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
             raise FileError(f"cannot read {model}: it is a pipe or a device; save the model to a file first")
-        return "keras" if stat.S_ISDIR(mode) else _KINDS.get(model.suffix.lower(), "tflite")
+        return "keras" if stat.S_ISDIR(mode) else KINDS.get(model.suffix.lower(), "tflite")
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     if packages & {"keras", "tf_keras", "tensorflow"}:
         return "keras"

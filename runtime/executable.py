@@ -23,6 +23,8 @@ from tosakit.runtime.crew import crew_for
 from tosakit.runtime.memory import aligned_bytes
 from tosakit.runtime.session import Array, Invoker, Session
 
+_OLDEST_IREE = (3, 14)  # tests/saved has a module from it, which every later runtime that we pin must run
+
 
 class Entry:
     """One signature of an executable. Call it with arrays, by position or by name."""
@@ -176,7 +178,7 @@ class _Program:
 
 def _check_machine(manifest: Manifest, name: str) -> None:
     installed = version_of("iree-base-runtime")
-    if manifest.iree_version.split(".")[:2] != installed.split(".")[:2]:
+    if not _OLDEST_IREE <= _release(manifest.iree_version) <= _release(installed):
         raise FileError(
             f"{name} was compiled by IREE {manifest.iree_version}, and the runtime here is {installed}; "
             "compile the model again"
@@ -188,6 +190,10 @@ def _check_machine(manifest: Manifest, name: str) -> None:
         raise UnsupportedError(f"{name} is for {manifest.architecture}, and this is {host.architecture()}; {remedy}")
     if missing := [feature for feature in manifest.features if not host.features().get(feature, True)]:
         raise UnsupportedError(f"{name} needs a CPU with {', '.join(missing)}, which this one lacks; {remedy}")
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2] if part.isdecimal())
 
 
 _programs: weakref.WeakSet[_Program] = weakref.WeakSet()

@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLES = ROOT / "samples"
 DIGITS = SAMPLES / "digits.tflite"
+DIGIT = SAMPLES / "digit.npy"  # a six
 
 
 def unavailable(reason):

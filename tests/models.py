@@ -59,3 +59,9 @@ def accumulator():
     product = scaled.op("MUL", [read(scaled, variable(scaled)), factor], Output(shape=(3,)))
     scaled.returns(product).signature("scaled", {"factor": factor}, {"product": product})
     return add.to_bytes()
+
+
+def custom(name):
+    """One custom op, from a float32[2] to another."""
+    graph = Graph()
+    return graph.returns(graph.op(name, [Input(uniform(2))], Output(shape=(2,)))).to_bytes()

@@ -9,7 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from tests.environment import DIGITS, ROOT, SAMPLES, require_tool
+from tests.environment import DIGIT, DIGITS, ROOT, SAMPLES, require_tool
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,7 @@ def test_the_core_alone_compiles_and_runs_a_tflite(route, repository, wheel, ins
     assert not installed & {"keras", "tensorflow", "torch"}
 
     run(programs / "tosakit", "compile", DIGITS, "--no-cache", "-o", "digits.vmfb", cwd=tmp_path)
-    run(programs / "tosakit", "run", "digits.vmfb", "--input", SAMPLES / "digit.npy", "-o", "out.npz", cwd=tmp_path)
+    run(programs / "tosakit", "run", "digits.vmfb", "--input", DIGIT, "-o", "out.npz", cwd=tmp_path)
     [scores] = np.load(tmp_path / "out.npz").values()
     assert scores.argmax() == np.load(SAMPLES / "digits_held_out.npz")["labels"][0]
     run(programs / "tosakit", "cost", DIGITS, "--html", "cost.html", cwd=tmp_path)

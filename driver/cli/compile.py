@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from tosakit.cli import flags
+from tosakit.compiler.errors import UsageError
 from tosakit.terminal import duration, printable, size
 
 _TUNE_SECONDS = 60.0
@@ -31,11 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.runtime.executable import manifest_of
+    from tosakit.sources import KINDS
 
     start = time.perf_counter()
     source = flags.source(args)
     output = args.output or f"{Path(os.path.abspath(args.model)).stem}.vmfb"
     flags.check_output(output, args.model)
+    if KINDS.get(Path(output).suffix.lower(), "vmfb") != "vmfb":  # it may be another of the user's models
+        raise UsageError(f"compile writes a .vmfb, so {output} would be misnamed; `tosakit import` writes TOSA")
     executable = flags.recipe(args, args.tune).build(source)
     executable.save(output)
     seconds, written = time.perf_counter() - start, os.path.getsize(output)

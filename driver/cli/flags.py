@@ -24,7 +24,7 @@ SCHEMA_VERSION = 1
 def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, compiled: bool = False) -> None:
     """MODEL, `--input-shape` and `--signature`, which `source` reads."""
     kinds = f"a {'.vmfb, ' * compiled}.tflite, .keras, .h5, .pt2, .mlir, .mlirbc or .tosa file, or a SavedModel folder"
-    parser.add_argument("model", metavar="MODEL", nargs=nargs, help=kinds)  # type: ignore[arg-type]
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, help=kinds)
     parser.add_argument(
         "--input-shape",
         metavar="NAME=8x224x224x3",
@@ -38,7 +38,8 @@ def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, comp
 
 def add_build(parser: argparse.ArgumentParser) -> None:
     """`--target`, `--backend` and `--threads`."""
-    parser.add_argument("--target", default="host", help="a CPU such as x86-64-v3 or aarch64, or a GPU (default: host)")
+    targets = "a CPU such as x86-64-v3 or aarch64, or vulkan, cuda, rocm or metal (default: host)"
+    parser.add_argument("--target", default="host", help=targets)
     parser.add_argument(
         "--backend", choices=["tuned", "iree"], default="tuned", help="tosakit's CPU kernels (default), or IREE's"
     )
