@@ -10,6 +10,8 @@ from tosakit.compiler import tosa
 from tosakit.compiler.backend.legalize.registry import legalizes
 from tosakit.compiler.tosa import Op, Tensor
 
+_LOWEST = np.finfo(np.float32).min  # what IREE's reduce_max gives where every element is -inf
+
 
 @legalizes("tosakit.non_max_suppression")
 def non_max_suppression(op: Op) -> list[Tensor]:
@@ -19,7 +21,7 @@ def non_max_suppression(op: Op) -> list[Tensor]:
     is_soft = decay.constant is None or decay.constant.any()
 
     def more(turn: Tensor, best: Tensor, *_: Tensor) -> Tensor:
-        return (turn < count) & (tosa.reduce_max(best) > -np.inf)
+        return (turn < count) & (tosa.reduce_max(best) > _LOWEST)
 
     def pick(turn: Tensor, best: Tensor, given: Tensor, scores: Tensor, *rest: Tensor) -> list[Tensor]:
         """`best` is each class's top score, and `given` how many picks it has had."""

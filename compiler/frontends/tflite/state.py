@@ -49,7 +49,9 @@ class State:
 
     def assign(self, resource: Resource, value: Tensor) -> None:
         if self._initializing:
-            if value.constant is None or resource in self._variables:
+            if resource in self._variables:
+                raise UnsupportedError(f"variable {resource.name!r} is already in use when it gets its first value")
+            if value.constant is None:
                 raise UnsupportedError(f"the first value of variable {resource.name!r} is not a constant")
             self._initial[resource] = value
             return

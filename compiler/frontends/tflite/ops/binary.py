@@ -86,7 +86,7 @@ def mul(node: Node) -> Tensor:
     if first.dtype != target.dtype:  # two gates of an LSTM, each with 15 fraction bits
         steps = fixed_point.rounding_shift(tosa.arithmetic_right_shift(product, 15, round=True), 8)
         return activate(node, saturate(steps, target.dtype, target.zero_point))
-    return activate(node, _to_output(product, first.scale * second.scale / target.scale, target))
+    return activate(node, _to_output(product, np.float64(first.scale) * second.scale / target.scale, target))
 
 
 @lowering("DIV")
@@ -102,7 +102,11 @@ def div(node: Node) -> Tensor:
     headroom = tosa.clz(tosa.select(a < 0, ~a, a)) - 1
     multiplier = Multiplier.of(first.scale / (second.scale * target.scale))
     quotient = fixed_point.high_product(a << headroom, inverse)
-    steps = fixed_point.multiply_dynamic(quotient, multiplier.mantissa, multiplier.exponent - magnitude - headroom)
+    exponent = multiplier.exponent - magnitude - headroom
+    # For the smallest dividends LiteRT shifts by more than 31 bits, which the processor takes modulo 32.
+    product = fixed_point.high_product(quotient, multiplier.mantissa)
+    wrapped = (product >> (-exponent & 31)) + tosa.cast(product >= 0, np.int32)
+    steps = tosa.select(exponent < -31, wrapped, fixed_point.multiply_dynamic(quotient, multiplier.mantissa, exponent))
     return activate(node, saturate(steps, target.dtype, target.zero_point))
 
 

@@ -1,8 +1,10 @@
 """Table-driven op tests: many cases share one model and one compile, and each is compared with LiteRT."""
 
+import importlib
 import zlib
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from tosakit.runtime.reference.litert import LiteRTReference
 __all__ = ["Case", "Const", "FoldedSuite", "Graph", "Input", "Output", "State", "Suite", "load", "rand", "refusal"]
 
 _CALLS = 2  # so that state counts
+_SUITES = []
 
 
 def rand(shape, dtype="float32", low=None, high=None, seed=0):
@@ -108,6 +111,7 @@ class Suite:
 
     def __init__(self, cases, kernels="reference", backend="tuned"):
         self.cases, self.kernels, self.backend = cases, kernels, backend
+        _SUITES.append(self)
 
     @cached_property
     def _results(self):
@@ -153,6 +157,13 @@ class FoldedSuite(Suite):
     @cached_property
     def _results(self):
         return {name: [_folded(graph_of(case)[0])] for name, case in self.cases.items() if _imports(case)}
+
+
+def all_cases():
+    """Of every suite in this folder."""
+    for path in sorted(Path(__file__).parent.glob("test_*.py")):
+        importlib.import_module(f"{__package__}.{path.stem}")
+    return [case for suite in _SUITES for case in suite.cases.values()]
 
 
 def _folded(graph):

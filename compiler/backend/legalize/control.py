@@ -1,0 +1,81 @@
+"""The loops and conditionals that IREE fails on."""
+
+from __future__ import annotations
+
+from iree.compiler import ir
+
+from tosakit.compiler.backend.legalize.registry import legalizes
+from tosakit.compiler.tosa import Block, Op, Tensor, Variable
+from tosakit.compiler.tosa.emit import create
+
+_ACCESSES = ("tosa.variable_read", "tosa.variable_write")
+
+
+@legalizes("tosa.while_loop", "tosa.cond_if")
+def carry_variables(op: Op) -> list[Tensor] | None:
+    """IREE takes a variable that is written only inside a region for immutable, so the region passes it along."""
+    is_loop = op.name == "tosa.while_loop"
+    writes = [[inner for inner in block.ops if inner.name == "tosa.variable_write"] for block in op.regions]
+    if not any(writes) or (is_loop and writes[0]):  # a loop's condition has no way to hand a value on
+        return None
+    written = {inner.attrs["name"]: inner.operands[0] for inner in writes[0] + writes[1]}
+    variables = [Variable(name, x.shape, x.dtype) for name, x in written.items()]
+    kinds = [(x.shape, x.dtype) for x in op.results] + [(x.shape, x.dtype) for x in variables]
+    operands = [*op.operands, *(variable.read() for variable in variables)]
+    replacement = create(op.name.removeprefix("tosa."), operands, kinds, regions=2)
+    for position, block in enumerate(_move_regions(op.mlir, replacement.mlir)):
+        extras = zip(written, operands[-len(written) :], strict=True)
+        current = {name: Tensor(block.add_argument(x.mlir.type, op.mlir.location)) for name, x in extras}
+        *body, terminator = Block(block).ops
+        for access in (inner for inner in body if inner.name in _ACCESSES and inner.attrs["name"] in current):
+            if access.results:
+                access.result.mlir.replace_all_uses_with(current[access.attrs["name"]].mlir)
+            else:
+                current[access.attrs["name"]] = access.operands[0]
+            access.mlir.erase()
+        if position or not is_loop:
+            with ir.InsertionPoint(terminator.mlir):
+                create("yield", [*terminator.operands, *current.values()], [])
+            terminator.mlir.erase()
+    for variable, value in zip(variables, replacement.results[len(op.results) :], strict=True):
+        variable.write(value)
+    return replacement.results[: len(op.results)]
+
+
+def _move_regions(source: ir.Operation, target: ir.Operation) -> list[ir.Block]:
+    for old, new in zip(source.regions, target.regions, strict=True):
+        old.blocks[0].append_to(new)
+    return [region.blocks[0] for region in target.regions]
+
+
+def _is_nested(op: Op) -> bool:
+    parent = op.mlir.parent
+    while parent is not None and parent.name != op.name:
+        parent = parent.parent
+    return parent is not None
+
+
+def _truth(condition: Tensor) -> ir.Value:
+    return ir.Operation.create("tensor.extract", [ir.IntegerType.get_signless(1)], [condition.reshape(()).mlir]).result
+
+
+@legalizes("tosa.while_loop", "tosa.cond_if")
+def to_scf(op: Op) -> list[Tensor] | None:
+    """IREE cannot convert a loop in a loop, or a conditional in a conditional."""
+    if not _is_nested(op):
+        return None
+    is_loop, operands = op.name == "tosa.while_loop", list(op.mlir.operands)
+    name, inputs = ("scf.while", operands) if is_loop else ("scf.if", [_truth(op.operands[0])])
+    replacement = ir.Operation.create(name, [result.type for result in op.mlir.results], inputs, regions=2)
+    for position, block in enumerate(_move_regions(op.mlir, replacement)):
+        terminator = block.operations[len(block.operations) - 1]
+        with ir.InsertionPoint(terminator):
+            if is_loop and position == 0:
+                ir.Operation.create("scf.condition", [], [_truth(Tensor(terminator.operands[0])), *block.arguments])
+            else:
+                ir.Operation.create("scf.yield", [], list(terminator.operands))
+        terminator.erase()
+        for operand in [] if is_loop else operands[1:]:  # scf.if's branches read outer values directly
+            block.arguments[0].replace_all_uses_with(operand)
+            block.erase_argument(0)
+    return [Tensor(result) for result in replacement.results]
