@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from tosakit.cli import flags
-from tosakit.cli.pipeline_flags import add_plugin_flag
+from tosakit.cli.pipeline_flags import add_plugin_flag, load_plugins
 from tosakit.terminal import table
 
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tosakit.compiler.frontends.tflite.registry import lowerings
 
-    flags.load_plugins(args)
+    load_plugins(args)
     rows = [{"name": op.name, "kind": "custom" if op.is_custom else "builtin", "note": op.note} for op in lowerings()]
     if args.json:
         flags.print_json("ops", {"ops": rows})

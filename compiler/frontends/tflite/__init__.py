@@ -35,6 +35,8 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
     try:
         model = read_model(Path(source).read_bytes() if isinstance(source, str | os.PathLike) else bytes(source))
         first, *others = entry_points(model, options.signature, options.input_shapes)
+        if not any(entry.output_names for entry in (first, *others)):
+            raise UnsupportedError("it has no output, so there is nothing to compute")
         importer = Importer(model)
         importer.refuse_unknown_ops([first, *others])
         taps = importer.export(first, tapped=tapped)

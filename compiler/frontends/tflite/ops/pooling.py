@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tosakit.compiler import tosa
+from tosakit.compiler import limits, tosa
 from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic import resampling
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET
@@ -43,6 +43,8 @@ def _axes(node: Node) -> list[resampling.Axis]:
     x, counts = node.input(0), node.ints(1, "size")
     if x.rank != 4 or len(counts) != 2 or min(counts) < 1:
         raise FileError(f"it cannot resize {x} to {counts}")
+    limits.check_shape([x.shape[0], *counts, x.shape[3]])
+    limits.check_table(max(counts))
     modes = bool(node.options.align_corners), bool(node.options.half_pixel_centers)
     return [resampling.Axis(size, count, *modes) for size, count in zip(x.shape[1:3], counts, strict=True)]
 

@@ -120,9 +120,9 @@ class Suite:
         graph, counts = graph_of(*(self.cases[name] for name in names))
         try:
             run = compiled(graph, self.backend)
-        except Error as error:
+            calls = [run(*graph.feeds) for _ in range(_CALLS)]
+        except Exception as error:  # kept, or every case would compile again
             return error
-        calls = [run(*graph.feeds) for _ in range(_CALLS)]
         ends = np.cumsum(counts)
         return {
             name: [outputs[end - count : end] for outputs in calls]
@@ -132,7 +132,7 @@ class Suite:
     def check(self, name):
         case = self.cases[name]
         graph, _ = graph_of(case)
-        if isinstance(self._results, Error):
+        if isinstance(self._results, Exception):
             raise self._results
         if name not in self._results:
             load(graph)

@@ -43,7 +43,7 @@ def test_every_op_is_compared_with_litert():
         name for name, found in uses().items() if any(not getattr(case, "expected", None) for case, *_ in found)
     }
     assert OPS.keys() - compared == NO_KERNEL
-    assert NO_KERNEL <= uses().keys()
+    assert uses().keys() >= NO_KERNEL
 
 
 def options_of(operator):

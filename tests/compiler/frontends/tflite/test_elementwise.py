@@ -145,6 +145,9 @@ for op in ("BITWISE_XOR", "RIGHT_SHIFT"):
 for dtype in ("float32", "int32", "int64", *QUANTIZED):
     for op, options in ARITHMETIC.items():
         CASES[f"{op.lower()}-{dtype}"] = Case(op, pair(dtype), [result(dtype)], options(RELU if op == "SUB" else 0))
+for dtype in ("float32", "int32", "int8"):
+    for op in ("ADD", "MUL"):
+        CASES[f"{op.lower()}-{dtype}-relu6"] = Case(op, pair(dtype), [result(dtype)], ARITHMETIC[op](RELU6))
 for dtype in ("float32", "int64", "uint8"):
     CASES |= {f"{op.lower()}-{dtype}": Case(op, pair(dtype, (0.05, 0.05))) for op in ("MAXIMUM", "MINIMUM")}
 for dtype in ("float32", "int32", "int8"):

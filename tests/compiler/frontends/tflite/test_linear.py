@@ -125,9 +125,9 @@ CASES = {
     "matmul-int16-by-int8": matmul("int16", right=(8, 5), right_type="int8"),
     "matmul-hybrid": layer("BATCH_MATMUL", tensor((2, 3, 8), "float32"), [Const(rand((8, 5), "int8"), 0.01)], None),
     "conv-3d-same": conv_3d(SAME, stride=(2, 1, 3), activation=RELU),
-    "conv-3d-valid": conv_3d(VALID, dilation=(2, 1, 3)),
+    "conv-3d-valid": conv_3d(VALID, dilation=(2, 2, 3)),
     "conv-3d-transposed-same": conv_3d_transposed((4, 8, 4), SAME, (2, 1, 3), activation=RELU),
-    "conv-3d-transposed-valid": conv_3d_transposed((5, 7, 8), VALID, (2, 2, 1), dilation=(2, 1, 2)),
+    "conv-3d-transposed-valid": conv_3d_transposed((5, 7, 9), VALID, (2, 2, 1), dilation=(2, 2, 2)),
 }
 for dtype in ("float32", *QUANTIZED):
     CASES |= {

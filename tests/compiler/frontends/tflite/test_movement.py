@@ -121,6 +121,9 @@ OPTIONS = {
     "reverse-sequence": Case(
         "REVERSE_SEQUENCE", [f32(4, 2, 3), Input([4, 0, 2])], options=schema.ReverseSequenceOptionsT(0, 2)
     ),
+    "reverse-sequence-batch-first": Case(
+        "REVERSE_SEQUENCE", [f32(3, 4), Input(np.array([4, 1, 2]))], options=schema.ReverseSequenceOptionsT(1, 0)
+    ),
     "select-rows": Case("SELECT", [Input([True, False]), f32(2, 2), Input(rand((2, 2), seed=1))], [Output()]),
     "slice-at-run-time": Case("SLICE", [f32(5, 6), Input([3, 1]), [2, 4]]),
     "update-clamps-its-start": Case("DYNAMIC_UPDATE_SLICE", [f32(4, 5), f32(2, 3), Input(np.array([-1, 9]))]),

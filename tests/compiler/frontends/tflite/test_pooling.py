@@ -33,6 +33,8 @@ def arg(op, x, axis, output="int32"):
 
 CASES = {
     "l2-pool": pool("L2_POOL_2D", "float32", activation=RELU1),
+    "l2-pool-valid": pool("L2_POOL_2D", "float32", padding=VALID),
+    "max-valid": pool("MAX_POOL_2D", "float32", padding=VALID),
     "average-int8-2x2-zero-point-minus-3": pool("AVERAGE_POOL_2D", "int8", (2, 2), (2, 2), VALID),
     "average-uint8-global": pool("AVERAGE_POOL_2D", "uint8", (8, 7), (1, 1), VALID),
     "average-window-beyond-image": pool("AVERAGE_POOL_2D", "int8", (20, 20), (3, 3)),
@@ -41,7 +43,7 @@ CASES = {
     "nearest-aligned": resize("NEAREST_NEIGHBOR", "int8", (7, 9), align_corners=True),
     "nearest-both-modes": resize("NEAREST_NEIGHBOR", "uint8", (7, 3), True, True),
     "nearest-uneven": resize("NEAREST_NEIGHBOR", "int16", (11, 3)),
-    "nearest-int32": resize("NEAREST_NEIGHBOR", "float32", (2, 82), source=(40, 14)),
+    "nearest-far-smaller-and-larger": resize("NEAREST_NEIGHBOR", "float32", (2, 82), source=(40, 14)),
     "bilinear-float-far-smaller": resize("BILINEAR", "float32", (2, 3), half_pixel=True, source=(41, 5)),
     "bilinear-int8-far-smaller": resize("BILINEAR", "int8", (2, 3), source=(41, 5)),
     "bilinear-one-pixel": resize("BILINEAR", "uint8", (3, 7), source=(1, 1)),
@@ -57,6 +59,7 @@ CASES = {
     "product-int8": reduction("REDUCE_PROD", tensor((9, 3), "int8", 0.02), [1], output=result("int8")),
     "product-int16": reduction("REDUCE_PROD", tensor((3, 4, 2), "int16", 0.02), [0, 2], True, result("int16")),
     "any": reduction("REDUCE_ANY", tensor((9, 2), "bool"), [1]),
+    "any-keeping-axes": reduction("REDUCE_ANY", tensor((2, 9), "bool"), [0], keep=True),
     "all": reduction("REDUCE_ALL", tensor((9, 2), "bool"), [1], keep=True),
     "arg-max-bool": arg("MAX", tensor((9, 3), "bool"), 1),
     "arg-max-first-of-equals": arg("MAX", Input(np.floor(rand((9, 40)))), -1, "int64"),
@@ -74,7 +77,7 @@ for dtype in ("float32", "int32", "int64"):
     CASES |= {f"{op.lower()}-{dtype}": reduction(op, tensor((2, 3, 2), dtype), [1]) for op in ("SUM", "REDUCE_PROD")}
 for dtype in ("float32", "int32", "int8", "uint8"):
     CASES |= {
-        f"reduce-max-{dtype}": reduction("REDUCE_MAX", tensor((2, 3, 4), dtype), [0, 2]),
+        f"reduce-max-{dtype}": reduction("REDUCE_MAX", tensor((2, 3, 4), dtype), [0, 2], keep=dtype == "int8"),
         f"reduce-min-{dtype}": reduction("REDUCE_MIN", tensor((2, 3, 4), dtype), [1], keep=True),
         f"arg-max-{dtype}": arg("MAX", tensor((3, 50, 2), dtype), 1, "int64"),
         f"arg-min-{dtype}": arg("MIN", tensor((3, 50), dtype), -1),

@@ -69,11 +69,11 @@ def auxiliary(shape, aux, count):
     return [aux and Input(rand(shape, seed=1)), *weights]
 
 
-def bidirectional_lstm(time_major=True, merge=False, aux=None):
+def bidirectional_lstm(time_major=True, merge=False, aux=None, projection=0):
     shape = (2, BATCH, FEATURES) if time_major else (BATCH, 2, FEATURES)
-    weights = [*direction(peephole=True), *direction(seed=20)]
+    weights = [*direction(peephole=True, projection=projection), *direction(seed=20, projection=projection)]
     inputs = [Input(rand(shape)), *weights, *(state(CELLS) for _ in range(4)), *auxiliary(shape, aux, 8)]
-    options = schema.BidirectionalSequenceLSTMOptionsT(TANH, 0.5, 0, merge, time_major)
+    options = schema.BidirectionalSequenceLSTMOptionsT(TANH, 0.5, 0.4, merge, time_major)
     return Case("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, [Output()] * (2 - merge), options)
 
 
@@ -110,20 +110,25 @@ CASES = {
     "lstm-time-major-cifg-peephole": lstm(steps=2, time_major=True, cifg=True, peephole=True, activation=RELU6),
     "lstm-norm-projection-clips": lstm(steps=6, norm=True, peephole=True, projection=4, clips=(0.6, 0.3)),
     "lstm-diagonal": lstm(steps=2, diagonal=True),
-    "lstm-one-step": lstm(steps=0, projection=4),
+    "lstm-one-step": lstm(steps=0, projection=4, clips=(0.4, 0.3)),
     "lstm-hybrid": lstm("hybrid", steps=2, peephole=True),
     "lstm-integer-loop": lstm("integer", steps=20, clips=(0.6, 0)),
     "lstm-integer-cifg-peephole": lstm("integer", steps=9, time_major=True, cifg=True, peephole=True),
     "lstm-integer-norm-projection": lstm("integer", steps=9, norm=True, projection=4, clips=(0, 0.5)),
     "lstm-integer-one-step": lstm("integer", steps=0, projection=4),
     "bidirectional-lstm-aux": bidirectional_lstm(time_major=False, aux="weighted"),
-    "bidirectional-lstm-merged": bidirectional_lstm(merge=True, aux="backward"),
+    "bidirectional-lstm-merged": bidirectional_lstm(merge=True, aux="backward", projection=CELLS),
     "rnn": Case("RNN", [Input(rand((BATCH, FEATURES))), *rnn_weights()], options=schema.RNNOptionsT(RELU)),
     "rnn-hybrid": Case(
         "UNIDIRECTIONAL_SEQUENCE_RNN",
         [Input(rand((BATCH, 2, FEATURES))), *rnn_weights(kind="hybrid")],
         options=schema.SequenceRNNOptionsT(False, TANH),
         tolerance=HYBRID_TOLERANCE,
+    ),
+    "rnn-time-major": Case(
+        "UNIDIRECTIONAL_SEQUENCE_RNN",
+        [Input(rand((3, BATCH, FEATURES))), *rnn_weights()],
+        options=schema.SequenceRNNOptionsT(True, TANH),
     ),
     "bidirectional-rnn-loop": bidirectional_rnn(7, time_major=False, merge=True),
     "bidirectional-rnn-aux": bidirectional_rnn(2, aux="weighted"),

@@ -104,7 +104,7 @@ def switch(choice, op):
 
 
 def composite(graph):
-    options = schema.StableHLOCompositeOptionsT("some.fused_op", branch(graph, "SUB"), version=1)
+    options = schema.StableHLOCompositeOptionsT("some.fused_op", branch(graph, "SUB"), [0], version=1)
     return graph.op("STABLEHLO_COMPOSITE", [Input(X), X[::-1]], [Output(shape=X.shape)], options)
 
 
