@@ -1,6 +1,7 @@
 """Whether compilation grows linearly: ResNet-50's architecture at ten times its depth, and its weights."""
 
 import math
+import os
 import tempfile
 from pathlib import Path
 
@@ -49,13 +50,16 @@ def row(name: str, depth: int, width: float) -> list[object]:
         model.write_bytes(graph.to_bytes())
         ops = len(graph.table.operators)
         del graph
-        seconds, peak = compile_cost(model)
+        before = os.times()
+        _, peak = compile_cost(model)
+        after = os.times()
+        seconds = after.children_user + after.children_system - before.children_user - before.children_system
         return [name, ops, f"{model.stat().st_size / 1e6:.0f}", f"{seconds:.1f}", f"{peak / 1e6:.0f}"]
 
 
 def main() -> None:
     rows = [row(name, *factors) for name, factors in VARIANTS.items()]
-    print_table("Scaling of compilation", ["Model", "Ops", "File, MB", "Seconds", "Peak memory, MB"], rows)
+    print_table("Scaling of compilation", ["Model", "Ops", "File, MB", "CPU seconds", "Peak memory, MB"], rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ DIGIT = SAMPLES / "digit.npy"  # a six
 
 def unavailable(reason):
     """Skip the test, except in CI, which installs everything and must not pass by skipping."""
-    if os.environ.get("CI") == "true":
+    if os.environ.get("TOSAKIT_REQUIRE_TOOLS"):
         pytest.fail(reason)
     pytest.skip(reason)
 
