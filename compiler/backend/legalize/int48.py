@@ -45,7 +45,9 @@ def _as_int64(x: Tensor) -> Tensor:
         raise UnsupportedError(f"an int48 tensor that comes from {op or 'an argument'} is not supported")
     name, operands, attrs = op.name.removeprefix("tosa."), op.operands, op.attrs
     if op.name in _MOVES:
-        return emit(name, [_as_int64(part) if is_int48(part.dtype) else part for part in operands], x.shape, _INT64, **attrs)
+        return emit(
+            name, [_as_int64(part) if is_int48(part.dtype) else part for part in operands], x.shape, _INT64, **attrs
+        )
 
     def product(*inputs: Tensor, **changed: object) -> Tensor:
         return tosa.cast(emit(name, inputs, x.shape, _INT32, **attrs | changed), _INT64)

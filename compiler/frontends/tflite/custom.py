@@ -70,7 +70,7 @@ def custom_op(name: str) -> Callable[[Function], Function]:
                 returned = function(CustomOp(node))
             except Exception as error:
                 raise UnsupportedError(f"its lowering {label} failed: {_describe(error)}") from error
-            results = returned if isinstance(returned, list | tuple) else [returned]
+            results: Sequence[Any] = returned if isinstance(returned, list | tuple) else [returned]
             if len(results) != len(node.outputs) or not all(isinstance(result, Tensor) for result in results):
                 raise UnsupportedError(
                     f"its lowering {label} must return a tensor for each of {len(node.outputs)} outputs,"

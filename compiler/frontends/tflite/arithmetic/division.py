@@ -68,8 +68,9 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
 
 def floor_modulo(a: Tensor, b: Tensor) -> Tensor:
     """With the sign of `b`."""
-    if a.dtype.kind == "f":  # a quotient of more than 24 bits needs a second round
-        rest = _nearest_multiple(_nearest_multiple(a, b)[1], b)[1]
+    if a.dtype.kind == "f":
+        _, rest = _nearest_multiple(a, b)
+        _, rest = _nearest_multiple(rest, b)  # a quotient of more than 24 bits needs a second round
     else:
         rest = a - tosa.intdiv(a, b) * b
     return tosa.select(_overshoots(rest, b), rest + b, rest)

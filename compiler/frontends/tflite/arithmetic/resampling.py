@@ -57,7 +57,8 @@ class Axis:
     @property
     def centres(self) -> Array:
         """In float32, as LiteRT computes them."""
-        return (np.arange(self.count, dtype=np.float32) + 0.5 * self.half_pixel) * np.divide(*np.float32(self.ratio))
+        step, unit = np.array(self.ratio, np.float32)
+        return np.asarray((np.arange(self.count, dtype=np.float32) + 0.5 * self.half_pixel) * (step / unit))
 
     @property
     def positions(self) -> Array:

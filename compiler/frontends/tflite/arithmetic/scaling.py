@@ -78,7 +78,7 @@ def centred(x: Tensor, zero_point: int) -> Tensor:
 
 def saturate(x: Tensor, dtype: DTypeLike, zero_point: int = 0) -> Tensor:
     """The int32 `x + zero_point`, limited to `dtype`."""
-    limits = np.iinfo(np.dtype(dtype))
+    limits = np.iinfo(np.dtype(dtype).name)
     return tosa.cast(tosa.clamp(x + zero_point if zero_point else x, limits.min, limits.max), dtype)
 
 

@@ -59,7 +59,7 @@ def add_or_sub(node: Node) -> Tensor:
         return _to_output(combine(*terms), common / (2**bits * target.scale), target)
 
     fused = target.dtype == np.int8 and np.array_equal(
-        *(_on_every_pair(functools.partial(formula, fused=choice)) for choice in (True, False))
+        _on_every_pair(functools.partial(formula, fused=True)), _on_every_pair(functools.partial(formula, fused=False))
     )
     return activate(node, formula(node.input(0), node.input(1), fused=fused))
 

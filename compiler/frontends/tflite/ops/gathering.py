@@ -49,7 +49,7 @@ def gather(node: Node) -> Tensor:
 def flat_positions(coordinates: Tensor, extents: tuple[int, ...]) -> Tensor:
     """From coordinates on the last axis, each within its extent, to int32 positions in row-major order."""
     strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-    return tosa.reduce_sum(tosa.cast(coordinates, np.int32) * strides, -1)
+    return tosa.reduce_sum(tosa.cast(coordinates, np.int32) * np.array(strides), -1)
 
 
 @lowering("GATHER_ND", types="moved", note=_CLAMPED)

@@ -44,7 +44,7 @@ def fake_quant(node: Node) -> Tensor:
         raise FileError(f"it cannot divide [{low}, {high}] into steps of {bits} bits")
     last = np.float32(2**bits - 1)
     scale = (high - low) / last
-    zero = round_half_away(np.clip(-low / scale, 0, last))
+    zero = np.float32(round_half_away(np.clip(-low / scale, 0, last)))
     low, high = -zero * scale, (last - zero) * scale
     steps = (tosa.clamp(node.input(0), float(low), float(high)) - low) * (1 / scale)
     below = tosa.floor(steps)

@@ -27,7 +27,7 @@ def scatter_at(x: Tensor, coordinates: Tensor, updates: Tensor, combiner: Combin
     """`coordinates` `[W, D]` address the first D axes of `x`."""
     count, depth = coordinates.shape
     extents, inner = x.shape[:depth], math.prod(x.shape[depth:])
-    inside = tosa.reduce_all((coordinates >= 0) & (coordinates < extents), 1)
+    inside = tosa.reduce_all((coordinates >= 0) & (coordinates < np.array(extents)), 1)
     rows = tosa.select(inside, flat_positions(coordinates, extents), -1)
     flat = extensions.scatter_reduce(
         x.reshape(math.prod(extents), inner), rows, updates.reshape(count, inner), combiner

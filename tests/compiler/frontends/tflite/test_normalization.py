@@ -32,4 +32,6 @@ test_op = Suite(CASES).test
 
 # LiteRT's reference kernel leaves out the last channel of the window. Its others, and TensorFlow, do not.
 LRN = schema.LocalResponseNormalizationOptionsT(2, 1.5, 0.3, 0.75)
-test_lrn = Suite({"lrn": Case("LOCAL_RESPONSE_NORMALIZATION", [Input(rand((1, 2, 3, 9)))], options=LRN)}, "optimized").test
+test_lrn = Suite(
+    {"lrn": Case("LOCAL_RESPONSE_NORMALIZATION", [Input(rand((1, 2, 3, 9)))], options=LRN)}, "optimized"
+).test

@@ -122,7 +122,10 @@ OPS = {
     "mean-keeping-axes": (reduction("MEAN", keep=True), QUANTIZED),
     "sum": (reduction("SUM"), QUANTIZED),
     "conv": (layer("CONV_2D", schema.Conv2DOptionsT(VALID, 1, 1), (32, 1, 1, 16)), QUANTIZED),
-    "depthwise": (layer("DEPTHWISE_CONV_2D", schema.DepthwiseConv2DOptionsT(VALID, 1, 1, 2), (1, 2, 2, 32), 3), QUANTIZED),
+    "depthwise": (
+        layer("DEPTHWISE_CONV_2D", schema.DepthwiseConv2DOptionsT(VALID, 1, 1, 2), (1, 2, 2, 32), 3),
+        QUANTIZED,
+    ),
     "transposed": (layer("TRANSPOSE_CONV", schema.TransposeConvOptionsT(VALID, 1, 1), (32, 1, 1, 16)), QUANTIZED),
     "dense": (layer("FULLY_CONNECTED", None, (32, 16), per_channel=False), QUANTIZED),
     "dense-per-channel": (layer("FULLY_CONNECTED", None, (32, 16)), SIGNED),
