@@ -135,7 +135,7 @@ def _stand_ins(model: Any, input_shapes: Mapping[str, Sequence[int]]) -> Any:
     """Float inputs of the shapes given, or else of the shape that the model was built with."""
     tf, _ = framework.load()
     built = getattr(model, "get_build_config", dict)() or {}
-    shapes = list(input_shapes.values()) or [built.get("input_shape")]
+    shapes: list[Any] = list(input_shapes.values()) or [built.get("input_shape")]
     if not all(isinstance(shape, Sequence) and all(isinstance(n, int | None) for n in shape) for shape in shapes):
         raise UsageError("this model does not declare its inputs; give example_inputs, or --input-shape x=1x4")
     return [tf.TensorSpec(shape, "float32") for shape in shapes]

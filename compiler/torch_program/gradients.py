@@ -84,6 +84,11 @@ class _Forward(torch.fx.Interpreter):
         super().__init__(graph)
         self._hooked: set[Any] = set()
 
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.aten.copy.default:  # autograd knows only the form that writes in place
+            return args[0].clone().copy_(args[1])
+        return super().call_function(target, args, kwargs)
+
     def run_node(self, node: torch.fx.Node) -> Any:
         result = super().run_node(node)
         place = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}

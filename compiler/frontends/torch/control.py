@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
@@ -15,7 +15,7 @@ from tosakit.compiler.tosa import Tensor
 if TYPE_CHECKING:
     from tosakit.compiler.frontends.torch.interpreter import Interpreter
 
-Graph = torch.fx.GraphModule
+Graph: TypeAlias = torch.fx.GraphModule
 aten = torch.ops.aten
 
 

@@ -23,7 +23,7 @@ def trace_decomposition(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> torch.fx.GraphModule | None:
     """A graph from the tensors among the arguments, which are fake, to the results. None if it declines."""
-    leaves, structure = pytree.tree_flatten((args, kwargs))
+    leaves, structure = pytree.tree_flatten((_mutable(args), {name: _mutable(x) for name, x in kwargs.items()}))
     declined = False
 
     def call(*tensors: torch.Tensor) -> Any:
@@ -38,5 +38,18 @@ def trace_decomposition(
     # Two arguments that are the same tensor would be traced as one.
     tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
     with portable_kernels():
-        graph = make_fx(torch.func.functionalize(call), tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+        graph = _functional_graph(call, tensors)
+        # Writes in place escape the first trace where torch defines the op in C++, as it does stft.
+        if any(isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in graph.graph.nodes):
+            graph = _functional_graph(torch.fx.Interpreter(graph).run, tensors)
     return None if declined else graph
+
+
+def _functional_graph(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+    functional = torch.func.functionalize(lambda *operands: function(*operands))
+    return make_fx(functional, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+
+
+def _mutable(value: Any) -> Any:
+    """A graph's lists refuse changes, and decompositions change the lists that they are given."""
+    return [_mutable(item) for item in value] if isinstance(value, list | tuple) else value

@@ -73,6 +73,8 @@ def div(call: Call, a: Tensor, b: TensorLike, *, rounding_mode: str | None = Non
 @lowers("pow")
 def power(call: Call, base: TensorLike, exponent: TensorLike) -> Tensor:
     base, exponent = call.promote(base), call.promote(exponent)
+    if call.dtype.kind == "f" and exponent.constant is None:
+        return tosa.select(tosa.equal(exponent, 0) | tosa.equal(base, 1), 1, base**exponent)  # TOSA has no 0 ** 0
     if call.dtype.kind == "f" or (exponent.size == 1 and exponent.constant is not None and 0 <= exponent.numpy() < 16):
         return base ** (exponent.reshape(()) if exponent.size == 1 else exponent)
     result, square = tosa.const(1, call.dtype), base

@@ -53,13 +53,14 @@ def _convolve_transposed(x: Tensor, weight_ihwo: Tensor, bias: Tensor | None, wi
     swapped = by_group.transpose(0, 4, 2, 3, 1) if groups > 1 else by_group.transpose(3, 1, 2, 0)
     weight_ohwi = swapped.reshape(-1, *swapped.shape[-3:])
     if groups == 1 and windows.dilation == (1, 1):
-        return tosa.transpose_conv2d(x, weight_ohwi, bias, stride=windows.stride, out_pad=-windows.padding.ravel())
+        crop = (-windows.padding).ravel().tolist()
+        return tosa.transpose_conv2d(x, weight_ohwi, bias, stride=windows.stride, out_pad=crop)
     # TOSA's op has neither groups nor dilation. Spread the input out, and slide the mirrored kernel over it.
     for axis, step in enumerate(windows.stride, 1):
         x = _spread(x, axis, step)
     margins = (np.subtract(windows.kernel, 1) * windows.dilation)[:, None] - windows.padding
     mirrored = weight_ohwi[:, ::-1, ::-1]
-    return tosa.conv2d(x, mirrored, bias, dilation=windows.dilation, pad=margins.ravel(), groups=groups)
+    return tosa.conv2d(x, mirrored, bias, dilation=windows.dilation, pad=margins.ravel().tolist(), groups=groups)
 
 
 def _spread(x: Tensor, axis: int, step: int) -> Tensor:
@@ -111,7 +112,8 @@ def conv(
     if x.rank != weight.rank:
         return NotImplemented  # type: ignore[no-any-return]  # it has no batch axis
     if isinstance(padding, str):  # "same" puts an odd amount after, and "valid" has none
-        padding = (np.subtract(weight.shape[2:], 1) * dilation // 2 * (padding == "same")).tolist()
+        reaches = zip(weight.shape[2:], per_axis(dilation, x.rank - 2), strict=True)
+        padding = [(size - 1) * step // 2 if padding == "same" else 0 for size, step in reaches]
     return convolution(call, x, weight, bias, stride, padding, dilation, False, [0], groups)
 
 
@@ -144,7 +146,7 @@ def convolution_backward(
 
 def _sliding(image: Sizes, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Windows:
     room = np.add(image, np.multiply(padding, 2)) - np.subtract(kernel, 1) * dilation - 1
-    return windows_of(image, room // stride + 1, kernel, stride, padding, dilation)
+    return windows_of(image, (room // np.array(stride) + 1).tolist(), kernel, stride, padding, dilation)
 
 
 @lowers("im2col")

@@ -55,11 +55,12 @@ register_promoting(
         "erfc": lambda x: 1 - tosa.erf(x),
         "sin": tosa.sin,
         "cos": tosa.cos,
-        "tan": lambda x: tosa.sin(x) / tosa.cos(x),
+        "tan": lambda x: real.negated_where(x < 0, tosa.sin(abs(x)) / tosa.cos(x)),  # keeps small angles precise
         "asin": lambda x: real.atan2(x, tosa.sqrt((1 - x) * (1 + x))),
         "acos": lambda x: real.atan2(tosa.sqrt((1 - x) * (1 + x)), x),
         "atan": lambda x: real.atan2(x, tosa.const(1, x.dtype)),
         "atan2": real.atan2,
+        "angle": lambda x: tosa.select(real.is_nan(x), x, tosa.cast(x < 0, x.dtype) * math.pi),
         "sinh": _sinh,
         "cosh": lambda x: (tosa.exp(x) + tosa.exp(-x)) * 0.5,
         "tanh": tosa.tanh,

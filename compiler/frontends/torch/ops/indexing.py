@@ -65,6 +65,11 @@ def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return picked.transpose(selection.result_order(picked.rank))
 
 
+@lowers("take")
+def take(call: Call, x: Tensor, positions: Tensor) -> Tensor:
+    return index(call, x.reshape(-1), [positions])
+
+
 @lowers("embedding")
 def embedding(call: Call, table: Tensor, positions: Tensor, *gradient_options: Any) -> Tensor:
     return tosa.take(table, positions)

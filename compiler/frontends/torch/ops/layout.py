@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, patches
 
 
 def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:
@@ -167,6 +168,17 @@ def replication_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
         return tosa.tile(edge, [width if i == axis else 1 for i in range(x.rank)])
 
     return _pad_with(x, amounts, repeated)
+
+
+@lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_pad_backward(call: Call, cotangent: Tensor, x: Tensor, amounts: Sequence[int]) -> Tensor:
+    for axis, (before, after) in enumerate(_padding(x.rank, amounts)):
+        if before or after:
+            shape, size = cotangent.shape, x.shape[axis]
+            sources = np.clip(np.arange(shape[axis]) - before, 0, size - 1)
+            sums = patches.sum_rows(cotangent.reshape(math.prod(shape[:axis]), shape[axis], -1), sources, size)
+            cotangent = sums.reshape(*shape[:axis], size, *shape[axis + 1 :])
+    return cotangent
 
 
 @lowers("_pad_circular")

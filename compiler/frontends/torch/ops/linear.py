@@ -47,6 +47,18 @@ def addmm(call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, al
     return y if beta == 0 else y + (bias if beta == 1 else bias * beta)
 
 
+@lowers("addbmm")
+def addbmm(call: Call, bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    """The sum over the batch is part of one longer product."""
+    return addmm(call, bias, a.transpose(1, 0, 2).reshape(a.shape[1], -1), b.reshape(-1, b.shape[2]), **factors)
+
+
+@lowers("bilinear")
+def bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    pairs = tosa.expand_dims(a, -1) * tosa.expand_dims(b, -2)
+    return linear(call, pairs.reshape(*a.shape[:-1], -1), weight.reshape(weight.shape[0], -1), bias)
+
+
 @lowers("scaled_dot_product_attention")
 def attention(
     call: Call,

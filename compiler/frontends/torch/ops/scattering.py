@@ -59,6 +59,11 @@ def index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: T
     return written.reshape([x.shape[axis] for axis in selection.order]).transpose(np.argsort(selection.order).tolist())
 
 
+@lowers("put")
+def put(call: Call, x: Tensor, positions: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    return index_put(call, x.reshape(-1), [positions.reshape(-1)], values.reshape(-1), accumulate)
+
+
 def _scatter(call: Call, x: Tensor, axis: int, positions: Tensor, source: TensorLike, mode: str | None) -> Tensor:
     if not positions.size:
         return x
@@ -99,9 +104,23 @@ def scatter_reduce(
     return y / counts if x.dtype.kind == "f" else tosa.intdiv(tosa.select(y < 0, y - counts + 1, y), counts)
 
 
+@lowers("index_reduce")
+def index_reduce(
+    call: Call, x: Tensor, axis: int, rows: Tensor, source: Tensor, reduce: str, **options: bool
+) -> Tensor:
+    along_axis = rows.reshape([-1 if i == axis % source.rank else 1 for i in range(source.rank)])
+    return scatter_reduce(call, x, axis, tosa.broadcast_to(along_axis, source.shape), source, reduce, **options)
+
+
 @lowers("as_strided_scatter")
 def as_strided_scatter(call: Call, x: Tensor, source: Tensor, *geometry: Any) -> Tensor:
     return write_rows(x.reshape(-1), tosa.const(strided_positions(call.operands[0], *geometry)), source, None)
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(call: Call, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
+    positions = np.arange(x.size, dtype=np.int32).reshape(x.shape).diagonal(offset, first, second)
+    return write_rows(x.reshape(-1), tosa.const(positions), call.promote(source), None) if positions.size else x
 
 
 @lowers("_embedding_bag", "_embedding_bag_forward_only")
