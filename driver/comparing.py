@@ -22,7 +22,7 @@ from tosakit.examples import Arrays, Supplier, calls_for, supplier_of
 from tosakit.oracles import Oracle
 from tosakit.pipeline import Plugins, catalog_with, optimize
 from tosakit.pipeline_spec import Passes, resolve
-from tosakit.profiling import Build, ir_diff, profile_build
+from tosakit.profiling import Build, Profile, ir_diff, profile_build
 from tosakit.runtime.differences import difference
 from tosakit.runtime.executable import results_of
 from tosakit.runtime.significance import paired_ratio
@@ -85,10 +85,9 @@ def compare_sources(
     if not 0 < seconds < math.inf:
         raise UsageError(f"the time to measure for must be a positive number of seconds, not {seconds!r}")
     catalog = catalog_with(plugins)
+    spelled = [",".join(map(str, resolve(passes, catalog))) or "none" for passes in pipelines]  # which checks them
     named = [
-        (p if isinstance(p, str) else ",".join(map(str, steps)), p)
-        for p in pipelines
-        for steps in [resolve(p, catalog)]
+        (passes if isinstance(passes, str) else text, passes) for passes, text in zip(pipelines, spelled, strict=True)
     ]
     candidates = [c for source in sources for c in _candidates(source, named, builds, supplier, plugins)]
 
@@ -103,7 +102,13 @@ def compare_sources(
         for variant, other in zip(variants, candidates, strict=True)
         if (other.source.name, other.passes) != (candidates[0].source.name, candidates[0].passes)
     ]
-    return Comparison(variants, tuple(diffs))
+
+    @functools.cache
+    def profiles() -> dict[str, Profile]:
+        pairs = zip(variants, candidates, strict=True)
+        return {v.name: profile_build(v.name, c.build, c.arrays) for v, c in pairs if c.build.is_on_cpu}
+
+    return Comparison(variants, tuple(diffs), profiles)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -135,13 +140,17 @@ def _candidates(
         oracle = None
     candidates, first = [], None
     for ((passes, _), options), build in zip(settings, built, strict=True):
-        results = answers(lambda *arrays, entry=build.executable: results_of(entry, arrays))
+        results = answers(functools.partial(_results, build))
         checks = [oracle.judge(key, y, "", "", None) for key, y in results.items()] if oracle else []
         same = None if first is None else all(difference(y, first[key]).error == 0 for key, y in results.items())
         first = first or results
         reference = oracle.name if oracle else None
         candidates.append(_Candidate(source, passes, options.backend, build, calls[0], reference, checks, same))
     return candidates
+
+
+def _results(build: Build, *arrays: Any) -> Sequence[Any]:
+    return results_of(build.executable, arrays)
 
 
 def _names(candidates: Sequence[_Candidate]) -> list[str]:
@@ -180,5 +189,4 @@ def _variant(name: str, candidate: _Candidate, rounds: Sequence[float], baseline
         ratio_interval=(ratio.low, ratio.high) if ratio else None,
         speed=ratio.verdict if ratio else None,
         movements=build.program.movements,
-        profile=profile_build(name, build, candidate.arrays) if build.is_on_cpu else None,
     )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from tosakit.compiler.cost.program import Movement
 from tosakit.compiler.cost.rows import grouped
+from tosakit.compiler.tosa.origin import short_name
 from tosakit.profiling import Profile, assumptions, charts, dispatch_table
 from tosakit.report import Report, units
 from tosakit.report import rows as show
@@ -46,7 +47,6 @@ class Variant:
     ratio_interval: tuple[float, float] | None
     speed: str | None
     movements: tuple[Movement, ...] = field(repr=False)
-    profile: Profile | None = field(repr=False)
 
 
 _MEASURES: dict[str, Callable[[Variant], object]] = {
@@ -73,6 +73,7 @@ class Comparison(Report):
 
     variants: tuple[Variant, ...]
     _diffs: tuple[Diff, ...]
+    _profiles: Callable[[], dict[str, Profile]]  # which take seconds, and only the page shows
 
     @property
     def ok(self) -> bool:
@@ -80,11 +81,7 @@ class Comparison(Report):
         return all(variant.verdict != "differs" for variant in self.variants)
 
     def to_dict(self) -> dict[str, Any]:
-        def record(variant: Variant) -> dict[str, Any]:
-            profile = variant.profile.to_dict() if variant.profile else None
-            return vars(variant) | {"movements": list(map(asdict, variant.movements)), "profile": profile}
-
-        return {"ok": self.ok, "variants": list(map(record, self.variants))}
+        return {"ok": self.ok, "variants": list(map(asdict, self.variants))}
 
     def _records(self) -> list[dict[str, Any]]:
         def record(variant: Variant) -> dict[str, Any]:
@@ -93,42 +90,40 @@ class Comparison(Report):
             sums = {"ratio_low": low, "ratio_high": high, "ops": sum(variant.op_counts.values()), "bytes_moved": moved}
             return {name: getattr(variant, name) for name in flat} | sums
 
-        nested = ("op_counts", "ratio_interval", "movements", "profile")
+        nested = ("op_counts", "ratio_interval", "movements")
         flat = [each.name for each in fields(Variant) if each.name not in nested]
         return list(map(record, self.variants))
 
-    def _document(self, headline: tuple[Block, ...] = ()) -> Document:
+    def _document(self, charts: Sequence[Block] = ()) -> Document:
         variants = self.variants
         columns = [Column(""), *(Column(variant.name, str) for variant in variants)]
         measures = [[label, *(str(measure(v)) for v in variants)] for label, measure in _MEASURES.items()]
-        profiles = {variant.name: variant.profile for variant in variants if variant.profile}
         blocks = [
-            *headline,
-            Notes([line for variant in variants for line in _findings(variant, variants[0])], "Findings"),
-            *(charts(profiles) if profiles else []),
-            Table("Side by side", columns, measures, ordered=True),
+            Notes([_findings(variant, variants) for variant in variants], "Findings"),
+            *charts,
+            Table("Side by side", columns, measures, ordered=True, narrow=True),
             self._op_counts(),
             *map(_movement_table, variants),
-            *(dispatch_table(f"Dispatches: {name}", profile, details=True) for name, profile in profiles.items()),
             *self._diffs,
         ]
         models = ", ".join(dict.fromkeys(variant.model for variant in variants))
         return Document(models, f"{len(variants)} variants side by side", blocks)
 
     def _page(self) -> Document:
+        profiles = self._profiles()
+        page = self._document(charts(profiles) if profiles else [])
         cards = [Fact(v.name, units.duration(v.seconds), _speed(v) or "the baseline") for v in self.variants]
-        page = self._document((Summary(cards),))
-        notes = dict.fromkeys(line for v in self.variants if v.profile for line in assumptions(v.profile))
-        return Document(page.title, page.subtitle, [*page.blocks, Notes(list(notes), "Assumptions")])
+        tables = [dispatch_table(f"Dispatches: {name}", profile, details=True) for name, profile in profiles.items()]
+        notes = dict.fromkeys(line for profile in profiles.values() for line in assumptions(profile))
+        return replace(page, blocks=[Summary(cards), *page.blocks, *tables, Notes(list(notes), "Assumptions")])
 
     def _op_counts(self) -> Table:
         """The ops whose number is not the same in every variant."""
         names = sorted({name for variant in self.variants for name in variant.op_counts})
         counts = {name: [variant.op_counts.get(name, 0) for variant in self.variants] for name in names}
         columns = [Column("op"), *(Column(variant.name, str) for variant in self.variants)]
-        return Table(
-            "Op counts that differ", columns, [[name, *row] for name, row in counts.items() if len(set(row)) > 1]
-        )
+        rows = [[name, *row] for name, row in counts.items() if len(set(row)) > 1]
+        return Table("Op counts that differ", columns, rows, narrow=True)
 
 
 def _speed(variant: Variant) -> str:
@@ -137,18 +132,20 @@ def _speed(variant: Variant) -> str:
     return f"{max(variant.ratio, 1 / variant.ratio):.2f} times as {'fast' if variant.ratio < 1 else 'slow'}"
 
 
-def _findings(variant: Variant, baseline: Variant) -> Iterator[str]:
+def _findings(variant: Variant, variants: Sequence[Variant]) -> str:
     parts = []
     if variant.verdict:
         relation = {"match": "matches", "close": "is close to", "differs": "DIFFERS from"}[variant.verdict]
         parts.append(f"{relation} {variant.reference}")
     if variant.identical is not None:
-        parts.append(f"{'the same' if variant.identical else 'not the same'} bits as this model's first variant")
+        first = next(other for other in variants if other.model == variant.model)
+        parts.append(f"{'the same' if variant.identical else 'not the same'} bits as {first.name!r}")
     if variant.speed:
-        parts.append(f"{_speed(variant)} {'as' if variant.speed in ('faster', 'slower') else 'from'} {baseline.name}")
-    yield f"{variant.name}: {'; '.join(parts) or 'the baseline'}."
-    if movements := [_movement_summary(group) for group in grouped(variant.movements, lambda each: each.op)]:
-        yield f"{variant.name}: {'; '.join(movements)}."
+        parts.append(
+            f"{_speed(variant)} {'as' if variant.speed in ('faster', 'slower') else 'from'} {variants[0].name!r}"
+        )
+    parts += map(_movement_summary, grouped(variant.movements, lambda each: each.op))
+    return f"{variant.name}: {'; '.join(parts) or 'the baseline'}."
 
 
 def _movement_summary(movements: list[Movement]) -> str:
@@ -173,7 +170,7 @@ def _movement_table(variant: Variant) -> Table:
         Column("moved", lambda n: units.size(n) if n else "free"),
     ]
     rows = [
-        [show.label(m.layer), m.op, m.output, m.bytes_moved]
+        [short_name(m.layer), m.op, m.output, m.bytes_moved]
         for m in sorted(variant.movements, key=lambda each: -each.bytes_moved)
     ]
     return Table(f"Reshapes, transposes and copies: {variant.name}", columns, rows, details=True)

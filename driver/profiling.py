@@ -32,6 +32,7 @@ from tosakit.sources import Source
 
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 1.0, 7, 200
 _MOST_DIFF_LINES = 3000
+_NOTABLE_OVERHEAD = 0.15
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,7 @@ class Profile(Report):
         rate = f"{units.flop_rate(whole.flops / self.seconds)} over the call" if whole.flops else ""
         facts = [
             *self._facts,
-            Fact(
-                "Profiled call", units.duration(self.seconds), f"{units.percent(spent / self.seconds)} is in the rows"
-            ),
+            Fact("Profiled call", units.duration(self.seconds), f"{units.percent(spent / self.seconds)} in dispatches"),
             Fact("FLOPs", show.FLOPS.show(whole.flops), rate),
             Fact(
                 "Dispatches",
@@ -229,6 +228,11 @@ def assumptions(profile: Profile) -> Iterator[str]:
     rates = f"{units.flop_rate(peaks.flops_per_second)} in float32, {_giga(peaks.integer_ops_per_second)} GOP/s in int8"
     reads = (f"{units.size_rate(rate)} from {units.size(size)}" for size, rate in peaks.bytes_per_second.items())
     yield f"Measured peaks: {rates}; reading {', '.join(reads)}."
+    if (rest := profile.seconds - sum(row.seconds for row in profile.rows)) > _NOTABLE_OVERHEAD * profile.seconds:
+        yield (
+            f"{units.duration(rest)} of the call is in no row. It is the runtime's own work: allocating buffers, "
+            "submitting dispatches, stepping loops, and recording these times."
+        )
     if any(len(row.layers) > 1 for row in profile.rows):
         yield "A dispatch marked +N works for N more layers. Time by layer divides its time by their FLOPs."
 

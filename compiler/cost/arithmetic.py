@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.control import CUSTOM_DOMAIN
 
 VIEWS = frozenset({"tosa.reshape", "tosa.identity"})
 REARRANGEMENTS = frozenset(
@@ -22,6 +23,7 @@ _PER_OUTPUT_ELEMENT = {
 }
 _REDUCTIONS = "argmax reduce_all reduce_any reduce_max reduce_min reduce_product reduce_sum"
 _BILINEAR_TAPS = 4
+_OVERLAP_FLOPS = 16  # two boxes' intersection over union, and comparing it with the threshold
 
 
 def _taps_per_output(op: Op) -> int:
@@ -77,8 +79,25 @@ _FLOPS: dict[str, Callable[[Op], int]] = {
 }
 
 
+def _suppression(op: Op) -> int:
+    """Each pick looks at every score, and at its overlap with every box."""
+    boxes, scores, *_ = op.operands
+    return op.result.size * (scores.size + _OVERLAP_FLOPS * boxes.shape[0])
+
+
+_OWN_CUSTOM_FLOPS: dict[str, Callable[[Op], int]] = {
+    "bitcast": _per_output(0),
+    "non_max_suppression": _suppression,
+    "scatter_reduce": lambda op: 0 if "replace" in op.attrs["implementation_attrs"] else op.operands[2].size,
+    "top_k": lambda op: op.operands[0].size * op.result.shape[-1].bit_length(),
+}
+
+
 def flops(op: Op) -> int | None:
-    """Integer operations count like float ones. None is unknown, as for a `tosa.custom`."""
+    """Integer operations count like float ones. None is unknown, as for another producer's `tosa.custom`."""
+    if op.name == "tosa.custom" and op.attrs["domain_name"] == CUSTOM_DOMAIN:
+        rule = _OWN_CUSTOM_FLOPS.get(op.attrs["operator_name"])
+        return rule(op) if rule else None
     if op.name not in _FLOPS:
         return None
     count = _FLOPS[op.name](op)

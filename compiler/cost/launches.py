@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
+from tosakit.compiler.cost.sizes import Sizes
 from tosakit.compiler.cost.traffic import Traffic
 from tosakit.compiler.tosa import Block, Op, Origin
 from tosakit.compiler.work import Work
@@ -41,6 +42,7 @@ class Launch:
     output: str = ""
     computes: bool = False
     work: Work | None = None  # of a kernel of our own, several of which may share a dispatch
+    block: int = 0  # launches of one block run equally often
 
 
 @dataclass
@@ -66,29 +68,39 @@ def read_launches(
             constants |= {constant: _bytes(constant) for constant in behind if constant is not None}
     launches.constant_bytes = sum(constants.values())
 
-    allocated = 0
+    sizes, allocated = Sizes(stream), 0
     for op in _walk(stream, symbol):
+        view, found = op.mlir.opview, []
         if op.name == "stream.cmd.dispatch":
             launches.dispatches += 1
             name = op.mlir.attributes["entry_points"][0].value[-1]
             if name in ours:
-                launches.items += _own_kernels(name, ours[name])
-                continue
-            same_place = bodies[str(op.mlir.location)]
-            body = same_place.popleft() if len(same_place) > 1 else next(iter(same_place), None) or _builtin(op)
-            launches.items.append(replace(body, name=name))
-        elif op.name in ("stream.cmd.fill", "stream.cmd.copy"):
-            copies = op.name == "stream.cmd.copy"
-            length = _size(op.mlir.opview.length if copies else op.mlir.opview.target_length)
-            traffic = Traffic(0, length * copies, length)
-            if (ties := _named(op)) or copies:  # a fill for no op clears the few flags by which threads share work
-                launches.items.append(Launch(op.name.rpartition(".")[2], False, traffic, ties))
+                found = list(_own_kernels(name, ours[name]))
+            else:
+                found = [replace(_next_body(bodies[str(op.mlir.location)]) or _builtin(op, sizes), name=name)]
+        elif op.name == "stream.cmd.copy":
+            found = [Launch("copy", False, Traffic(0, sizes.of(view.length), sizes.of(view.length)), _named(op))]
+        elif op.name == "stream.cmd.fill" and _named(op):  # one for no op clears the flags by which threads share work
+            found = [Launch("fill", False, Traffic(0, 0, sizes.of(view.target_length)), _named(op))]
         elif op.name in ("stream.resource.alloca", "stream.resource.alloc"):
-            allocated += _size(op.mlir.opview.storage_size)
+            allocated += sizes.of(view.storage_size)
             launches.allocated_bytes = max(launches.allocated_bytes, allocated)
         elif op.name == "stream.resource.dealloca":
-            allocated -= _size(op.mlir.opview.operand_size)
+            allocated -= sizes.of(view.operand_size)
+        launches.items += (replace(launch, block=_basic_block(op)) for launch in found)
     return launches
+
+
+def _next_body(same_place: deque[Launch]) -> Launch | None:
+    """Dispatches of one location keep their order. IREE may repeat one, so the last stays."""
+    return same_place.popleft() if len(same_place) > 1 else next(iter(same_place), None)
+
+
+def _basic_block(op: Op) -> int:
+    operation = op.mlir
+    while operation.parent.name.startswith("stream."):
+        operation = operation.parent
+    return hash(operation.block)
 
 
 def _walk(module: ir.Module, symbol: str) -> Iterator[Op]:
@@ -135,10 +147,10 @@ def _work(body: Block) -> Iterator[tuple[Op, int]]:
             yield op, REDUCES if "linalg" in op.name else NAMED if on_indices else ELEMENTWISE
 
 
-def _builtin(op: Op) -> Launch:
+def _builtin(op: Op, sizes: Sizes) -> Launch:
     """A dispatch that IREE adds late, such as a fill with a 64-bit value. Only its bindings tell its traffic."""
     accesses = [attribute.value for attribute in op.mlir.attributes["resource_accesses"]]
-    lengths = [_size(value) for value in op.mlir.opview.resource_lengths]
+    lengths = [sizes.of(value) for value in op.mlir.opview.resource_lengths]
     read, written = (sum(n for n, access in zip(lengths, accesses, strict=True) if access & bit) for bit in (1, 2))
     return Launch("", True, Traffic(0, read, written), _named(op))
 
@@ -187,15 +199,6 @@ def _bytes_fetched(value: ir.Value) -> int:
         loop = user.parent.operation if user.name == "tensor.extract" else user
         fetches += math.prod(loop.results[0].type.shape) if "linalg" in loop.name else 1
     return min(_bytes(value), fetches * _element_bytes(value))
-
-
-def _size(value: ir.Value) -> int:
-    """Every shape is static, so a size is a constant, or one that a loop hands on unchanged."""
-    if not isinstance(value.owner, ir.Block):
-        op = value.owner.operation
-        if op.name == "arith.constant":
-            return int(op.attributes["value"].value)
-    return 0
 
 
 def _outputs(op: Op) -> str:

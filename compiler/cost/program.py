@@ -75,10 +75,8 @@ def program_of(module: Module, lower: Callable[[Module], Lowered]) -> Program:
     launches = [(launch, [ops[i] for i in launch.ties if i < len(ops)]) for launch in found.items]
 
     owners = _owners(schedule, found.items, ops)
-    steps = []
-    for position, (launch, tied) in enumerate(launches):
-        times = max((schedule.times[op] for op in tied), default=1)
-        steps.append(_step(launch, owners[position], tied, times))
+    times = _times(schedule, launches)
+    steps = [_step(launch, owners[i], tied, times[i]) for i, (launch, tied) in enumerate(launches)]
     inputs = sum(tensor.size * tensor.dtype.itemsize for tensor in schedule.entry.arguments)
     notes = list(dict.fromkeys(schedule.assumptions))
     if (kernels := sum(step.is_dispatch for step in steps)) > found.dispatches:
@@ -94,6 +92,16 @@ def _numbered(module: Module) -> Module:
         for index, op in enumerate(copy.walk()):
             op.mlir.location = replace(op.origin, index=index).location()
     return copy
+
+
+def _times(schedule: Schedule, launches: Sequence[tuple[Launch, Sequence[Op]]]) -> list[int]:
+    """How often one call launches each. A fill or a copy may be named after a constant, or after the loop around it."""
+    own = [max((schedule.times[op] for op in tied if op.operands and op.results), default=1) for _, tied in launches]
+    by_block = {launch.block: count for (launch, _), count in zip(launches, own, strict=True) if launch.is_dispatch}
+    return [
+        count if launch.is_dispatch else by_block.get(launch.block, count)
+        for (launch, _), count in zip(launches, own, strict=True)
+    ]
 
 
 def _owners(schedule: Schedule, launches: Sequence[Launch], ops: Sequence[Op]) -> dict[int, list[Op]]:
@@ -141,7 +149,9 @@ def _movements(
     moved = {op: 0 for op in schedule.times if op.name in _MOVERS}
 
     def copies(launch: Launch, tied: Sequence[Op], step: Step) -> Iterator[tuple[Sequence[Op], int]]:
-        if launch.work:
+        if (gathers := [op for op in tied if op.name == "tosa.gather"]) and launch.is_dispatch and not step.row.flops:
+            yield gathers, step.row.bytes_written
+        elif launch.work:
             yield from ((ops[index : index + 1], size * step.times) for index, size in launch.work.copies)
         elif not launch.computes and launch.name != "fill":
             yield tied, step.row.bytes_written

@@ -18,7 +18,11 @@ from tosakit.compiler.tosa.types import DType
 
 # Folding may grow a constant to this many elements. Beyond it, the op stays and runs instead.
 _FOLD_GROWTH_LIMIT = 1 << 22
-_ENUMS = {"rounding_mode": "rounding_mode", "mode": "resize_mode", "nan_mode": "nan_mode"}
+_ENUMS = {  # by attribute: the dialect's name for the kind, then its values
+    "rounding_mode": ("rounding_mode", "SINGLE_ROUND", "DOUBLE_ROUND", "INEXACT_ROUND"),
+    "mode": ("resize_mode", "BILINEAR", "NEAREST_NEIGHBOR"),
+    "nan_mode": ("nan_mode", "PROPAGATE", "IGNORE"),
+}
 _CHOOSE_THEIR_TYPE = ("argmax", "cast", "rescale")
 _SHAPE_OPERANDS = {"reshape": (1,), "slice": (1, 2), "pad": (1,), "tile": (1,), "resize": (1, 2, 3)}
 
@@ -135,7 +139,10 @@ def _to_attribute(key: str, value: Any, results: Sequence[tuple[Sequence[int], D
     if isinstance(value, ir.Attribute):
         return value
     if key in _ENUMS:
-        return ir.Attribute.parse(f"#tosa.{_ENUMS[key]}<{value}>")
+        kind, *choices = _ENUMS[key]
+        if value not in choices:
+            raise BuildError(f"{key} is one of {', '.join(choices)}, not {value!r}")
+        return ir.Attribute.parse(f"#tosa.{kind}<{value}>")
     if key in ("min_val", "max_val"):
         dtype = results[0][1]
         element = types.element_type(dtype)

@@ -10,6 +10,11 @@ from iree.compiler import ir
 _NUMBERED = re.compile(r"(.*)#(\d+)", re.DOTALL)
 
 
+def short_name(layer: str) -> str:
+    """TensorFlow's converter joins the names of the ops that it fuses with semicolons. The first will do."""
+    return layer.partition(";")[0] or layer
+
+
 @dataclass(frozen=True)
 class Origin:
     """The source op behind a TOSA op. `index` tells one source op from another within a module."""
@@ -21,7 +26,8 @@ class Origin:
     line: int = 0
 
     def __str__(self) -> str:
-        parts = [self.op, self.layer and f"in layer {self.layer!r}", self.file and f"at {self.file}:{self.line}"]
+        layer = short_name(self.layer)
+        parts = [self.op, layer and f"in layer {layer!r}", self.file and f"at {self.file}:{self.line}"]
         return " ".join(filter(None, parts)) or "an op of unknown origin"
 
     def location(self) -> ir.Location:

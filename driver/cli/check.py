@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.compiler.formats import conformance
+    from tosakit.compiler.tosa.origin import short_name
 
     result = conformance.check(pipeline_flags.optimized(flags.source(args).load(), args))
     violations = list(map(_fields, result.violations))
@@ -38,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"extensions: {', '.join(result.extensions) or 'none'}")
         if violations:
             header = ["layer", "source op", "TOSA op", "count", "why"]
-            print("\n" + terminal.table(header, [list(row.values()) for row in violations], "<<<><"))
+            rows = [list((row | {"layer": short_name(row["layer"])}).values()) for row in violations]
+            print("\n" + terminal.table(header, rows, "<<<><"))
     if count := sum(violation.count for violation in result.violations):
         raise UnsupportedError(
             f"{count} {'op is' if count == 1 else 'ops are'} outside TOSA {conformance.SPECIFICATION}"

@@ -16,26 +16,27 @@ _WIDTH, _HEIGHT = 560, 380
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52.0, _WIDTH - 12.0, 10.0, _HEIGHT - 42.0
 _COLOURS = 6  # page.css has this many
 _MOST_BARS = 18
+_MARGIN = 2.5  # the factor by which an axis reaches past its values
 
 
 @dataclass(frozen=True)
 class _LogAxis:
-    """From the decade `low` at the pixel `start` to the decade `high` at `end`."""
+    """From ten to the `low` at the pixel `start` to ten to the `high` at `end`."""
 
-    low: int
-    high: int
+    low: float
+    high: float
     start: float
     end: float
 
     @classmethod
     def around(cls, values: Sequence[float], start: float, end: float) -> _LogAxis:
-        return cls(math.floor(math.log10(min(values) / 1.3)), math.ceil(math.log10(max(values) * 1.3)), start, end)
+        return cls(math.log10(min(values) / _MARGIN), math.log10(max(values) * _MARGIN), start, end)
 
     def __call__(self, value: float) -> float:
         return self.start + (math.log10(value) - self.low) / (self.high - self.low) * (self.end - self.start)
 
     def ticks(self) -> list[float]:
-        return [10.0**decade for decade in range(self.low, self.high + 1)]
+        return [10.0**decade for decade in range(math.ceil(self.low), math.floor(self.high) + 1)]
 
 
 def legend(names: Collection[str]) -> Markup:
@@ -82,7 +83,7 @@ def _roofs(chart: Roofline, x: _LogAxis, y: _LogAxis) -> Iterator[Markup]:
         yield tag("line", x1=start, x2=_RIGHT, y1=y(peak), y2=y(peak), class_="roof")
         yield tag("text", f"{name} {units.flop_rate(peak)}", x=_RIGHT - 4, y=y(peak) - 6, text_anchor="end")
     for name, slope in chart.slopes.items():
-        first = max(x.ticks()[0], y.ticks()[0] / slope)
+        first = max(10**x.low, 10**y.low / slope)
         x1, y1, x2, y2 = x(first), y(first * slope), x(top / slope), y(top)
         yield tag("line", x1=x1, y1=y1, x2=x2, y2=y2, class_="roof")
         along = f"translate({x1:.1f} {y1:.1f}) rotate({math.degrees(math.atan2(y2 - y1, x2 - x1)):.1f})"
@@ -108,7 +109,7 @@ def bars(chart: Bars) -> Markup:
         return tag("div", fill, chart.unit(value))
 
     def line(label: str, values: Sequence[float]) -> Iterator[Markup]:
-        yield tag("span", shortened(label, 36) or "(unnamed)", title=label)
+        yield tag("span", shortened(label, 40) or "(unnamed)", title=label)
         yield tag("div", (bar(index, value) for index, value in enumerate(values)))
 
     return tag("div", (part for label, values in lines for part in line(label, values)), class_="bars")

@@ -23,7 +23,10 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """`details` tables are for the page, where they start folded. The rows of an `ordered` one cannot be sorted."""
+    """`details` tables are for the page, where they start folded and `narrow` ones stand side by side.
+
+    The rows of an `ordered` table cannot be sorted.
+    """
 
     title: str
     columns: Sequence[Column]
@@ -31,6 +34,7 @@ class Table:
     footer: Sequence[Any] | None = None
     details: bool = False
     ordered: bool = False
+    narrow: bool = False
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,15 @@ def page(document: Document) -> str:
 def fragment(document: Document) -> Markup:
     header = tag("header", tag("h1", document.title), tag("p", document.subtitle))
     sections: list[Markup] = []
-    for are_charts, blocks in itertools.groupby(document.blocks, lambda block: isinstance(block, Roofline | Bars)):
+    for are_narrow, blocks in itertools.groupby(document.blocks, _is_narrow):
         drawn = [section for block in blocks for section in _sections(block)]
-        sections += [tag("div", drawn, class_="charts")] if are_charts else drawn
+        sections += [tag("div", drawn, class_="columns")] if are_narrow else drawn
     style, script = tag("style", _resource("page.css")), tag("script", _resource("page.js"))
     return tag("div", style, header, sections, script, class_="tosakit")
+
+
+def _is_narrow(block: Block) -> bool:
+    return isinstance(block, Roofline | Bars) or (isinstance(block, Table) and block.narrow)
 
 
 def _resource(name: str) -> Markup:

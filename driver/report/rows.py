@@ -10,6 +10,7 @@ from typing import Any
 
 from tosakit.compiler.cost.program import DispatchRow
 from tosakit.compiler.cost.rows import Row, grouped, total
+from tosakit.compiler.tosa.origin import short_name
 from tosakit.report import units
 from tosakit.report.document import Column, Fact
 
@@ -43,27 +44,22 @@ def flops_fact(rows: Sequence[Row]) -> Fact:
     return Fact("FLOPs", "unknown", f"{FLOPS.show(known.flops)} in the ops that have a count")
 
 
-def label(layer: str) -> str:
-    """TensorFlow's converter joins the names of the ops that it fuses with semicolons. The first will do."""
-    return layer.partition(";")[0] or layer
-
-
 def layers_of(row: Row) -> str:
     """The main layer, and how many more a dispatch works for."""
     others = len(row.layers) - 1 if isinstance(row, DispatchRow) else 0
-    return label(row.layer) + f" +{others}" * (others > 0)
+    return short_name(row.layer) + f" +{others}" * (others > 0)
 
 
 def sum_by_layer(pairs: Iterable[tuple[Row, float | None]]) -> dict[str, float]:
     sums: Counter[str] = Counter()
     for row, value in pairs:
-        sums.update({label(row.layer) or row.op: value or 0})
+        sums.update({short_name(row.layer) or row.op: value or 0})
     return dict(sums)
 
 
 def as_tree(rows: Sequence[Row]) -> list[Row]:
     """Layers indented under their parents, each parent with the sum of all below it."""
-    return list(_branches([(_path(label(row.layer)), row) for row in rows], 0, ""))
+    return list(_branches([(_path(short_name(row.layer)), row) for row in rows], 0, ""))
 
 
 def _path(layer: str) -> list[str]:

@@ -15,8 +15,9 @@ def render(document: Document) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """Both ends of a name tell layers apart, so the middle goes."""
-    return name if len(name) <= width else f"{name[: width // 2 - 1]}...{name[-(width - width // 2 - 2) :]}"
+    """The end of a name tells layers apart best, so most of what stays is from there."""
+    head = width // 5
+    return name if len(name) <= width else f"{name[:head]}...{name[head + 3 - width :]}"
 
 
 def _paragraphs(document: Document) -> Iterator[str]:

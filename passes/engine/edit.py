@@ -108,14 +108,14 @@ def _replacement(operation: ir.Operation, answer: Any) -> tuple[ir.Operation, li
 
 
 def _value(item: Any, result: ir.Value) -> ir.Value:
-    if isinstance(item, np.ndarray | np.generic):
+    if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biuf":
         item = const(item)
     if not isinstance(item, Tensor):
         remedy = "return its `.result`" if isinstance(item, Op) else "return a tensor, or None to decline"
         raise _Mistake(f"it returned a value of type {type(item).__name__}; {remedy}")
     value = item.mlir
     if value == result:
-        raise _Mistake("it returned the op's own result; return None to decline")
+        raise _Mistake("it returned the op's own result; return None to decline, or a changed op from `tosa.rebuild`")
     if str(value.type) != str(result.type):  # as text, since a stray tensor may be of another context
         wanted = Tensor(result) if isinstance(result.type, ir.ShapedType) else result.type
         raise _Mistake(f"it returned {item} in place of {wanted}; keep the result's shape and type")

@@ -40,8 +40,10 @@ def test_variants_are_checked_counted_and_timed(comparison):
     assert min(tuned.seconds, tuned.compile_seconds, tuned.peak_activation_bytes, tuned.parameter_bytes) > 0
 
 
-def test_a_profile_times_every_dispatch_within_the_call(comparison):
-    for profile in (variant.profile for variant in comparison.variants):
+def test_a_profile_times_every_dispatch_within_the_call(comparison, tmp_path):
+    comparison.save(tmp_path / "page.html")
+    assert "Dispatches: tuned" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    for profile in comparison._profiles().values():
         working = [row for row in profile.rows if row.flops]
         assert all(row.seconds > 0 and row.roofline_share > 0 for row in working)
         assert sum(row.seconds for row in working) < profile.seconds
@@ -81,7 +83,7 @@ def test_equal_programs_show_no_measurable_difference(monkeypatch):
     monkeypatch.setattr("tosakit.comparing.interleave", interleave)
     module = build(lambda x: tosa.exp(x.reshape(24)), np.zeros((4, 6), np.float32))
     text = str(tosakit.compare(module, passes=["none", [never_fires]], threads=1))
-    assert "the same bits as this model's first variant; no measurable difference from none" in text
+    assert "the same bits as 'none'; no measurable difference from 'none'" in text
     assert "1 reshape, free" in text
 
 

@@ -9,7 +9,7 @@ from tests.building import build
 from tests.environment import DIGITS
 from tosakit.compiler import tosa
 from tosakit.compiler.cost import arithmetic
-from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa import Origin, extensions
 
 NEWER_THAN_TOSA_1_0 = ("argmin", "matmul_t", "row_gather", "_adaptive", "block_scaled", "_shape", "tosa.dim")
 
@@ -50,6 +50,12 @@ CASES = {
     "reshape": (lambda x: x.reshape(60), MATRIX, (0, 0, 0, 0)),
     "transpose": (lambda x: x.transpose(1, 0), MATRIX, (0, 0, 240, 240)),
     "slice": (lambda x: x[:2], MATRIX, (0, 0, 80, 80)),
+    "top_k": (lambda x: extensions.top_k(x, 3), MATRIX, (2 * 60, 0, 240, 2 * 72)),
+    "scatter-add": (
+        lambda x: extensions.scatter_reduce(x, tosa.const([1, 1]), tosa.const(floats(2, 10)), "add"),
+        MATRIX,
+        (20, 8 + 80, 240, 240),
+    ),
     "cast": (lambda x: tosa.cast(x, np.float16), MATRIX, (0, 0, 240, 120)),
 }
 
@@ -171,7 +177,7 @@ def test_what_cannot_be_counted_is_refused(options, message):
         tosakit.cost(build(tosa.exp, MATRIX), **options)
 
 
-@pytest.mark.parametrize("name", ["mlperf_kws_int8", "tflm_mnist_lstm_f32", "mww_vad_v2"])
+@pytest.mark.parametrize("name", ["mlperf_kws_int8", "tflm_mnist_lstm_f32", "mww_vad_v2", "ssd_mobilenet_v1_uint8"])
 def test_a_published_models_flops_are_known_and_the_same_in_any_rows(name, corpus):
     module = tosakit.load(corpus / "models" / f"{name}.tflite")
     [flops] = {tosakit.cost(module, by).flops for by in ("source", "layer", "op")}

@@ -96,6 +96,11 @@ def test_a_dispatch_in_a_loop_counts_once_for_each_trip():
     assert (product.multiply_adds, product.weight_bytes_read) == (5 * 4 * 256, 5 * 1024)
 
 
+def test_the_copies_of_state_and_loops_have_their_sizes(corpus):
+    cost = tosakit.cost(corpus / "models" / "tflm_mnist_lstm_f32.tflite", "dispatch")
+    assert [row.op for row in cost.rows if not row.bytes_written] == []
+
+
 def test_launches_of_one_export_are_told_apart_by_order_and_copies_share_the_gap():
     def step(name, written=0):
         return Step(DispatchRow("", name, "", 0, 0, 0, 0, written), name != "copy", False, 1, {})

@@ -78,6 +78,7 @@ MISTAKES = {
     "must agree": lambda x: tosa.cond_if(x[0, 0, 0, 0] > 0, lambda y: [y], lambda y: [y > 0], [x]),
     "has no attribute 'strides'": lambda x: tosa.rebuild(tosa.max_pool2d(x, 2).producer, strides=(2, 2)),
     "needs a list of 2 operands": lambda x: tosa.rebuild((x + x).producer, [x]),
+    "nan_mode is one of PROPAGATE, IGNORE": lambda x: tosa.rebuild(tosa.clamp(x, 0).producer, nan_mode="ignore"),
     "known at compile time": lambda x: x.numpy(),
 }
 
