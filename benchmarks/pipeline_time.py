@@ -26,9 +26,9 @@ def dense_chain(layers: int) -> bytes:
 def row(name: str, source: object) -> list[object]:
     module, times = tosakit.load(source), []
     for _ in range(RUNS):
-        started = time.perf_counter()
+        started = time.process_time()
         tosakit.optimize(module)
-        times.append(time.perf_counter() - started)
+        times.append(time.process_time() - started)
     ops = sum(1 for _ in module.walk())
     return [name, ops, f"{min(times):.2f}", f"{min(times) / ops * 1e6:.0f}"]
 
@@ -36,7 +36,7 @@ def row(name: str, source: object) -> list[object]:
 def main() -> None:
     rows = [row("resnet50", keras_model("resnet50"))]
     rows += [row(f"{layers} dense layers", dense_chain(layers)) for layers in (500, 5000)]
-    print_table(f"The default pipeline, best of {RUNS}", ["Model", "TOSA ops", "Seconds", "µs for each op"], rows)
+    print_table(f"The default pipeline, best of {RUNS}", ["Model", "TOSA ops", "CPU seconds", "µs for each op"], rows)
 
 
 if __name__ == "__main__":

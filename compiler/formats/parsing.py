@@ -17,6 +17,7 @@ from tosakit.compiler.versions import version_of
 PARSED_FILE = "<stdin>"  # the file in the location of an op that brought no location of its own
 
 _SPARE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 1e5
+_STRING = re.compile(rb'(?P<is_value>= )?"[^"]*+"')
 _DIAGNOSTIC = re.compile(rf"^(?:{PARSED_FILE}:(\d+):\d+|.*?): error: (.{{0,300}})", re.MULTILINE)
 
 
@@ -96,11 +97,14 @@ def _load(checked: bytes) -> ir.Module:
 
 
 def _require_utf8(module: ir.Module) -> None:
-    """The bindings end the process when they meet a name that is not UTF-8. A custom op's options may be any bytes."""
+    """The bindings end the process when they meet a name that is not UTF-8.
+
+    An attribute's value is read as bytes, and may be binary, as a model's metadata is.
+    """
     elided = {"large_elements_limit": 0, "large_resource_limit": 0}
     text = module.operation.get_asm(binary=True, enable_debug_info=True, print_generic_op_form=True, **elided)
     try:
-        syntax.unescape(re.sub(rb'implementation_attrs = "[^"]*+"', b"", text)).decode()
+        syntax.unescape(_STRING.sub(lambda string: b"" if string["is_value"] else string[0], text)).decode()
     except UnicodeDecodeError as error:
         place = error.object[max(error.start - 30, 0) : error.end + 30].decode(errors="replace")
         raise FileError(f"a name in it is not UTF-8, so it is damaged or in another encoding: {place!r}") from None

@@ -198,6 +198,8 @@ def rescale(
         raise BuildError(f"tosa.rescale shifts by 2 to 62 bits, not by {shifts.min()} to {shifts.max()}")
     if not 0 <= multipliers.min() <= multipliers.max() < 1 << (31 if scale32 else 15):
         raise BuildError(f"tosa.rescale cannot multiply {x} by {multipliers.min()} to {multipliers.max()}")
+    # TOSA requires an input below 2^(shift - 1) even where it is multiplied by zero, as a dead channel's large bias is.
+    shifts = np.where(multipliers == 0, np.maximum(shifts, 32), shifts)
     zero_points = [const(np.array([zp]).astype(kind), kind) for zp, kind in ((input_zp, x.dtype), (output_zp, dtype))]
     operands = [x, const(multipliers, np.int32 if scale32 else np.int16), const(shifts, _INT8), *zero_points]
     attrs: dict[str, Any] = {"scale32": scale32, "rounding_mode": rounding, "per_channel": shifts.size > 1}

@@ -42,6 +42,7 @@ CAUSES = {
     r"declared as f32\[1, 1, 1, 2\], but its operands give f32\[1, 2, 1, 2\]": edited("0, 0, 0, 0>", "1, 0, 0, 0>"),
     "no version of TOSA has this op with .*groups": edited("{dilation", "{groups = 2, dilation"),
     "left out when the file was printed": edited("dense<[0.5, -0.5]>", "dense_resource<__elided__>"),
+    "not UTF-8": edited("-> tensor<1x2xf32>\n", '-> tensor<1x2xf32> loc("caf\\E9")\n'),
     "bf16 are not supported": edited("f32", "bf16"),
     "over the limit": "func.func @main(%x: tensor<99999x99999xf32>) { return }",
     "calls itself": calling(1, 1),

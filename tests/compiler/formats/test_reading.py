@@ -34,6 +34,11 @@ def test_how_the_text_is_stored_changes_nothing(load_text, respell):
     assert str(load_text(respell(text))) == text
 
 
+def test_binary_metadata_is_passed_over(load_text):
+    text = OLD_DENSE_LAYER.replace("module {", r'module attributes {tfl.metadata = {M = "\1C\00\FF"}} {')
+    assert str(load_text(text)) == str(load_text(OLD_DENSE_LAYER))
+
+
 def test_generic_form(load_text):
     module = varied_module()
     assert str(load_text(module.mlir.operation.get_asm(print_generic_op_form=True))) == str(module)
