@@ -28,4 +28,4 @@ def open_model(source: Any, example_inputs: Any, input_shapes: Mapping[str, Sequ
 
 
 def trace(model: Model, *, gradients: bool) -> Program:
-    return with_gradients(model.program) if gradients else model.program
+    return with_gradients(model) if gradients else model.program

@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from tosakit.compiler.torch_program import trees
+from tosakit.compiler.torch_program.forward import run_forward
+from tosakit.compiler.torch_program.models import Model
 from tosakit.compiler.torch_program.program import Argument, Program, tracing
 
 
@@ -35,8 +37,9 @@ def portable_kernels() -> Iterator[None]:
         yield
 
 
-def with_gradients(program: Program) -> Program:
+def with_gradients(model: Model) -> Program:
     """Takes the inputs and a cotangent per output. Returns the outputs, then the gradients of inputs and parameters."""
+    program = model.program
     arguments, count = program.arguments, len(program.outputs)
     chosen = [
         position
@@ -47,12 +50,12 @@ def with_gradients(program: Program) -> Program:
 
     def joint(*values: Any) -> list[torch.Tensor]:
         primals = [x.detach().requires_grad_() if i in chosen else x for i, x in enumerate(values[: len(arguments)])]
-        results = _Forward(program.graph).run(*primals)
+        results = run_forward(model, primals)
         gradients = backpropagate(results[:count], values[len(arguments) :], [primals[i] for i in chosen])
         return [*results[:count], *gradients, *results[count:]]
 
     values = [argument.value for argument in arguments]
-    with tracing("differentiate"), torch.inference_mode(False), torch.enable_grad(), portable_kernels():
+    with tracing("differentiate"), torch.inference_mode(False), torch.enable_grad():
         with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
             fakes = pytree.tree_map_only(torch.Tensor, mode.from_tensor, values)
             shapes = [(y.shape, y.dtype) for y in program.graph(*fakes)[:count]]
@@ -73,29 +76,5 @@ def with_gradients(program: Program) -> Program:
 
 
 def _trace(function: Callable[..., Any], values: Sequence[Any]) -> torch.fx.GraphModule:
-    with fx_traceback.preserve_node_meta():
+    with fx_traceback.preserve_node_meta(), portable_kernels():
         return make_fx(lambda *xs: function(*xs), tracing_mode="fake", _allow_non_fake_inputs=True)(*values)
-
-
-class _Forward(torch.fx.Interpreter):
-    """Runs the forward graph so that each backward op gets the layer and the line of its forward op."""
-
-    def __init__(self, graph: torch.fx.GraphModule) -> None:
-        super().__init__(graph)
-        self._hooked: set[Any] = set()
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.aten.copy.default:  # autograd knows only the form that writes in place
-            return args[0].clone().copy_(args[1])
-        return super().call_function(target, args, kwargs)
-
-    def run_node(self, node: torch.fx.Node) -> Any:
-        result = super().run_node(node)
-        place = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}
-        pending = [getattr(leaf, "grad_fn", None) for leaf in pytree.tree_leaves(result)]
-        while pending:
-            if (step := pending.pop()) is not None and step not in self._hooked:
-                self._hooked.add(step)
-                step.register_prehook(lambda _: fx_traceback.get_current_meta().update(place))
-                pending += [following for following, _ in step.next_functions]
-        return result

@@ -22,6 +22,8 @@ from tosakit.compiler.torch_program.program import Program, first_line, require_
 Shapes = Mapping[str, Sequence[int]]
 Tensors = dict[str, torch.Tensor]
 
+_STOPS_GRADIENTS = re.compile(r"aten\.detach\.|set_grad_enabled")
+
 
 class Model(Protocol):
     inputs: Tensors
@@ -73,6 +75,7 @@ class PythonModel:
         annotate_fn({})(entry)  # otherwise torch records source lines only in methods called `forward`
         arguments, tensors = examples.bind(entry, example_inputs)
         self._flattened = _Flattened(owner, source, arguments)
+        self.paths = {id(module): path for path, module in self._flattened.named_modules()}
         self.inputs = examples.prepare(tensors, input_shapes)
         self.parameters: Tensors = {} if owner is None else dict(owner.named_parameters())
         self.buffers: Tensors = {} if owner is None else dict(owner.named_buffers())
@@ -115,6 +118,7 @@ class ExportedModel:
         tensors = _saved_examples(exported, nodes) if example_inputs is None else _matched(nodes, example_inputs)
         self.inputs = examples.prepare(tensors, input_shapes)
         _check_inputs(exported, nodes, self.inputs)
+        self.stops_gradients = any(_STOPS_GRADIENTS.search(str(node.target)) for node in exported.graph.nodes)
         self.program = Program.of(exported, self.inputs, _output_names(exported))
         self.parameters: Tensors = {x.name: x.value for x in self.program.arguments if x.kind == "parameter"}
         self.buffers: Tensors = {x.name: x.value for x in self.program.arguments if x.kind == "buffer"}

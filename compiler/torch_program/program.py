@@ -127,6 +127,8 @@ def tracing(verb: str) -> Iterator[None]:
     except Exception as error:
         if "data-dependent" in str(error):
             cause = "its control flow or a shape depends on a tensor's values; use torch.where or torch.cond"
+        elif "is mutated in the forward" in str(error):
+            cause = "it writes to a tensor that is not a buffer of its own, as a batch norm does in training mode"
         else:
             cause = f"{type(error).__name__}: {first_line(error)}"
         raise UnsupportedError(f"torch.export cannot {verb} the model{_raised_at(error)}: {cause}") from error

@@ -72,6 +72,7 @@ class Interpreter:
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._decomposed: dict[str, torch.fx.GraphModule | None] = {}
         self._decomposing: list[str] = []
+        self._is_rounded_next = False
 
     def traced(self, tensor: tosa.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None) -> Traced:
         with self._fake_mode:
@@ -84,6 +85,7 @@ class Interpreter:
         values = dict(zip(graph.graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in live_nodes(graph.graph):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            self._is_rounded_next = any(map(_rounds, node.users))
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(graph)
             else:
@@ -155,7 +157,7 @@ class Interpreter:
         if (lowering := lowering_for(op, on_complex)) is None:
             return NotImplemented
         args, kwargs = _with_defaults(op, args, kwargs)
-        call = Call(pytree.tree_map(torch_view, args), fakes)
+        call = Call(pytree.tree_map(torch_view, args), fakes, self._is_rounded_next)
         operand = stored if op.is_view and not on_complex else widened
         args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), operand, (args, kwargs))
         results = lowering(call, *args, **kwargs)
@@ -201,6 +203,13 @@ class Interpreter:
 
     def _as_fake(self, value: Traced | torch.Tensor) -> torch.Tensor:
         return value.fake if isinstance(value, Traced) else self._fake_mode.from_tensor(value.detach())
+
+
+def _rounds(node: torch.fx.Node) -> bool:
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet is aten._to_copy:
+        return not getattr(node.kwargs.get("dtype"), "is_floating_point", True)
+    return packet in (aten.floor, aten.ceil, aten.trunc, aten.round)
 
 
 def _lenient(op: Any) -> Any:

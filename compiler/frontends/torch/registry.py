@@ -26,6 +26,7 @@ class Call:
 
     operands: Sequence[Any]
     results: Sequence[Any]
+    is_rounded_next: bool = False  # so an error in the last bit would become a whole step
 
     @property
     def shape(self) -> Shape:

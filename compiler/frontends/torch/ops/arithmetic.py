@@ -61,13 +61,13 @@ def _flooring_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 @lowers("div", "true_divide")
 def div(call: Call, a: Tensor, b: TensorLike, *, rounding_mode: str | None = None) -> Tensor:
-    counts = a.dtype.kind != "f"  # their quotients are often rounded next, as in `(position / width).long()`
+    exact = call.is_rounded_next or a.dtype.kind != "f"  # whole numbers are expected to divide evenly
     a, b = call.promote(a), call.promote(b)
     if rounding_mode == "floor":
         return _flooring_divmod(a, b)[0]
     if rounding_mode == "trunc":
         return tosa.trunc(real.exact_quotient(a, b)) if a.dtype.kind == "f" else _truncating_divmod(a, b)[0]
-    return real.exact_quotient(a, b) if counts else a / b
+    return real.exact_quotient(a, b) if exact else a / b
 
 
 @lowers("pow")

@@ -120,6 +120,11 @@ def test_agrees_on_other_inputs_than_it_was_traced_with(name):
     assert_agree(got, pytree.tree_leaves(model(**inputs)), 1e-4)
 
 
+@pytest.mark.slow
+def test_the_gradients_of_a_transformer():
+    assert tosakit.verify(built(lambda: gpt2(use_cache=False)), TEXT, gradients=True, threads=1).ok
+
+
 def test_a_key_value_cache_comes_out_as_tensors():
     model = built(gpt2)
     outputs, (_, field) = tosakit.load(model, (IDS,)).signatures[0].outputs, model(IDS).keys()

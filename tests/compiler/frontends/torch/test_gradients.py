@@ -15,6 +15,17 @@ def written(x):
     return y
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.round())
+    backward = staticmethod(lambda context, cotangent: -cotangent)
+
+
+def stopped(x):
+    with torch.no_grad():
+        scale = x.exp()
+    return [x * scale, x * x.detach(), Reversed.apply(x)]
+
+
 def cases(dtype):
     def of(*shape):
         return floats(*shape, dtype=dtype)
@@ -41,6 +52,7 @@ MORE = {
     "unfold_and_fold": (lambda x: F.fold(F.unfold(x, 3, padding=1) ** 2, (5, 6), 3, padding=1), floats(*IMAGE)),
     "indexing": (lambda x, i: [x[i], x[1:, ::2], x.amax(0)], floats(3, 4), torch.tensor([2, 0, 2])),
     "in_place": (written, floats(2, 3)),
+    "stopped": (stopped, floats(4)),
     "unused_input": (lambda x, y: x * x, floats(3), floats(2)),
 }
 SUITES = {
@@ -86,6 +98,20 @@ def test_a_backward_op_keeps_the_layer_of_its_forward_op():
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Tanh())
     origins = {op.origin for op in tosakit.load(model, (floats(1, 1, 4, 4),), gradients=True).walk()}
     assert {("0", "aten.convolution_backward"), ("1", "aten.tanh_backward")} <= {(x.layer, x.op) for x in origins}
+
+
+def test_an_exported_program_is_differentiated_unless_it_stops_gradients():
+    class Model(nn.Module):
+        def forward(self, x, stop):
+            return written(x) * (x.detach() if stop else x)
+
+    plain, stopping = (torch.export.export(Model(), (floats(2, 3), stop)) for stop in (False, True))
+    x, cotangent = floats(2, 3).requires_grad_(), floats(2, 3)
+    y = Model()(x, False)
+    got = tosakit.compile(tosakit.load(plain, gradients=True), threads=1)(x.detach(), cotangent)
+    assert_agree(got, [y, *torch.autograd.grad(y, x, cotangent)])
+    with pytest.raises(tosakit.Error, match="detach or no_grad"):
+        tosakit.load(stopping, gradients=True)
 
 
 def test_verify_compares_gradients_with_autograd():

@@ -42,6 +42,7 @@ ELEMENTWISE = Suite(
         "float_remainder": (torch.remainder, NUMERATORS, DENOMINATORS),
         "integer_division": (each("floor_divide", "remainder", "fmod"), WIDE, torch.tensor([7, -7, 3, -1000, 1])),
         "divided_counts": (lambda x: (x / 41).long(), torch.arange(0, 410, 41)),
+        "rounded_quotients": (lambda x: [(x / 41).floor(), (x / 41).int()], torch.arange(0.0, 410, 41)),
         "promotion": (lambda i, x: [i + 0.5, i * x, i > 0.5, x.double() + i, i / 2], integers(-3, 3, 4), floats(4)),
         "masks": (lambda a, b: [a + b, a * b, a ^ ~b, torch.where(a, 1, 0.5)], floats(6) > 0, floats(6) > 0),
         "to_integer": (lambda x: [x.long(), x.to(torch.int8), x.bool()], torch.tensor([-1.9, -0.5, 0, 0.5, 2.7])),

@@ -1,0 +1,88 @@
+"""The forward half of a gradient trace. Each backward op gets the layer and the line of its forward op."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._export.utils import _compiling_state_context
+from torch.fx import traceback as fx_traceback
+from torch.utils import _pytree as pytree
+
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.torch_program.models import ExportedModel, Model, PythonModel
+
+
+def run_forward(model: Model, values: Sequence[Any]) -> list[torch.Tensor]:
+    """What the program's graph returns for `values`, ready for autograd.
+
+    Python code is run again, because an export forgets `detach`, `no_grad` and every custom backward function.
+    """
+    program = model.program
+    if not isinstance(model, PythonModel):
+        if isinstance(model, ExportedModel) and model.stops_gradients:
+            raise UnsupportedError(
+                "the exported program uses detach or no_grad, which its gradients would ignore; give the Python module"
+            )
+        return list(_Graph(program.graph).run(*values))
+    pairs = list(zip(program.arguments, values, strict=True))
+    inputs = [value.clone() for x, value in pairs if x.kind == "input"]  # a leaf cannot be written to
+    state = {x.name: value for x, value in pairs if x.kind in ("parameter", "buffer")}
+    state |= {name: state[name].clone() for name in program.updated}
+    with _compiling_state_context(), _Code(model.paths):
+        outputs = model(inputs, state)
+    return [*outputs, *(state[name].detach() for name in program.updated)]
+
+
+def _mark_backward(result: Any, place: dict[str, Any], marked: set[Any]) -> None:
+    pending = [getattr(leaf, "grad_fn", None) for leaf in pytree.tree_leaves(result)]
+    while pending:
+        if (step := pending.pop()) is not None and step not in marked:
+            marked.add(step)
+            step.register_prehook(lambda _: fx_traceback.get_current_meta().update(place))
+            pending += [following for following, _ in step.next_functions]
+
+
+class _Code(torch.overrides.TorchFunctionMode):
+    """Reads the place of each call of torch off Python's stack."""
+
+    def __init__(self, paths: dict[int, str]) -> None:
+        super().__init__()
+        self._paths = paths
+        self._marked: set[Any] = set()
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        lines, layers = [], []
+        for frame, line in traceback.walk_stack(sys._getframe(1)):
+            if frame.f_code is run_forward.__code__:
+                break
+            lines.append(f'File "{frame.f_code.co_filename}", line {line}')
+            layers.append(self._paths.get(id(frame.f_locals.get("self"))))
+        layer = next(filter(None, layers), "")
+        place = {"nn_module_stack": {layer: (layer, None)}, "stack_trace": "\n".join(reversed(lines))}
+        fx_traceback.get_current_meta().update(place)
+        result = function(*args, **(kwargs or {}))
+        _mark_backward(result, place, self._marked)
+        return result
+
+
+class _Graph(torch.fx.Interpreter):
+    def __init__(self, graph: torch.fx.GraphModule) -> None:
+        super().__init__(graph)
+        self._marked: set[Any] = set()
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.aten.copy.default:  # autograd knows only the form that writes in place
+            return args[0].clone().copy_(args[1])
+        if target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            return args[0].reshape(args[1])  # attention has other strides here than it had in the export
+        return super().call_function(target, args, kwargs)
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        result = super().run_node(node)
+        place = {key: node.meta[key] for key in ("nn_module_stack", "stack_trace") if key in node.meta}
+        _mark_backward(result, place, self._marked)
+        return result
