@@ -34,6 +34,7 @@ class Crew:
         self.address = memory.ctypes.data
         self._words = memory.view(np.int64).data
         self._threads = threads
+        self._serve: Serve | None
         self._start_afresh()
         atexit.register(self._disband)
         if hasattr(os, "register_at_fork"):
@@ -61,7 +62,7 @@ class Crew:
         for position in range(mailbox.WORDS):
             self._words[position] = 0
         self._wanted = threading.Condition()
-        self._serve: Serve | None = None
+        self._serve = None
         self._helpers: list[threading.Thread] = []
         self._asleep = self._threads - 1
         self._disbanded = False

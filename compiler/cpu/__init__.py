@@ -8,6 +8,7 @@ from tosakit.compiler.cpu.lowering import Launch, Lowering
 from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
 from tosakit.compiler.cpu.prepare import prepare
 from tosakit.compiler.cpu.stage import Options
+from tosakit.compiler.cpu.tabulate import tabulate
 from tosakit.compiler.cpu.tuning import Tuner
 from tosakit.compiler.module import Module
 
@@ -25,13 +26,14 @@ def lower(
 ) -> list[Launch]:
     """Replace every op that has a kernel with a dispatch, in place.
 
-    For one thread, each phase is a dispatch of its own. For more, phases that follow each other
-    share one, because our barrier is much cheaper than IREE's. A profile turns `merge` off.
+    Phases that follow each other share a dispatch, because IREE takes a microsecond to start one, and its
+    barrier between threads far longer. A profile turns `merge` off.
     """
     with module.mlir.context, ir.Location.unknown():
         prepare(module)
+        tabulate(module)
         tuner = Tuner(tune_seconds) if tune_seconds else None
-        lowering = Lowering(Options(machine, threads, winograd), merge and threads > 1, tuner)
+        lowering = Lowering(Options(machine, threads, winograd), merge, tuner)
         for function in module.functions:
             lowering.lower_block(function)
         lowering.finish(module.mlir)

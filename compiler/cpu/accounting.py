@@ -6,6 +6,7 @@ import math
 from collections import Counter
 
 from tosakit.compiler.cpu.kernels.gather import Gather
+from tosakit.compiler.cpu.kernels.loop import Loop
 from tosakit.compiler.cpu.schedule import Phase
 from tosakit.compiler.cpu.stage import Stage
 from tosakit.compiler.cpu.views import View
@@ -14,7 +15,7 @@ from tosakit.compiler.work import Work
 
 
 def work_of(phase: Phase) -> Work:
-    stages, written = phase.stages, {stage.output for stage in phase.stages}
+    stages, written = phase.stages, {x for stage in phase.stages for x in stage.outputs}
     fetched: Counter[Tensor] = Counter()
     for stage in stages:
         for view in {view for view, _ in stage.reads if view.base not in written}:
@@ -39,4 +40,6 @@ def _elements_fetched(stage: Stage, view: View) -> int:
 
 
 def _bytes_stored(stage: Stage) -> int:
-    return stage.destination.size * stage.output.dtype.itemsize
+    if isinstance(stage, Loop):
+        return sum(x.size * x.dtype.itemsize for x in stage.outputs)
+    return min(stage.destination.size, math.prod(stage.domain)) * stage.output.dtype.itemsize

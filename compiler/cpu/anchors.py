@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import F32, I8
 from tosakit.compiler.cpu.elementwise import REDUCTIONS
 from tosakit.compiler.cpu.expression import Expression, is_supported
 from tosakit.compiler.cpu.kernels.convolution import Convolution
@@ -20,6 +19,7 @@ from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.window import AveragePool, Depthwise, MaxPool
 from tosakit.compiler.cpu.rescale import Range
 from tosakit.compiler.cpu.stage import Options, Stage
+from tosakit.compiler.cpu.value import F32, I8
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
@@ -67,9 +67,9 @@ def _pool(op: Op) -> Anchor | None:
         return None
     if op.name == "tosa.max_pool2d":
         return Anchor([op], op.result.shape, MaxPool)
-    if source.dtype != F32:
+    if any(zero_point.constant is None for zero_point in op.operands[1:]) or source.dtype.itemsize > 4:
         return None
-    if attrs["kernel"] == source.shape[1:3] and not any(attrs["pad"]):
+    if source.dtype == F32 and attrs["kernel"] == source.shape[1:3] and not any(attrs["pad"]):
         return _reduction_of([op], 1, 2)
     return Anchor([op], op.result.shape, AveragePool)
 

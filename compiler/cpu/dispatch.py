@@ -104,7 +104,7 @@ def _allocate(phases: Sequence[Phase], outer: set[Tensor]) -> tuple[dict[Tensor,
     total = 0
     for number, phase in enumerate(phases):
         live = [block for block in live if block[2] >= number]
-        for tensor in (stage.output for stage in phase.stages):
+        for tensor in (x for stage in phase.stages for x in stage.outputs):
             if tensor in offsets or tensor in outer or tensor in phase.rings:
                 continue
             size, start = round_up(tensor.size * tensor.dtype.itemsize, CACHE_LINE), 0

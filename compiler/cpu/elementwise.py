@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler.cpu import functions
-from tosakit.compiler.cpu.code import BOOL, F32, I32, I64, Pointer, Value
+from tosakit.compiler.cpu.value import BOOL, F32, I32, I64, Value
 from tosakit.compiler.tosa.types import DType
 
 Rule = Callable[..., Value]
@@ -92,19 +92,6 @@ def _abs(x: Value, **_: Any) -> Value:
     return x.call("fabs") if x.dtype.kind == "f" else x.at_least(0 - x)
 
 
-def look_up(x: Value, table: Pointer) -> Value:
-    def entries(positions: Value) -> Value:
-        return x.code.vector([(table + positions.lane(i).convert(I64)).load() for i in range(x.lanes)])
-
-    if x.dtype.itemsize == 1:
-        table += 128
-        return entries(x)
-    wide = x.convert(I32)
-    position = (wide >> 7) + 256
-    base, following = entries(position).convert(I32), entries(position + 1).convert(I32)
-    return (base << 7) + (following - base) * (wide & 127)
-
-
 RULES: dict[str, Rule] = {
     "tosa.abs": _abs,
     "tosa.add": _plain(lambda a, b: a + b),
@@ -154,7 +141,7 @@ COSTS = {
     "tosa.rescale": 10,
     "tosa.rsqrt": 12,
     "tosa.sigmoid": 30,
-    "tosa.table": 24,
+    "tosa.table": 12,
     "tosa.tanh": 22,
 }
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import I32, Index, Value
-from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS, RULES, look_up
+from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS, RULES
 from tosakit.compiler.cpu.frame import CACHE_LINE, Frame
 from tosakit.compiler.cpu.rescale import Range, Rescale
+from tosakit.compiler.cpu.tables import look_up
+from tosakit.compiler.cpu.value import I32, Index, Value
 from tosakit.compiler.cpu.views import ALIASES, View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Array, DType, Shape, element_name
@@ -246,7 +247,7 @@ class Evaluator:
         if node.name == "load":
             return frame.load(self._views[node], position, lanes)
         if node.name == "tosa.table":
-            return look_up(operands[0], frame.constant(attrs["table"]))
+            return look_up(frame, operands[0], attrs["table"])
         if node.name != "tosa.rescale":
             width = max(operand.lanes for operand in operands)
             return RULES[node.name](*(operand.broadcast(width) for operand in operands), dtype=node.dtype, **attrs)

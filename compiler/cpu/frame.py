@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import I8, Code, Index, Pointer, Value
+from tosakit.compiler.cpu.code import Code
 from tosakit.compiler.cpu.machine import Machine
+from tosakit.compiler.cpu.value import I8, Index, Pointer, Value
 from tosakit.compiler.cpu.views import View, dense_strides
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array, DType
@@ -87,6 +88,10 @@ class Frame:
         pointer = Pointer(self.code, "%scratch", I8, self.scratch_bytes).cast(dtype)
         self.scratch_bytes += round_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE
         return pointer
+
+    def bind(self, tensor: Tensor, pointer: Pointer) -> None:
+        """Keep here a tensor that is not a parameter."""
+        self._pointers[tensor] = pointer
 
     def placed(self, view: View) -> View:
         """The view to address. That of a constant is moved onto a copy of just the elements it shows."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tosakit.compiler.cpu.anchors import Anchor, find_anchor, is_row_reduction
 from tosakit.compiler.cpu.expression import Expression, data_operands, is_elementwise, is_supported
-from tosakit.compiler.cpu.kernels.elementwise import Map
+from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
+from tosakit.compiler.cpu.kernels.loop import Loop
 from tosakit.compiler.cpu.kernels.reduction import Reduction
+from tosakit.compiler.cpu.kernels.scatter import Scatter
 from tosakit.compiler.cpu.stage import Options, Stage
 from tosakit.compiler.cpu.views import ALIASES, View, is_view
 from tosakit.compiler.tosa import Block, Op, Tensor
@@ -79,10 +81,16 @@ class _Fusion:
             stage = self._anchored(self._epilogues[op], op.result)
         elif op.name in ("tosa.concat", "tosa.pad") and is_supported(op.result):
             return self._assemble(op, wanted)
+        elif op.name == "tosa.scatter" and is_supported(op.result):
+            return [Scatter(op, self._options), copy_of(op.operands[0], View.whole(op.result), self._options)]
+        elif op.name == "tosa.while_loop":
+            alone = replace(self._options, threads=1)
+            loop = Loop.of(op, [fuse(region, alone) for region in op.regions], self._options)
+            return [loop] if loop else None
         elif is_elementwise(op) or is_row_reduction(op):
             stage = self._map(op)
         elif is_view(op) and op.name not in ALIASES and is_supported(op.result):
-            stage = self._copy([op], op.result, View.whole(op.result))
+            stage = copy_of(op.result, View.whole(op.result), self._options, [op])
         else:
             return None
         if destination := self._destinations.get(op.result):
@@ -189,11 +197,6 @@ class _Fusion:
         ops = self._grow_backwards([op], shape, rows=True)
         return Map(ops, op.result, Expression(ops, op.result, shape), self._options)
 
-    def _copy(self, ops: list[Op], source: Tensor, destination: View) -> Stage:
-        stage = Map(ops, destination.base, Expression([], source, source.shape or (1,)), self._options)
-        stage.destination = destination
-        return stage
-
     def _assemble(self, op: Op, wanted: set[Tensor]) -> list[Stage] | None:
         """Each part is written in its place: by its own stage where nothing else needs it, or else by a copy."""
         parts = _parts(op)
@@ -206,7 +209,7 @@ class _Fusion:
                 self._destinations[base] = destination
                 wanted.add(base)
             else:
-                stages.append(self._copy([] if stages else [op], part, destination))
+                stages.append(copy_of(part, destination, self._options, [] if stages else [op]))
         return stages
 
     def _can_redirect(self, op: Op, part: Tensor, base: Tensor) -> bool:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from tosakit.compiler.cpu.accounting import work_of
-from tosakit.compiler.cpu.code import I8
 from tosakit.compiler.cpu.dispatch import Dispatch, build_dispatch
 from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
 from tosakit.compiler.cpu.library import Library
 from tosakit.compiler.cpu.schedule import MAX_BINDINGS, Phase, schedule
 from tosakit.compiler.cpu.stage import Options, Stage
 from tosakit.compiler.cpu.tuning import Tuner
+from tosakit.compiler.cpu.value import I8
 from tosakit.compiler.tosa import Block, Op, Tensor, types
 from tosakit.compiler.work import Work
 
@@ -76,7 +76,7 @@ class Lowering:
         weight_bytes = 0
         for phase in phases:
             touched = Counter(x for stage in phase.stages for x in stage.tensors)
-            outputs = {stage.output for stage in phase.stages}
+            outputs = {x for stage in phase.stages for x in stage.outputs}
             added = sum(stage.weight_bytes for stage in phase.stages)
             written |= outputs
             bound = Counter({x: n for x, n in (bound + touched).items() if n < uses[x] or x not in written})
@@ -91,7 +91,7 @@ class Lowering:
     def _launch(self, phases: list[Phase], uses: Counter[Tensor]) -> None:
         stages = [stage for phase in phases for stage in phase.stages]
         touched = Counter(x for stage in stages for x in stage.tensors)
-        written = {stage.output for stage in stages}
+        written = {x for stage in stages for x in stage.outputs}
         outputs = [x for x, count in touched.items() if x in written and count < uses[x]]
         inputs = [x for x in touched if x not in written or x in self._values]
         is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
@@ -133,7 +133,7 @@ def _reads(step: Stage | Op) -> list[Tensor]:
 
 
 def _writes(step: Stage | Op) -> list[Tensor]:
-    return step.results if isinstance(step, Op) else [step.output]
+    return step.results if isinstance(step, Op) else step.outputs
 
 
 def _rounds(steps: Sequence[Stage | Op]) -> list[tuple[list[Stage], list[Op]]]:

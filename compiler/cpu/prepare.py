@@ -8,8 +8,8 @@ import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler import tosa
-from tosakit.compiler.cpu.code import F32, I8
 from tosakit.compiler.cpu.frame import ceil_div
+from tosakit.compiler.cpu.value import F32, I8
 from tosakit.compiler.cpu.views import View, is_view
 from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op, Tensor

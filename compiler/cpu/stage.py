@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from tosakit.compiler.cpu.code import I64, Index, Value
 from tosakit.compiler.cpu.expression import Expression, reshaped
 from tosakit.compiler.cpu.frame import Frame, Ring
 from tosakit.compiler.cpu.machine import Machine
+from tosakit.compiler.cpu.value import I64, Index, Value
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
@@ -91,8 +91,13 @@ class Stage(ABC):
         return self.destination.base
 
     @property
+    def outputs(self) -> list[Tensor]:
+        """Only a loop has several."""
+        return [self.output]
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [self.output, *self.inputs]
+        return [*self.outputs, *self.inputs]
 
     @property
     def is_image(self) -> bool:

@@ -53,7 +53,7 @@ class Tuner:
             if time.monotonic() > self._deadline:
                 return None
             watches.append(Stopwatch(stage, program, phase.rings, model_bytes))
-        rounds = []
+        rounds: list[list[float]] = []
         while len(rounds) < _ROUNDS and (len(rounds) < 3 or time.monotonic() < self._deadline):
             rounds.append([watch.seconds() for watch in watches])
         threads = stage.options.threads

@@ -67,6 +67,12 @@ class View:
         return math.prod(self.shape)
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it shows all of its base, in order."""
+        flat = self.reshape((self.size,))
+        return self.size == self.base.size and flat is not None and (self.size == 1 or flat.strides == (1,))
+
+    @property
     def constant(self) -> Array | None:
         """The elements, without a copy, if they are known at compile time."""
         data = self.base.constant

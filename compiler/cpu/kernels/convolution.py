@@ -9,7 +9,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
 from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
@@ -17,6 +16,7 @@ from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
 from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.value import I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 

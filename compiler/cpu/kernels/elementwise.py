@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tosakit.compiler.cpu.code import Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS
-from tosakit.compiler.cpu.expression import Evaluator, Node, in_order
+from tosakit.compiler.cpu.expression import Evaluator, Expression, Node, in_order
 from tosakit.compiler.cpu.frame import Frame, ceil_div
-from tosakit.compiler.cpu.stage import Program, Stage
+from tosakit.compiler.cpu.stage import Options, Program, Stage
+from tosakit.compiler.cpu.value import Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
 
 _ITEM_CYCLES = 4000
@@ -20,6 +22,13 @@ class Map(Stage):
     @property
     def name(self) -> str:  # type: ignore[override]
         return "rowwise" if self._reductions else "elementwise" if self.expression.cost else "copy"
+
+    @property
+    def moves_nothing(self) -> bool:
+        """Whether it copies a whole tensor to another, and each element keeps its place."""
+        views, size = [*self.expression.views, self.destination], self.output.size
+        is_copy = self.expression.root.name == "load"
+        return is_copy and all(view.base.size == size and view.is_whole for view in views)
 
     @property
     def _reductions(self) -> list[Node]:
@@ -76,6 +85,12 @@ class Map(Stage):
                 row_values.reduce(reduction)
             for column, lanes in code.overlapping_spans(columns, width):
                 evaluator.store([*outer, row, first + column], lanes, row_values.known(column, lanes))
+
+
+def copy_of(source: Tensor, destination: View, options: Options, ops: Sequence[Op] = ()) -> Map:
+    stage = Map(ops, destination.base, Expression([], source, source.shape or (1,)), options)
+    stage.destination = destination
+    return stage
 
 
 class _RowValues:

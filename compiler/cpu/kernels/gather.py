@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tosakit.compiler.cpu.code import I64, Index, share, unravel
 from tosakit.compiler.cpu.expression import Evaluator, Expression
 from tosakit.compiler.cpu.frame import Frame, ceil_div
 from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.value import I64, Index, share, unravel
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 

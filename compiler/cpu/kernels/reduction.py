@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tosakit.compiler.cpu.code import I32, Index, Value, lesser, unravel
 from tosakit.compiler.cpu.elementwise import REDUCTIONS
 from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
 from tosakit.compiler.cpu.frame import Frame, ceil_div
 from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.value import I32, Index, Value, lesser, unravel
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import F32, I8
 from tosakit.compiler.cpu.rescale import Range
+from tosakit.compiler.cpu.value import F32, I8
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.types import Array

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import F32, I32, Index, Pointer, Value, unravel
 from tosakit.compiler.cpu.elementwise import maximum
 from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
 from tosakit.compiler.cpu.frame import CACHE_LINE, Frame, ceil_div
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.value import F32, I32, I64, Index, Pointer, Value, unravel
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 
@@ -57,12 +59,16 @@ class Window(Stage):
         return Program(math.prod(self.domain[:2]), cycles, self._emit)
 
     def row_program(self) -> Program | None:
-        return self.program() if self.is_image else None
+        return replace(self.program(), emit=partial(self._emit, in_order=True)) if self.is_image else None
 
-    def _emit(self, frame: Frame, item: Index) -> None:
+    def _emit(self, frame: Frame, item: Index, *, in_order: bool = False) -> None:
         code, y, x, channels = frame.code, self.y, self.x, self.domain[3]
         image, row = unravel(item, self.domain[:2])
         source = self.source
+        if y.dilation > 1 and frame.is_far(source) and not in_order:  # rows that share their inputs come together
+            rows = np.argsort(np.arange(y.outputs) % y.dilation, kind="stable")
+            row = (frame.constant(rows) + row).load()
+        following = row + (1 if in_order else y.dilation)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         pixel_stride = source.strides[2]
         # Rows of padding are read from here, and columns of padding are known while the code is written.
@@ -75,7 +81,7 @@ class Window(Stage):
 
         for pixel, count, static_pixel in self._pixel_tiles(frame):
             for channel, lanes in code.overlapping_spans(channels, frame.machine.lanes):
-                self._prefetch(frame, (image, row, pixel * channels + channel * count), count * lanes)
+                self._prefetch(frame, (image, following, pixel * channels + channel * count), count * lanes)
                 totals = [self._initial(frame, channel, lanes)] * count
                 for tap_y in code.loop(0, y.taps, carrying=totals):
                     top = code.index(y.source(row, tap_y))
@@ -96,10 +102,10 @@ class Window(Stage):
 
     def _prefetch(self, frame: Frame, place: tuple[Index, Index, Index], count: int) -> None:
         """A tile touches too many pixels for the CPU to follow, so each fetches its part of the next row, in order."""
-        (image, row, done), y = place, self.y
+        (image, following, done), y = place, self.y
         fresh_taps = range(y.taps - min(y.stride, y.taps) if y.dilation == 1 else y.taps - 1, y.taps)
-        rows = [(self.source, y.source(row + 1, tap), self.x.stride) for tap in fresh_taps]
-        for view, upcoming, pace in [*rows, (reshaped(self.destination, self.domain), row + 1, 1)]:
+        rows = [(self.source, y.source(following, tap), self.x.stride) for tap in fresh_taps]
+        for view, upcoming, pace in [*rows, (reshaped(self.destination, self.domain), following, 1)]:
             if frame.is_far(view) and view.strides[2:] == (view.shape[3], 1):
                 first = frame.address(view, (image, upcoming, 0, 0)) + done * pace
                 for offset in range(0, count * pace, CACHE_LINE // view.dtype.itemsize):
@@ -206,9 +212,14 @@ class AveragePool(Window):
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
         super().__init__(ops, result, expression, options, ops[0].attrs["kernel"])
+        self.fill, self.output_zp = (zero_point.numpy().item() for zero_point in ops[0].operands[1:])
+        self.accumulator = F32 if self.source.dtype == F32 else I32
 
     def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value:
-        return frame.code.constant(0, F32, lanes)
+        return frame.code.constant(-self.fill * self.y.taps * self.x.taps, self.accumulator, lanes)
+
+    def _widen(self, value: Value) -> Value:
+        return value.convert(self.accumulator)
 
     def _combiner(self, frame: Frame, tap: Index, channel: Index, lanes: int) -> Callable[[Value, Value], Value]:
         return Value.__add__
@@ -218,4 +229,15 @@ class AveragePool(Window):
             first = frame.code.index(axis.source(output))
             return (first + axis.taps).at_most(axis.size) - first.at_least(0)
 
-        return total / (taps_inside(self.y, row) * taps_inside(self.x, pixel)).convert(F32)
+        count = taps_inside(self.y, row) * taps_inside(self.x, pixel)
+        if self.accumulator == F32:
+            return total / count.convert(F32)
+        # TOSA divides by way of a multiplier and a shift, which depend on the count.
+        most = self.y.taps * self.x.taps
+        counts = range(most, 0 if self.y.is_padded or self.x.is_padded else most - 1, -1)
+        bits = np.array([(n - 1).bit_length() for n in counts])
+        scales = (((1 << 30) + 1) << bits) // counts, bits + 30
+        multiplier, shift = ((frame.constant(array) + (most - count)).load() for array in scales)
+        mean = (total.convert(I64) * multiplier + (shift.like(1) << shift - 1)) >> shift
+        limits = np.iinfo(self.source.dtype)
+        return (mean.convert(I32) + self.output_zp).at_least(limits.min).at_most(limits.max).convert(self.source.dtype)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import F32, I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.expression import Evaluator
 from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.stage import Program, Stage
+from tosakit.compiler.cpu.value import F32, I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa.types import Array
 

@@ -102,11 +102,18 @@ class Network:
         return self._op("PAD", [x.index, Const(amounts)], shape, like=x)
 
     def activation(self, x):
-        name = self.random.choice(("HARD_SWISH", "PRELU", "LEAKY_RELU"))
+        name = self.random.choice(("HARD_SWISH", "PRELU", "LEAKY_RELU", "SWISH"))
+        if name == "SWISH":
+            return self.swish(x)
         if name == "PRELU":
             slopes = Const(self._values((1, 1, x.shape[3]), self.dtype), *self._quantization(0.1))
             return self._op(name, [x.index, slopes], x.shape)
         return self._op(name, [x.index], x.shape, schema.LeakyReluOptionsT(0.3) if name == "LEAKY_RELU" else None)
+
+    def swish(self, x):
+        unit = Image(0, (), *{"float32": (None, 0), "int8": (1 / 256, -128), "uint8": (1 / 256, 0)}[self.dtype])
+        gate = self._op("LOGISTIC", [x.index], x.shape, like=unit)
+        return self._op("MUL", [x.index, gate.index], x.shape, schema.MulOptionsT())
 
     def residual(self, x, expansion=None):
         wide = self.pointwise(x, expansion and expansion * x.shape[3])
@@ -173,7 +180,8 @@ def single_layers(dtype, seed, count):
     for number in range(count):
         draw = network.random
         shape = (draw.choice((1, 1, 2, 3)), draw.randint(1, 15), draw.randint(1, 30), draw.choice(CHANNELS))
-        network.returns(kinds[number % len(kinds)](network.input(shape)))
+        y = kinds[number % len(kinds)](network.input(shape))
+        network.returns(network.swish(y) if number % 5 == 0 else y)
     return network
 
 

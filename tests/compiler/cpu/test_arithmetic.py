@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.building import build, run
-from tosakit.compiler import tosa
+from tosakit.compiler import host, tosa
 
 FUNCTIONS = {
     "exp": np.exp,
@@ -64,3 +64,12 @@ def test_rescale_is_exact(source):
         scales = list(zip(multipliers.tolist(), shifts.tolist(), strict=True))
         expected = [[rescaled(v, *scale, *rest) for v, scale in zip(row, scales, strict=True)] for row in x.tolist()]
         np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("target", ["host", "x86-64-v2"] if host.architecture() == "x86_64" else ["host"])
+def test_int8_tables_at_every_width(target):
+    entries = np.random.default_rng(0).permutation(np.arange(-128, 128)).astype(np.int8)
+    arrays = [np.arange(size).astype(np.int8) * np.int8(37) for size in (1, 3, 7, 9, 17, 300)]
+    module = build(lambda *xs: [tosa.table(x, entries) for x in xs], *arrays)
+    for got, x in zip(run(module, *arrays, target=target), arrays, strict=True):
+        np.testing.assert_array_equal(got, entries[x.astype(int) + 128])

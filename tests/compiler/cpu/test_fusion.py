@@ -70,7 +70,9 @@ def test_more_inputs_than_one_dispatch_can_bind(threads):
     assert_agree(run(module, *images, threads=threads)[0], interpret(module, *images)[0])
 
 
-def test_a_gather_stays_inside_its_table():
+def test_gather_and_scatter_stay_inside_their_table():
     table, positions = rand((1, 5, 3)), np.array([[-(1 << 31), -1, 2, 5, (1 << 31) - 1]], np.int32)
-    [rows] = run(build(tosa.gather, table, positions), table, positions)
+    module = build(lambda x, at: [tosa.gather(x, at), tosa.scatter(x, at, -x)], table, positions)
+    rows, written = run(module, table, positions)
+    np.testing.assert_array_equal(written, table[:, [1, 1, 2, 3, 4]] * np.array([-1, 1, -1, 1, -1])[:, None])
     np.testing.assert_array_equal(rows, table[:, [0, 0, 2, 4, 4]])

@@ -5,6 +5,7 @@ import pytest
 
 from tests.compiler.cpu.networks import SAME, VALID, Network, deep, single_layers
 from tests.compiler.cpu.stages import stage_names
+from tosakit.compiler.cpu.tabulate import tabulate
 
 DTYPES = ("float32", "int8", "uint8")
 
@@ -23,12 +24,20 @@ def test_deep_networks(dtype, threads):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_an_inverted_residual_runs_row_by_row_in_one_dispatch(dtype):
+def test_an_inverted_residual_runs_row_by_row_in_one_kernel(dtype):
     network = Network(dtype, 0)
     network.returns(network.residual(network.input((1, 112, 112, 16)), expansion=6))
     [(expand, depthwise, project)] = stage_names(network.module())
     assert (expand, project) == ("conv1x1", "conv1x1") and depthwise.startswith("depthwise")
     network.check(network.run())
+
+
+def test_a_quantized_swish_becomes_one_table():
+    network = Network("int8", 0)
+    module = network.returns(network.swish(network.input((1, 9, 9, 24)))).module()
+    with module.mlir.context:
+        tabulate(module)
+    assert [op.name for op in module.walk() if op.results and op.result.constant is None] == ["tosa.table"]
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -1,0 +1,37 @@
+"""Overwriting rows at computed positions."""
+
+from __future__ import annotations
+
+import math
+
+from tosakit.compiler.cpu.expression import Evaluator, Expression
+from tosakit.compiler.cpu.frame import Frame
+from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.value import I64, Index
+from tosakit.compiler.cpu.views import View
+from tosakit.compiler.tosa import Op
+
+
+class Scatter(Stage):
+    """It follows a copy of the old rows. Positions are clamped, and of equal ones the last wins."""
+
+    name = "scatter"
+
+    def __init__(self, op: Op, options: Options) -> None:
+        _, positions, updates = op.operands
+        super().__init__([op], op.result, Expression([], updates, updates.shape), options)
+        self.positions = View.of(positions)
+
+    def sources(self) -> list[tuple[View, Rows | None]]:
+        return [(self.positions, None)]
+
+    def program(self) -> Program:
+        return Program(self.domain[0], math.prod(self.domain) / self.machine.lanes * 2, self._emit)
+
+    def _emit(self, frame: Frame, batch: Index) -> None:
+        updates, positions = Evaluator(frame, self.expression, self.domain, None), frame.placed(self.positions)
+        for row in frame.code.loop(0, self.domain[1]):
+            position = frame.load(positions, (batch, row), 1).convert(I64).at_least(0).at_most(self.output.shape[1] - 1)
+            for column, lanes in frame.code.overlapping_spans(self.domain[2], frame.machine.lanes):
+                value = updates.evaluate(self.expression.root, (batch, row, column), lanes, {})
+                frame.store(self.destination, (batch, position, column), value.broadcast(lanes))

@@ -1,0 +1,59 @@
+"""Replacing a costly formula of one int8 value, such as a quantized swish, with a table of its 256 results."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from iree.compiler import ir
+
+from tosakit.compiler import tosa
+from tosakit.compiler.cpu.elementwise import COSTS
+from tosakit.compiler.cpu.expression import data_operands, is_elementwise
+from tosakit.compiler.cpu.value import I8
+from tosakit.compiler.module import Module
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.evaluate import EVALUATORS
+from tosakit.compiler.tosa.types import Array
+
+_EVERY_VALUE = np.arange(-128, 128).astype(I8)
+
+
+@dataclass(frozen=True)
+class _Formula:
+    source: Tensor
+    results: Array
+    cost: int = 0
+
+
+def tabulate(module: Module) -> None:
+    formulas: dict[Tensor, _Formula] = {}
+    for op in module.walk():
+        if is_elementwise(op) and (formula := _formula_of(op, formulas)):
+            formulas[op.result] = formula
+    for y, formula in reversed(formulas.items()):  # users first, so that what only they needed is dead by its turn
+        producer = y.producer
+        assert producer
+        if y.users and y.dtype == I8 and formula.cost > COSTS["tosa.table"] + 2:
+            with ir.InsertionPoint(producer.mlir), producer.mlir.location:
+                y.mlir.replace_all_uses_with(tosa.table(formula.source, formula.results).mlir)
+        if not y.users:
+            producer.mlir.erase()
+
+
+def _formula_of(op: Op, formulas: dict[Tensor, _Formula]) -> _Formula | None:
+    """Only integer ops qualify, for which NumPy gives just what the kernels would."""
+    data, y = data_operands(op), op.result
+    varying = {x: formulas.get(x) or _Formula(x, _EVERY_VALUE) for x in data if x.constant is None}
+    sources = {formula.source for formula in varying.values()}
+    if len(sources) != 1 or any(x.dtype.kind == "f" for x in (*data, y)):
+        return None
+    [source] = sources
+    fixed = [x for x in op.operands[: 1 if op.name == "tosa.table" else None] if x not in varying]
+    if (source.dtype, source.shape) != (I8, y.shape) or any(x.size > 1 for x in fixed):
+        return None
+    operands = [varying[x].results if x in varying else x.numpy().reshape(-1) for x in op.operands]
+    with np.errstate(all="ignore"):
+        results = EVALUATORS[op.name.removeprefix("tosa.")](*operands, dtype=y.dtype, **op.attrs)
+    cost = COSTS.get(op.name, 1) + sum(formula.cost for formula in varying.values())
+    return _Formula(source, np.asarray(results).astype(y.dtype), cost)

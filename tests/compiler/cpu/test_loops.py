@@ -1,0 +1,100 @@
+"""Loops inside one kernel, against the same loops in NumPy."""
+
+import numpy as np
+import pytest
+
+from tests.building import build, run
+from tests.compiler.cpu.stages import stage_names
+from tests.compiler.frontends.tflite.harness import rand
+from tosakit.compiler import tosa
+
+X, WEIGHT = rand((1, 9, 12)), rand((12, 12)) / 4
+ZERO = np.zeros((1, 1), np.int32)
+
+
+def recurrent(x, trips):
+    """Reads an invariant, updates a state, and writes its history in place."""
+
+    def body(i, trips, x, state, history):
+        state = tosa.tanh(tosa.gather(x, i) + state @ WEIGHT)
+        return [i + 1, trips, x, state, tosa.scatter(history, i, state)]
+
+    carried = [tosa.const(ZERO), trips, x, x[:, :1], x * 2]
+    return tosa.while_loop(lambda i, trips, *_: i < trips, body, carried)[3:]
+
+
+def recurrent_in_numpy(x, trips):
+    state, history = x[:, :1], x * 2
+    for i in range(trips):
+        history[:, i] = state = np.tanh(x[:, i : i + 1] + state @ WEIGHT)
+    return [state, history]
+
+
+def rereading(x, trips):
+    """The old rows are still needed after the scatter, so it cannot work in place."""
+
+    def body(i, trips, rows, total):
+        changed = tosa.scatter(rows, i, tosa.gather(rows, i) + 1)
+        return [i + 1, trips, changed, total + changed * rows]
+
+    return tosa.while_loop(lambda i, trips, *_: i < trips, body, [tosa.const(ZERO), trips, x, x])[2:]
+
+
+def rereading_in_numpy(x, trips):
+    rows = total = x
+    for i in range(trips):
+        changed = rows + (np.arange(9) == i)[:, None]
+        rows, total = changed, total + changed * rows
+    return [rows, total]
+
+
+def nested(x, trips):
+    def outer(i, trips, y, constant):
+        inner = [tosa.const(ZERO), i, y, constant]
+        y = tosa.while_loop(lambda j, i, *_: j < i, lambda j, i, y, c: [j + 1, i, y * 0.5 + c, c], inner)[2]
+        return [i + 1, trips, y + 1, constant]
+
+    return [tosa.while_loop(lambda i, trips, *_: i < trips, outer, [tosa.const(ZERO), trips, x, tosa.const(X)])[2]]
+
+
+def nested_in_numpy(x, trips):
+    for i in range(trips):
+        for _ in range(i):
+            x = x * 0.5 + X
+        x = x + 1
+    return [x]
+
+
+def swapping(x, trips):
+    def body(i, trips, a, b):
+        return [i + 1, trips, a + b, tosa.reverse(a, 1)]
+
+    return tosa.while_loop(lambda i, trips, *_: i < trips, body, [tosa.const(ZERO), trips, x, x + 1])[2:]
+
+
+def swapping_in_numpy(x, trips):
+    a, b = x, x + 1
+    for _ in range(trips):
+        a, b = a + b, a[:, ::-1]
+    return [a, b]
+
+
+LOOPS = {
+    recurrent: recurrent_in_numpy,
+    rereading: rereading_in_numpy,
+    nested: nested_in_numpy,
+    swapping: swapping_in_numpy,
+}
+
+
+@pytest.mark.parametrize("loop", [recurrent, rereading, nested], ids=lambda loop: loop.__name__)
+def test_is_one_kernel(loop):
+    assert stage_names(build(loop, X, ZERO)).count(("loop",)) == 1
+
+
+@pytest.mark.parametrize(("trips", "threads"), [(0, 1), (7, 2)])
+def test_results(trips, threads):
+    module = build(lambda *inputs: [y for loop in LOOPS for y in loop(*inputs)], X, ZERO)
+    expected = [y for in_numpy in LOOPS.values() for y in in_numpy(X, trips)]
+    for got, wanted in zip(run(module, X, ZERO + trips, threads=threads), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
