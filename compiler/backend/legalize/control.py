@@ -9,6 +9,15 @@ from tosakit.compiler.tosa import Block, Op, Tensor, Variable
 from tosakit.compiler.tosa.emit import create
 
 _ACCESSES = ("tosa.variable_read", "tosa.variable_write")
+_BARRIER = "util.optimization_barrier"
+
+
+@legalizes("tosa.while_loop")
+def keep_what_the_condition_reads(op: Op) -> None:
+    """IREE drops a result that only the condition reads, such as a flag, and then crashes on the uneven loop."""
+    for argument, result in zip(op.mlir.regions[0].blocks[0].arguments, op.mlir.results, strict=True):
+        if any(True for _ in argument.uses) and not any(use.owner.name == _BARRIER for use in result.uses):
+            ir.Operation.create(_BARRIER, [result.type], [result]).move_after(op.mlir)
 
 
 @legalizes("tosa.while_loop", "tosa.cond_if")

@@ -54,10 +54,8 @@ def _convolve(
     scales = np.broadcast_to(channel_scales(weight, channel_axis), weight.shape[channel_axis])
     if weight.dtype != np.int8 or (x.dtype == np.int16 and source.zero_point):
         raise UnsupportedError("integer convolutions need weights of 8 bits or fewer, and no zero point on int16")
-    if x.info.type == "uint8":  # only this kernel has a zero point for the weights, and a product in float32
-        products, weight_zp = (source.scale * scales.astype(np.float32)).astype(np.float64), weight.info.zero_point
-    else:
-        products, weight_zp = np.float64(source.scale) * scales, 0
+    products = np.float64(source.scale) * scales
+    weight_zp = weight.info.zero_point if x.info.type == "uint8" else 0  # LiteRT's other kernels read none
     offsets = bias if bias is None or x.dtype == np.int8 else tosa.const(bias.numpy(), tosa.INT48)
 
     def rescaled(part: Tensor, taps: Tensor, offset: Tensor | None, product: Array) -> Tensor:

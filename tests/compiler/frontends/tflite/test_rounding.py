@@ -91,6 +91,23 @@ def layer(op, options, shape, axis=0, per_channel=True):
     return case
 
 
+def at_ties(op, options, axis=0):
+    """The weights are zero, so the biases are the accumulators: large ones, next to where the output steps."""
+
+    def case(draw):
+        x, (output,) = draw.tensor(1, 1, 1, 1), draw.result()
+        scale = np.float32(draw.random.uniform(2e-7, 4e-7))
+        ties = (np.arange(-60, 60) + 0.5) * float(output.scale) / (float(x.scale) * float(scale))
+        bias = Const((ties[:, None] + np.arange(-8, 9)).ravel().astype(np.int32), x.scale * scale)
+        count = bias.value.size
+        shape = (count, 1) if op == "FULLY_CONNECTED" else np.roll([count, 1, 1, 1], axis)
+        weight = Const(np.zeros(shape, draw.dtype), scale)
+        inputs = [[1, 1, 1, count], weight, x, bias] if op == "TRANSPOSE_CONV" else [x, weight, bias]
+        return Case(op, inputs, [output], options, version=3 if op == "TRANSPOSE_CONV" else 1)
+
+    return case
+
+
 def matmul(draw):
     return Case("BATCH_MATMUL", [draw.tensor(1, 300, 4), draw.tensor(1, 4, 300, reach=1)], draw.result())
 
@@ -129,6 +146,10 @@ OPS = {
     "transposed": (layer("TRANSPOSE_CONV", schema.TransposeConvOptionsT(VALID, 1, 1), (32, 1, 1, 16)), QUANTIZED),
     "dense": (layer("FULLY_CONNECTED", None, (32, 16), per_channel=False), QUANTIZED),
     "dense-per-channel": (layer("FULLY_CONNECTED", None, (32, 16)), SIGNED),
+    "conv-at-ties": (at_ties("CONV_2D", schema.Conv2DOptionsT(VALID, 1, 1)), EIGHT_BIT),
+    "depthwise-at-ties": (at_ties("DEPTHWISE_CONV_2D", schema.DepthwiseConv2DOptionsT(VALID, 1, 1), 3), EIGHT_BIT),
+    "transposed-at-ties": (at_ties("TRANSPOSE_CONV", schema.TransposeConvOptionsT(VALID, 1, 1)), EIGHT_BIT),
+    "dense-at-ties": (at_ties("FULLY_CONNECTED", None), EIGHT_BIT),
     "matmul": (matmul, SIGNED),
 }
 

@@ -60,6 +60,17 @@ def nested_loops(graph):
     return counted_loop(graph, Input(3), {graph.tensor(Input(X)): X}, outer)
 
 
+def until_a_flag_is_set(graph):
+    """Nothing but the condition reads the flag."""
+    examples, flag = [X, True], Output("bool")
+
+    def body(g, x, _):
+        return [g.op("ADD", [x, x]), g.op("LESS", [g.op("REDUCE_MAX", [x, [0, 1]]), np.float32(9)], flag)]
+
+    options = schema.WhileOptionsT(subgraph(graph, examples, lambda g, x, more: [more]), subgraph(graph, examples, body))
+    return graph.op("WHILE", [Input(X), Input(True)], [Output(), flag], options)[:1]
+
+
 def tensor_list(graph):
     """What a Keras RNN's loop does: read step i, and write item i of a list as slices around it."""
     steps = rand((4, 2, 3))
@@ -168,6 +179,7 @@ test_structure = Suite(
     {
         "while": loop_of(Input(3)),
         "while-of-no-turns": loop_of(Input(0)),
+        "while-until-a-flag-is-set": until_a_flag_is_set,
         "while-nested": nested_loops,
         "while-with-a-tensor-list": tensor_list,
         "while-that-grows": growing(np.int32(3)),
