@@ -74,11 +74,11 @@ def run_steps(
     explain: Callable[[Pass], bool],
 ) -> Iterator[PassReport]:
     """Change `module` in place, with a report after each pass."""
-    checker = None
-    if verify_each is not False:
+    checker, has_inputs = None, hasattr(verify_each, "__len__")
+    if has_inputs or verify_each:
         from tosakit.pipeline_check import NumericsChecker  # the runtime and the back end are slow to import
 
-        checker = NumericsChecker(module, None if verify_each is True else verify_each)
+        checker = NumericsChecker(module, verify_each if has_inputs else None)
     undoing = _UndoDetector(module, steps)
     counts = count_ops(module)
     for position, step in enumerate(steps):

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tosakit import progress
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.errors import CompileError, MismatchError, PassError, RunError, UnsupportedError
 from tosakit.compiler.module import Module
 from tosakit.compiler.signature import TensorSpec
+from tosakit.examples import supplier_of
 from tosakit.passes import Pass
 from tosakit.passes.engine.base import describe
 from tosakit.passes.engine.structure import structure_of
@@ -32,9 +32,11 @@ Results = list[tuple[TensorSpec, NDArray[Any]]]
 class NumericsChecker:
     """Compares each state of a module with the one that it started from, so that small errors cannot add up unseen."""
 
-    def __init__(self, module: Module, inputs: Sequence[ArrayLike] | None) -> None:
+    def __init__(self, module: Module, inputs: Any) -> None:
+        """`inputs` are for the first signature, as `verify` takes them. None stands for random ones."""
         self._original = module.clone()
-        self._inputs = inputs
+        supplier = supplier_of(inputs)
+        self._inputs = supplier(module.signatures[0].inputs) if supplier else None
         self._structure = structure_of(module)
         self._expected: Results | None = None
         self._rounds_floats = any(op.name in _SUMS and op.result.dtype.kind == "f" for op in module.walk())

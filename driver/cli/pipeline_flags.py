@@ -7,11 +7,9 @@ import sys
 import warnings
 from typing import TYPE_CHECKING
 
+from tosakit.cli import input_flags
+
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from numpy.typing import ArrayLike
-
     from tosakit.compiler.module import Module
     from tosakit.passes.engine.catalog import Catalog
 
@@ -60,8 +58,8 @@ def is_plain(args: argparse.Namespace) -> bool:
     return not watched and not args.plugin and is_builtin(args.passes)
 
 
-def optimized(module: Module, args: argparse.Namespace, inputs: Sequence[ArrayLike] | None = None) -> Module:
-    """A new module, with what the flags ask to see on stderr. `--verify-each` uses `inputs`, or random ones."""
+def optimized(module: Module, args: argparse.Namespace) -> Module:
+    """A new module, with what the flags ask to see on stderr. `--verify-each` uses `--input`, or random data."""
     from tosakit.pipeline import run_steps
     from tosakit.pipeline_spec import resolve
     from tosakit.pipeline_view import Viewer, explained_passes, unused_plugins
@@ -73,7 +71,9 @@ def optimized(module: Module, args: argparse.Namespace, inputs: Sequence[ArrayLi
         warnings.warn(warning, stacklevel=2)
     result = module.clone()
     viewer = Viewer(result, sys.stderr, explained=explained, dump_ir=args.dump_ir, diff=args.diff)
-    verify_each = args.verify_each and (inputs or True)
+    verify_each = args.verify_each
+    if verify_each and getattr(args, "input", None):
+        verify_each = input_flags.read_inputs(args, module.signatures[0].inputs)
     try:
         for report in run_steps(result, steps, verify_each=verify_each, explain=lambda step: str(step) in explained):
             viewer.show(report)

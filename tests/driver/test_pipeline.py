@@ -127,7 +127,7 @@ def test_verify_each_holds_integers_to_the_bit():
 
     x = ints(64)
     with pytest.raises(MismatchError, match=r"off-by-one .* off by up to 1,"):
-        tosakit.optimize(build(lambda x: tosa.clamp(x, 0), x), [off_by_one], verify_each=[x])
+        tosakit.optimize(build(lambda x: tosa.clamp(x, 0), x), [off_by_one], verify_each=x)
 
 
 def test_verify_each_sees_the_state_of_a_model():
@@ -148,6 +148,16 @@ def test_verify_each_names_the_wrong_sample_and_writes_nothing(cli, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_verify_each_uses_the_command_s_input(cli, tmp_path):
+    """Dropping a ReLU changes nothing for an input that is positive."""
+    build(lambda x: tosa.max_pool2d(tosa.clamp(x, 0), 1), x := np.ones((1, 2, 2, 1), np.float32)).save(tmp_path / "m.mlir")
+    flags = ["--plugin", SAMPLES / "wrong_rule.py", "--passes", "skip-relu", "--verify-each", "--input", tmp_path / "x.npy"]
+    for sign, status in ((1, 0), (-1, 1)):
+        np.save(tmp_path / "x.npy", sign * x)
+        assert cli("run", tmp_path / "m.mlir", *flags)[0] == status
+
+
+@pytest.mark.slow
 def test_the_pipeline_sample():
     done = subprocess.run([sys.executable, SAMPLES / "pipeline.py"], capture_output=True, text=True, check=True)
     assert "pool-first: hits 1" in done.stdout

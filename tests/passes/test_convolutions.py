@@ -113,6 +113,25 @@ def test_a_transposed_convolution_with_a_wider_accumulator_stays():
     declines("decompose-transposed-conv", "accumulates", body, X.astype(np.float16))
 
 
+@pytest.mark.parametrize("name", ["conv2d", "depthwise_conv2d", "transpose_conv2d"])
+def test_a_convolution_becomes_a_matmul(name):
+    ops = fires("conv2d-to-matmul", CONVOLUTIONS[name], X)
+    assert (ops[name], ops["matmul"]) == (0, 1)
+
+
+def test_a_quantized_convolution_becomes_a_matmul_unless_it_is_int16():
+    def quantized(x):
+        return tosa.conv2d(x, ints(4, 3, 3, 3), stride=2, pad="same", input_zp=3 * (x.dtype == np.int8))
+
+    assert fires("conv2d-to-matmul", quantized, ints(1, 5, 5, 3))["matmul"] == 1
+    declines("conv2d-to-matmul", "int16", quantized, ints(1, 5, 5, 3, dtype=np.int16))
+
+
+def test_conv2d_to_matmul_undoes_matmul_to_conv2d():
+    ops = fires("matmul-to-conv2d,conv2d-to-matmul,fold-reshapes", lambda x: x @ floats(3, 5) + floats(5), X[0, :1])
+    assert ops == {"matmul": 1, "add": 1}
+
+
 def test_a_grouped_convolution_decomposes():
     def quantized(x):
         return tosa.depthwise_conv2d(x, ints(3, 3, 3, 1), stride=2, pad="same", input_zp=3, weight_zp=1)
