@@ -30,7 +30,9 @@ def _spirv(driver: str, code_format: str, compute: str, subgroup_size: int, *fla
     )
     chip = f'#iree_gpu.target<arch = "", features = "spirv:v1.3,cap:Shader", wgp = <{limits}>>'
     code = f'#hal.executable.target<"{driver}-spirv", "{code_format}", {{iree_codegen.target_info = {chip}}}>'
-    return Gpu(driver, (f'--iree-hal-target-device=#hal.device.target<"{driver}", [{code}]>', *flags))
+    device = f'--iree-hal-target-device=#hal.device.target<"{driver}", [{code}]>'
+    # In a shader a constant becomes an array private to each thread, and Mesa takes minutes to compile those.
+    return Gpu(driver, (device, "--iree-flow-inline-constants-max-byte-length=0", *flags))
 
 
 _PORTABLE = {
