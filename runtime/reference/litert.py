@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
 from tosakit.compiler.errors import UnsupportedError, UsageError
+from tosakit.compiler.keras_source.framework import quiet
 
 _RESOLVERS = {
     "reference": OpResolverType.BUILTIN_REF,
@@ -61,12 +61,12 @@ class LiteRTReference:
 
     def reset(self) -> None:
         """A new interpreter: resetting the old one would leave its resource variables as they are."""
-        self._interpreter = self._start()
+        with quiet():  # XNNPACK announces itself on stderr
+            self._interpreter = self._start()
 
     def layers(self, arrays: Sequence[NDArray[Any]], keys: Sequence[str]) -> dict[str, NDArray[Any]]:
         """A key is a tensor's index. The run starts from the initial state, and leaves the current one alone."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that keeping every tensor costs memory
+        with quiet():  # it warns that keeping every tensor costs memory
             interpreter = self._start(experimental_preserve_all_tensors=True)
         self._invoke(interpreter, arrays)
         found = {}

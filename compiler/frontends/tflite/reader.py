@@ -207,7 +207,8 @@ class _Reader:
             if not 0 <= axis < len(shape) or shape[axis] != len(scales):
                 raise FileError(f"it is damaged: tensor {name!r} has {len(scales)} scales for axis {axis} of {shape}")
         zero_points = np.array(_ints(zero_points) or [0], np.int64)
-        if len(zero_points) not in (1, len(scales)) or not np.isfinite(scales).all():
+        fits = len(zero_points) in (1, len(scales)) and (zero_points == zero_points.astype(np.int32)).all()
+        if not fits or not np.isfinite(scales).all():
             raise FileError(f"it is damaged: the scales and zero points of tensor {name!r} are not valid")
         offset = UINT8_OFFSET if entry.type == schema.TensorType.UINT8 else 0
         return Quantization(

@@ -67,7 +67,7 @@ def _lstm_weights(node: Node, first: int, *, norms: int | None = None, aux: int 
 @lowering("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", ignores=[*_IGNORED, "diagonal_recurrent_tensors"])
 def lstm(node: Node) -> Tensor:
     if getattr(node.options, "kernel_type", 0):
-        raise UnsupportedError("the BASIC kernel is not supported; convert the model again")
+        raise UnsupportedError("the BASIC kernel_type is not supported; convert the model again")
     x, weights, states = node.input(0), _lstm_weights(node, 1, norms=20), (18, 19)
     layer = FloatLstm(weights, _activation(node)) if x.dtype.kind == "f" else _integer_lstm(node, weights)
     return _run(node, layer.step, layer.from_inputs(x), states)

@@ -86,8 +86,10 @@ def sum_of_two():
     return graph.returns(graph.op("RELU", [graph.op("ADD", [Input(X), X])]))
 
 
-def scales(count, axis=0, scale=0.5):
-    return schema.QuantizationParametersT(scale=[scale] * count, zeroPoint=[0] * count, quantizedDimension=axis)
+def scales(count, axis=0, scale=0.5, zero_point=0):
+    return schema.QuantizationParametersT(
+        scale=[scale] * count, zeroPoint=[zero_point] * count, quantizedDimension=axis
+    )
 
 
 DAMAGE = [
@@ -109,6 +111,7 @@ DAMAGE = [
     ("constant", {"type": 99}, "unknown type 99"),
     ("constant", {"type": schema.TensorType.INT32, "quantization": scales(3)}, "3 scales for axis 0"),
     ("constant", {"type": schema.TensorType.INT32, "quantization": scales(1, 0, np.nan)}, "not valid"),
+    ("constant", {"type": schema.TensorType.INT32, "quantization": scales(1, zero_point=-(2**63))}, "not valid"),
     ("buffer", {"data": None, "offset": 10_000, "size": 24}, "a buffer ends at byte 10,024"),
     ("model", {"version": 4}, "schema version 4"),
     ("model", {"subgraphs": []}, "no subgraph"),

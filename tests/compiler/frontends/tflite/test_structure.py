@@ -67,7 +67,9 @@ def until_a_flag_is_set(graph):
     def body(g, x, _):
         return [g.op("ADD", [x, x]), g.op("LESS", [g.op("REDUCE_MAX", [x, [0, 1]]), np.float32(9)], flag)]
 
-    options = schema.WhileOptionsT(subgraph(graph, examples, lambda g, x, more: [more]), subgraph(graph, examples, body))
+    options = schema.WhileOptionsT(
+        subgraph(graph, examples, lambda g, x, more: [more]), subgraph(graph, examples, body)
+    )
     return graph.op("WHILE", [Input(X), Input(True)], [Output(), flag], options)[:1]
 
 
