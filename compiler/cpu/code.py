@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.cpu.value import I64, Index, Value, lesser, type_name
+from tosakit.compiler.cpu.value import BOOL, I64, Index, Value, lesser, type_name
 from tosakit.compiler.tosa.types import DType
 
 
@@ -89,7 +89,9 @@ class Code:
         self._scopes.pop()
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        if not isinstance(condition, Value):
+            condition = self.constant(condition, BOOL)
         inside, after = self.fresh(), self.fresh()
         self.line(f"br {condition}, label {inside}, label {after}")
         self.begin(inside)

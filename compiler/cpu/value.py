@@ -186,6 +186,8 @@ class Value:
         return self.code.value(f"{op} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
 
     def bitcast(self, dtype: DType) -> Value:
+        if dtype == self.dtype:
+            return self
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self.code.value(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tosakit.compiler.cpu.code import Code
 from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
 from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
@@ -25,6 +26,7 @@ _INLINE_EPILOGUE_COST = 5
 # With fewer input channels than this, a tap is too short to pay for checking it against the padding.
 _NARROW_INPUT = 8
 _CANDIDATE_TILES = 4
+_SLICES_IN_CACHE = 6
 _STREAMED_BYTES_PER_CYCLE = 16
 
 
@@ -85,7 +87,7 @@ class Convolution(Stage):
             if panels >= 2 * threads and (
                 self.weight_bytes > source.size * self.dot.dtype.itemsize or units < 4 * threads
             ):
-                groups = threads
+                groups = threads * (min(max(panels // threads // 8, 1), 4) if self.weights.is_float else 1)
             else:
                 blocks = min(round_up(blocks, threads), units)
         return _Nest(self, source, y, x, tile, (1, blocks) if by_tiles else (blocks, 1), groups)
@@ -116,11 +118,23 @@ class _Nest:
         # A run is a stretch of inputs that lie side by side: one tap, or a whole row of taps.
         self.runs_per_row = 1 if is_dense and self.x.dilation == 1 else self.x.taps
         self.run = self.depth * self.x.taps // self.runs_per_row
+        self.slices = self._slice_count()
+        self.run //= self.slices
         self.packed_run = round_up(self.run, self.tile.dot.group)
         self.block_pixels = min(ceil_div(self.tiles, self.tile_blocks) * self.tile.rows, self.x.outputs)
 
+    def _slice_count(self) -> int:
+        """Every tile reads a whole panel of weights, so one that is too deep for the cache is used a slice at a time."""
+        if self.tiles * self.y.outputs == 1:
+            return 1
+        panel_bytes = self.stage.weight_bytes // self.channels * self.tile.panel
+        least = ceil_div(panel_bytes, self.stage.machine.l2_bytes // _SLICES_IN_CACHE)
+        return next((count for count in range(least, 4 * least) if self.run % (4 * count) == 0), 1) if least > 1 else 1
+
     def program(self) -> Program:
-        steps = self.y.taps * self.runs_per_row * self.packed_run / (1.5 if self.tile.dot.group > 1 else 1)
+        steps = (
+            self.y.taps * self.runs_per_row * self.slices * self.packed_run / (1.5 if self.tile.dot.group > 1 else 1)
+        )
         vectors = self.x.outputs * ceil_div(self.channels, self.stage.machine.lanes)
         row_cycles = steps * self.tile.cycles(self.x.outputs, self.channels) + vectors * (
             2 + self.stage.expression.cost / 2
@@ -145,53 +159,68 @@ class _Nest:
         staged = self._stage_rows(frame, source, image, rows[0], first_pixel) if self.is_staged else None
 
         runs = self.y.taps * self.runs_per_row
-        weights = frame.constant(tile.pack(stage.weights.ohwi.reshape(self.channels, runs, self.run)))
+        by_slices = stage.weights.ohwi.reshape(self.channels, runs, self.slices, self.run).swapaxes(1, 2)
+        weights = frame.constant(tile.pack(by_slices.reshape(self.channels, -1, self.run)))
         bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
-        panel_size = tile.panel * runs * self.packed_run
         domain = (self.shape[0], self.y.outputs, self.x.outputs, self.channels)
         epilogue = Evaluator(frame, stage.expression, domain, stage.destination)
         is_inline = stage.expression.cost <= _INLINE_EPILOGUE_COST
         spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, tile.dot.accumulator)
+        row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
+        block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)
+        partial_sums = frame.scratch(block_tiles * tile_size * (self.slices > 1), tile.dot.accumulator)
 
         panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
         for panel, count in tile.panels(code, *panels, self.channels):
             channel, vectors = panel * tile.panel, ceil_div(count, lanes)
-            for row in [rows[0]] if self.row_blocks == self.y.outputs else code.loop(*rows):
+            run_size = self.packed_run * vectors * lanes
+            for part, row in self._passes(code, rows):
+                packed = weights + channel * (self.slices * runs * self.packed_run) + part * (runs * run_size)
                 for number, pixel in tile.starts(code, *tiles, self.x.outputs):
                     for p in range(tile.rows):
                         epilogue.prefetch((image, row, pixel + tile.rows + p, channel), count)
-                    totals = [(bias + channel + v * lanes).load(lanes) for v in range(vectors)] * tile.rows
+                    turn = (row - rows[0]) * row_tiles + (number - tiles[0])
+                    sums = [partial_sums + turn * tile_size + p * tile.panel for p in range(tile.rows)]
+                    starts = [_either(part > 0, each, bias + channel) for each in sums]
+                    totals = [(start + v * lanes).load(lanes) for start in starts for v in range(vectors)]
                     if staged:
                         taps = self._staged_taps(staged, row - rows[0], pixel - first_pixel, totals)
                     else:
                         taps = self._direct_taps(frame, source, image, row, pixel, totals)
                     for run, inputs in taps:
-                        packed = weights + panel * panel_size + run * (self.packed_run * vectors * lanes)
-                        ahead = self._prefetch(weights + (panel + 1) * panel_size, number - tiles[0], run)
-                        tile.accumulate(totals, inputs, packed, self.run, prefetch=ahead)
-                    for i, total in enumerate(totals):
-                        p, offset = i // vectors, i % vectors * lanes
-                        if is_inline:
-                            narrowed = total.shuffle(range(min(lanes, count - offset)))
-                            epilogue.finish((image, row, pixel + p, channel + offset), narrowed)
-                        else:
-                            (spilled + (pixel - first_pixel + p) * tile.panel + offset).store(total)
+                        ahead = self._prefetch(packed + runs * run_size, block_tiles, turn * runs + run)
+                        inputs = [pointer + part * self.run for pointer in inputs]
+                        tile.accumulate(totals, inputs, packed + run * run_size, self.run, prefetch=ahead)
+                    placed = [(i // vectors, i % vectors * lanes, total) for i, total in enumerate(totals)]
+                    for p, offset, total in placed if self.slices > 1 else ():
+                        (sums[p] + offset).store(total)
+                    with code.when(part >= self.slices - 1):
+                        for p, offset, total in placed:
+                            if is_inline:
+                                narrowed = total.shuffle(range(min(lanes, count - offset)))
+                                epilogue.finish((image, row, pixel + p, channel + offset), narrowed)
+                            else:
+                                (spilled + (pixel - first_pixel + p) * tile.panel + offset).store(total)
                 if not is_inline:
-                    start = lesser(tiles[0] * tile.rows, self.x.outputs - tile.rows)
-                    for pixel in code.loop(start, lesser(tiles[1] * tile.rows, self.x.outputs)):
-                        for offset, width in _pieces(count, lanes * (1 if stage.weights.is_float else 2)):
-                            total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
-                            epilogue.finish((image, row, pixel, channel + offset), total)
+                    with code.when(part >= self.slices - 1):
+                        start = lesser(tiles[0] * tile.rows, self.x.outputs - tile.rows)
+                        for pixel in code.loop(start, lesser(tiles[1] * tile.rows, self.x.outputs)):
+                            for offset, width in _pieces(count, lanes * (1 if stage.weights.is_float else 2)):
+                                total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
+                                epilogue.finish((image, row, pixel, channel + offset), total)
 
-    def _prefetch(self, next_panel: Pointer, tile_number: Index, run: Index) -> tuple[Pointer, int] | None:
-        """Large weights come from memory, so the tiles of one panel take turns to fetch the next."""
-        tiles = self.tiles // self.tile_blocks
+    def _passes(self, code: Code, rows: tuple[Index, Index]) -> Iterator[tuple[Index, Index]]:
+        """Each slice of a panel, with each row that it passes over."""
+        for part in code.loop(0, self.slices):
+            for row in [rows[0]] if self.row_blocks == self.y.outputs else code.loop(*rows):
+                yield part, row
+
+    def _prefetch(self, upcoming: Pointer, tiles: int, runs_done: Index) -> tuple[Pointer, int] | None:
+        """Large weights come from memory, so the tiles that use one slice take turns to fetch the next."""
         if self.stage.weight_bytes < self.stage.machine.l2_bytes // 2 or tiles < 2:
             return None
-        steps = self.packed_run // self.tile.dot.group
         step_bytes = ceil_div(self.tile.panel * self.tile.dot.group * self.tile.dot.dtype.itemsize, tiles)
-        done = (tile_number * (self.y.taps * self.runs_per_row) + run) * (steps * step_bytes)
-        return next_panel.cast(I8) + done, step_bytes
+        return upcoming.cast(I8) + runs_done * (self.packed_run // self.tile.dot.group * step_bytes), step_bytes
 
     def _direct_taps(
         self, frame: Frame, source: View, image: Index, row: Index, pixel: Index, totals: list[Value]
@@ -256,3 +285,7 @@ class _Nest:
 
 def _pieces(extent: int, width: int) -> list[tuple[int, int]]:
     return [(start, min(width, extent - start)) for start in range(0, extent, width)]
+
+
+def _either(condition: Value | bool, chosen: Pointer, otherwise: Pointer) -> Pointer:
+    return chosen.where(condition, otherwise) if isinstance(condition, Value) else chosen if condition else otherwise

@@ -41,7 +41,9 @@ class Dot:
             return sum((products.shuffle(range(i, products.lanes, self.group)) for i in range(self.group)), total)
         if self.group == 2:
             return total + code.intrinsic(self.intrinsic, [inputs, weights], I32, total.lanes)
-        return code.intrinsic(self.intrinsic, [total, inputs, weights], I32, total.lanes)
+        # Only the first factor may be unsigned on x86, and only the second a single lane on Arm.
+        factors = (inputs, weights) if self.input_bias else (weights, inputs)
+        return code.intrinsic(self.intrinsic, [total, *factors], I32, total.lanes)
 
 
 def choose_dot(machine: Machine, dtype: DType, weights_fit_int8: bool = True) -> Dot:
@@ -148,7 +150,8 @@ class Tile:
                     if v not in columns:
                         columns[v] = (row + v * lanes * dot.group).load(lanes * dot.group)
                     if p not in spreads and by_lane and count > 1:
-                        spreads[p] = blocks[p].shuffle([step * dot.group + i for i in range(dot.group)] * lanes)
+                        words = blocks[p] if dot.group == 1 else blocks[p].bitcast(I32)
+                        spreads[p] = words.shuffle([step] * lanes).bitcast(dot.dtype)
                     elif p not in spreads:
                         spreads[p] = self._spread(inputs[p] + (first + step) * (dot.group * stride))
                     totals[p * vectors + v] = dot.step(totals[p * vectors + v], spreads[p], columns[v])
@@ -165,7 +168,7 @@ def ranked_tiles(machine: Machine, dot: Dot, pixels: int, channels: int) -> list
     tiles = []
     for rows in range(1, min(pixels, 12) + 1):
         for vectors in range(1, min(ceil_div(channels, machine.lanes), 8) + 1):
-            operands = rows + vectors if machine.architecture == "aarch64" else min(rows, vectors) + 1
+            operands = rows + 2 * vectors if machine.architecture == "aarch64" else min(rows, vectors) + 1
             if rows * vectors + operands + dot.spare_registers <= machine.registers and (rows == 1 or vectors <= 4):
                 tiles.append(Tile(machine, dot, rows, vectors))
     return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))

@@ -40,9 +40,11 @@ def test_a_quantized_swish_becomes_one_table():
     assert [op.name for op in module.walk() if op.results and op.result.constant is None] == ["tosa.table"]
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_weights_larger_than_the_cache(threads):
-    network = Network("float32", 0)
+@pytest.mark.parametrize(("dtype", "threads"), [("float32", 1), ("float32", 2), ("int8", 2)])
+def test_weights_larger_than_the_cache(dtype, threads):
+    network = Network(dtype, 0)
+    network.returns(network.conv(network.input((1, 9, 13, 960)), 53, kernel=(3, 3), stride=(2, 2), padding=SAME))
+    network.returns(network.swish(network.dense(network.input((1, 1, 23, 6144)), 45)))
     network.returns(network.dense(network.input((1, 1, 1, 700)), 301))
     network.returns(network.dense(network.input((1, 1, 131, 1100)), 203))
     network.check(network.run(threads=threads))
