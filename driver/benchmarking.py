@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -104,5 +105,5 @@ def _fastest_reference(source: Source, arrays: Arrays, threads: int) -> Referenc
             return reference
         except UnsupportedError as error:
             refusals.append(error)
-    warnings.warn(f"only tosakit is timed: {refusals[0]}", stacklevel=4)
+    warnings.warn(f"only tosakit is timed: {textwrap.shorten(str(refusals[0]), 300)}", stacklevel=4)
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from tosakit.compiler.signature import TensorSpec
 from tosakit.runtime.arguments import as_array, conform, in_order
 from tosakit.runtime.executable import Entry
 from tosakit.runtime.samples import random_inputs
-from tosakit.sources import Source
+from tosakit.sources import Source, leaves
 
 Arrays: TypeAlias = list[NDArray[Any]]
 Supplier: TypeAlias = Callable[[Sequence[TensorSpec]], Arrays]
@@ -38,7 +38,7 @@ def calls_for(source: Source, entry: Entry, supplier: Supplier | None, count: in
     if isinstance(examples, Mapping) and set(examples) <= set(names):
         positions = {names.index(name): example for name, example in examples.items()}
     else:
-        positions = dict(zip(range(len(names)), _leaves(examples), strict=False))
+        positions = dict(zip(range(len(names)), leaves(examples), strict=False))
     for position, example in positions.items():
         if not hasattr(example, "__array__"):  # a tf.TensorSpec, say
             continue
@@ -47,11 +47,3 @@ def calls_for(source: Source, entry: Entry, supplier: Supplier | None, count: in
             for call in calls[:1] if spec.dtype.kind == "f" else calls:
                 call[position] = array
     return calls
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    elif hasattr(value, "shape"):
-        yield value

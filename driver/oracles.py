@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -65,7 +66,8 @@ class Oracle:
                 return kernels, reference, self._question(reference)
             except UnsupportedError as error:
                 refusals.append(error)
-        raise UnsupportedError(f"the model compiles, but there is nothing to compare it with: {refusals[0]}")
+        cause = textwrap.shorten(str(refusals[0]), 300)  # LiteRT repeats itself for each tensor
+        raise UnsupportedError(f"the model compiles, but there is nothing to compare it with: {cause}")
 
     def _leeway(self, key: Any, found: Difference) -> float:
         """A model that is integer throughout has none against the reference kernels."""

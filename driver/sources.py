@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -77,6 +77,8 @@ class Source:
     ) -> Source:
         if isinstance(model, Source):
             return model
+        if isinstance(example_inputs, str):
+            raise UsageError(f"the second argument is example_inputs, which are arrays, not {example_inputs!r}")
         model = Path(model) if isinstance(model, str | os.PathLike) else model
         options = ImportOptions(example_inputs, _checked_shapes(input_shapes or {}), signature, gradients)
         return cls(model, _kind_of(model), options)
@@ -87,12 +89,14 @@ class Source:
 
     def load(self) -> Module:
         self._check()
-        if isinstance(self.model, Module):
-            return self.model
         with progress.step(f"Importing {self.name}"):
-            if self.kind == "tosa":
-                return formats.read_module(self.model, self.options)
-            return self._frontend().import_model(self.model, self.options)
+            if self.kind != "tosa":
+                module = self._frontend().import_model(self.model, self.options)
+            else:
+                module = self.model if isinstance(self.model, Module) else formats.read_module(self.model, self.options)
+        if self.kind not in _EXTRAS:
+            _check_examples(module, self.options.example_inputs)
+        return module
 
     def load_layers(self) -> tuple[Module, list[Tap]]:
         self._check()
@@ -142,6 +146,26 @@ class Source:
         return importlib.import_module(f"tosakit.compiler.frontends.{self.kind}")
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    """The arrays and tensors in nested example inputs."""
+    if isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    elif hasattr(value, "shape"):
+        yield value
+
+
+def _check_examples(module: Module, examples: Any) -> None:
+    """Where nothing is traced, an example of another shape would be ignored."""
+    for shape in (tuple(example.shape) for example in leaves(examples)):
+        specs = [spec for signature in module.signatures for spec in signature.inputs]
+        if all(spec.shape != shape for spec in specs):
+            raise UsageError(
+                f"an example input has the shape {list(shape)}, and the model takes {'; '.join(map(str, specs))}. "
+                "Only Python models are traced; to choose other shapes, give input_shapes to tosakit.load"
+            )
+
+
 def _kind_of(model: Any) -> Kind:
     if isinstance(model, Module):
         return "tosa"
@@ -151,6 +175,8 @@ def _kind_of(model: Any) -> Kind:
         try:
             mode = model.stat().st_mode
         except (OSError, ValueError) as error:
+            if "\n" in str(model):
+                raise UsageError("a string is taken for a path; save MLIR text to a .mlir file first") from None
             raise FileError(f"cannot read {model}: {getattr(error, 'strerror', error)}") from None
         if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
             raise FileError(f"cannot read {model}: it is a pipe or a device; save the model to a file first")
@@ -161,7 +187,7 @@ def _kind_of(model: Any) -> Kind:
     if "torch" in packages or (callable(model) and "torch" in sys.modules):
         return "torch"
     raise UsageError(
-        f"cannot import a {type(model).__name__}; give a path, .tflite bytes, a Keras model, "
+        f"cannot import an object of type {type(model).__name__}; give a path, .tflite bytes, a Keras model, "
         "a torch module, a function of torch tensors or an ExportedProgram"
     )
 

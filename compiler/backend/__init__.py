@@ -84,8 +84,7 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
     if not signatures:
         raise UsageError("the module has no public function to compile")
     gpu = gpu_for(options.target)
-    parallel = gpu is None and gains_from_threads(module)
-    threads = host.thread_count(options.threads) if parallel else 1
+    threads = host.thread_count(options.threads)
     stateful = any(op.name == "tosa.variable" for op in Block(module.mlir.body).ops)
     module, kernels = module.clone(), []
     features: set[str] = set()
@@ -106,7 +105,8 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
                 winograd=options.winograd,
                 merge=options.merge,
             )
-    crew = any(launch.workers > 1 for launch in kernels) and not gains_from_threads(module)  # of what is left to IREE
+    pool = gpu is None and gains_from_threads(module)  # for what is left to IREE
+    crew = not pool and any(launch.workers > 1 for launch in kernels)
     legalize(module)
     manifest = Manifest(
         signatures=signatures,
@@ -115,8 +115,8 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
         device=gpu.driver if gpu else "cpu",
         architecture=architecture,
         features=tuple(sorted(features)),
-        threads=threads,
-        parallel=parallel,
+        threads=threads if pool or crew else 1,
+        parallel=pool or crew,
         iree_version=version_of("iree-base-compiler"),
         tosakit_version=version_of("tosakit"),
         crew=crew,

@@ -66,13 +66,16 @@ def test_the_whole_way_step_by_step(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: tosakit.load(None), "cannot import a NoneType"),
-        (lambda: tosakit.load(np.ones(2)), "cannot import a ndarray"),
+        (lambda: tosakit.load(None), "of type NoneType"),
+        (lambda: tosakit.load(np.ones(2)), "of type ndarray"),
         (lambda: tosakit.load("a\0b.tflite"), "cannot read"),
         (lambda: tosakit.load(DIGITS, input_shapes=[1, 8, 8, 1]), "maps names to positive sizes"),
         (lambda: tosakit.load(DIGITS, input_shapes={"image": (-1, 8, 8, 1)}), "maps names to positive sizes"),
         (lambda: tosakit.load(DIGITS, gradients=True), "needs a PyTorch model"),
         (lambda: tosakit.load(tosakit.load(DIGITS), signature="main"), "already imported"),
+        (lambda: tosakit.load("module {\n}"), "save MLIR text"),
+        (lambda: tosakit.compile(DIGITS, "none"), "second argument is example_inputs"),
+        (lambda: tosakit.compile(DIGITS, np.ones((4, 8, 8, 1))), "give input_shapes"),
         (lambda: tosakit.compile(DIGITS, backend="fast"), "'tuned' or 'iree'"),
         (lambda: tosakit.compile(DIGITS, threads=1.5), "whole number"),
         (lambda: tosakit.compile(DIGITS, tune=-1), "number of seconds"),

@@ -175,18 +175,18 @@ def resident_bytes():
 def test_memory_stays_flat(pair, aliasing, stateful):
     large, x = tosakit.load_executable(aliasing), np.ones(3, np.float32)
 
-    def work(calls):
+    def growth(calls):
+        before = resident_bytes()
         for _ in range(calls):
             pair(A, N)
         for _ in range(calls // 100):
             large(BIG)
             stateful.reset()
             stateful(x)
+        return resident_bytes() - before
 
-    work(1000)
-    before = resident_bytes()
-    work(100_000)
-    assert resident_bytes() - before < 1 << 20  # ten bytes a call
+    # A leak shows in every stretch, where loading and the allocator's own steps show in one or two.
+    assert min(growth(25_000) for _ in range(4)) < 25_000
 
 
 @pytest.mark.parametrize("backend", ["tuned", "iree"])
