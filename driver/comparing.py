@@ -179,6 +179,7 @@ def _variant(name: str, candidate: _Candidate, rounds: Sequence[float], baseline
         flops=whole.flops,
         bytes_read=whole.bytes_read,
         bytes_written=whole.bytes_written,
+        kernels=build.program.kernels,
         dispatches=build.program.dispatches,
         parameter_bytes=tally.parameter_bytes,
         peak_activation_bytes=tally.peak_activation_bytes,

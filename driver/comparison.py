@@ -37,6 +37,7 @@ class Variant:
     flops: int | None
     bytes_read: int
     bytes_written: int
+    kernels: int
     dispatches: int
     parameter_bytes: int
     peak_activation_bytes: int
@@ -56,6 +57,7 @@ _MEASURES: dict[str, Callable[[Variant], object]] = {
     "FLOPs": lambda v: show.FLOPS.show(v.flops),
     "read": lambda v: units.size(v.bytes_read),
     "written": lambda v: units.size(v.bytes_written),
+    "kernels": lambda v: v.kernels,
     "dispatches": lambda v: v.dispatches,
     "parameters": lambda v: units.size(v.parameter_bytes),
     "peak activations": lambda v: units.size(v.peak_activation_bytes),

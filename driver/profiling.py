@@ -30,7 +30,7 @@ from tosakit.runtime import Executable, profiler
 from tosakit.runtime.executable import manifest_of
 from tosakit.sources import Source
 
-_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 1.0, 7, 200
+_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 1.0, 12, 200
 _MOST_DIFF_LINES = 3000
 _NOTABLE_OVERHEAD = 0.15
 
@@ -53,7 +53,7 @@ class TimedRow(DispatchRow):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """`seconds` is the median whole call in the run that timed the rows, which are in launch order."""
+    """`seconds` is a whole call, and the rows are in launch order. Times are means over the fastest calls."""
 
     model: str
     threads: int
@@ -78,8 +78,8 @@ class Profile(Report):
             Fact("Profiled call", units.duration(self.seconds), f"{units.percent(spent / self.seconds)} in dispatches"),
             Fact("FLOPs", show.FLOPS.show(whole.flops), rate),
             Fact(
-                "Dispatches",
-                str(self._program.dispatches),
+                "Kernels",
+                str(self._program.kernels),
                 f"{units.size(whole.bytes_read + whole.bytes_written)} moved",
             ),
             Fact(
@@ -147,7 +147,7 @@ def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
     if apart is not build:
         note = (
             f"Each kernel was timed as a dispatch of its own. The compiled model runs them in "
-            f"{build.program.dispatches}, which spares its threads some waiting."
+            f"{build.program.dispatches}, which saves the time between them."
         )
         program = replace(program, tally=replace(program.tally, assumptions=(*program.tally.assumptions, note)))
     started = time.perf_counter()
@@ -155,17 +155,17 @@ def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
     calls = min(max(round(_SECONDS / (time.perf_counter() - started)), _FEWEST_CALLS), _MOST_CALLS)
     peaks = measure_peaks(executable.threads)
     with progress.step("Profiling"):
-        trace = profiler.trace(executable, arrays, calls=calls)
+        trace = profiler.trace(executable, arrays, calls=calls).quietest()
 
     def timed(step: Step, spent: float) -> TimedRow:
         least = peaks.least_seconds(step.row, integer=step.is_integer, times=step.times)
         share = least / spent if spent and step.row.flops is not None else None
         return TimedRow(**vars(step.row), seconds=spent, roofline_share=share)
 
-    seconds = seconds_by_step(program.steps, calls, trace.durations, trace.waits, profiler.END)
+    seconds = seconds_by_step(program.steps, len(trace.calls), trace.durations, trace.waits, profiler.END)
     rows = tuple(map(timed, program.steps, seconds))
     diff = ir_diff("What the passes changed in the IR", build.imported, build.optimized)
-    return Profile(name, executable.threads, statistics.median(trace.calls), rows, peaks, program, diff)
+    return Profile(name, executable.threads, statistics.fmean(trace.calls), rows, peaks, program, diff)
 
 
 def with_latencies(profile: Profile, benchmark: Benchmark) -> Profile:

@@ -35,6 +35,20 @@ class Trace:
     durations: dict[str, list[float]]
     waits: dict[str, list[float]]
 
+    def quietest(self) -> Trace:
+        """The fastest quarter of the calls, which other programs disturbed least."""
+        count = len(self.calls)
+        if any(len(samples) % count for samples in self.durations.values()):  # the calls did different work
+            return self
+        kept = np.argsort(self.calls)[: -(-count // 4)]
+
+        def of_kept(by_export: dict[str, list[float]]) -> dict[str, list[float]]:
+            return {
+                name: np.reshape(samples, (count, -1))[kept].ravel().tolist() for name, samples in by_export.items()
+            }
+
+        return Trace([self.calls[call] for call in kept], of_kept(self.durations), of_kept(self.waits))
+
 
 def trace(executable: Executable, arrays: Sequence[Array], *, calls: int, threads: int | None = None) -> Trace:
     """Call the first signature `calls` times, on the executable's own number of threads unless another is given."""

@@ -80,7 +80,7 @@ def program_of(module: Module, lower: Callable[[Module], Lowered]) -> Program:
     inputs = sum(tensor.size * tensor.dtype.itemsize for tensor in schedule.entry.arguments)
     notes = list(dict.fromkeys(schedule.assumptions))
     if (kernels := sum(step.is_dispatch for step in steps)) > found.dispatches:
-        notes.append(f"On several threads kernels share dispatches: these {kernels} run in {found.dispatches}.")
+        notes.append(f"Kernels share dispatches: these {kernels} run in {found.dispatches}.")
     tally = Tally(tuple(step.row for step in steps), found.constant_bytes, inputs + found.allocated_bytes, tuple(notes))
     return Program(tuple(steps), _movements(schedule, ops, launches, steps), tally, found.dispatches)
 
@@ -96,7 +96,12 @@ def _numbered(module: Module) -> Module:
 
 def _times(schedule: Schedule, launches: Sequence[tuple[Launch, Sequence[Op]]]) -> list[int]:
     """How often one call launches each. A fill or a copy may be named after a constant, or after the loop around it."""
-    own = [max((schedule.times[op] for op in tied if op.operands and op.results), default=1) for _, tied in launches]
+
+    def own_count(launch: Launch, tied: Sequence[Op]) -> int:
+        counts = [schedule.times[op] for op in tied if op.operands and op.results]
+        return (min if launch.work else max)(counts, default=1)  # a kernel of ours may hold a whole loop
+
+    own = [own_count(launch, tied) for launch, tied in launches]
     by_block = {launch.block: count for (launch, _), count in zip(launches, own, strict=True) if launch.is_dispatch}
     return [
         count if launch.is_dispatch else by_block.get(launch.block, count)
@@ -104,8 +109,8 @@ def _times(schedule: Schedule, launches: Sequence[tuple[Launch, Sequence[Op]]]) 
     ]
 
 
-def _owners(schedule: Schedule, launches: Sequence[Launch], ops: Sequence[Op]) -> dict[int, list[Op]]:
-    """The ops whose arithmetic each launch does. An op that became several launches counts in its main one."""
+def _owners(schedule: Schedule, launches: Sequence[Launch], ops: Sequence[Op]) -> dict[int, dict[Op, int]]:
+    """The ops whose arithmetic each launch does, and how often. One that became several launches is in its main one."""
     best: dict[Op, tuple[int, float, int]] = {}
     for position, launch in enumerate(launches):
         for index, tie in launch.ties.items():
@@ -117,18 +122,18 @@ def _owners(schedule: Schedule, launches: Sequence[Launch], ops: Sequence[Op]) -
     for op in reversed(schedule.times):
         if op not in owner and (later := [owner[u] for result in op.results for u in result.users if u in owner]):
             owner[op] = min(later)
-    owned: dict[int, list[Op]] = defaultdict(list)
+    owned: dict[int, dict[Op, int]] = defaultdict(dict)
     constant = {op for op in ops if op.name in ("tosa.const", "tosa.const_shape")}
     for op in schedule.times:
         if op.operands and all(operand.producer in constant for operand in op.operands) and op not in best:
             constant.add(op)  # IREE evaluates it once, on loading
         elif op in owner:
-            owned[owner[op]].append(op)
+            owned[owner[op]][op] = schedule.times[op]
     return owned
 
 
-def _step(launch: Launch, owned: Sequence[Op], tied: Sequence[Op], times: int) -> Step:
-    flops = {op: arithmetic.flops(op) or 0 for op in owned}
+def _step(launch: Launch, owned: Mapping[Op, int], tied: Sequence[Op], times: int) -> Step:
+    flops = {op: runs * (arithmetic.flops(op) or 0) for op, runs in owned.items()}
     by_layer: Counter[str] = Counter()
     for op, count in flops.items():
         by_layer[op.origin.layer] += count
@@ -137,7 +142,9 @@ def _step(launch: Launch, owned: Sequence[Op], tied: Sequence[Op], times: int) -
     is_integer = main is not None and bool(main.operands) and main.operands[0].dtype.kind != "f"
     traffic = launch.traffic
     if launch.work:  # packing may widen the weights, and leaves out the biases and tables
-        traffic = replace(traffic, weights_read=max(traffic.weights_read, traffic_of(owned, Precision()).weights_read))
+        traffic = replace(
+            traffic, weights_read=max(traffic.weights_read, traffic_of([*owned], Precision()).weights_read)
+        )
     row = row_of(owned, traffic, times, max(by_layer, key=by_layer.__getitem__, default=""), launch.name, launch.output)
     shares = {layer: count / by_layer.total() for layer, count in by_layer.items()}
     return Step(DispatchRow(**vars(row), layers=tuple(shares)), launch.is_dispatch, is_integer, times, shares)

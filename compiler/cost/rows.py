@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -67,12 +67,13 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
     return list(groups.values())
 
 
-def row_of(ops: Sequence[Op], traffic: Traffic, times: int, layer: str, op: str, output: str) -> Row:
-    """`ops` as one kernel with that traffic, run `times` times."""
-    counts = [arithmetic.flops(each) for each in ops]
-    flops = None if None in counts else times * sum(filter(None, counts))
+def row_of(runs: Mapping[Op, int], traffic: Traffic, times: int, layer: str, op: str, output: str) -> Row:
+    """A kernel with that traffic, launched `times` times. `runs` has its ops, and how often each runs in all."""
+    counts = {each: arithmetic.flops(each) for each in runs}
+    flops = None if None in counts.values() else sum(runs[each] * (count or 0) for each, count in counts.items())
+    multiply_adds = sum(runs[each] * arithmetic.multiply_adds(each) for each in runs)
     moved = (math.ceil(times * count) for count in (traffic.weights_read, traffic.activations_read, traffic.written))
-    return Row(layer, op, output, flops, times * sum(map(arithmetic.multiply_adds, ops)), *moved)
+    return Row(layer, op, output, flops, multiply_adds, *moved)
 
 
 def by_op(module: Module, precision: Precision) -> Tally:
@@ -107,7 +108,8 @@ def by_layer(module: Module, precision: Precision) -> Tally:
 def _row(schedule: Schedule, group: Sequence[Op], precision: Precision) -> Row:
     last, origin = group[-1], group[-1].origin
     name = origin.op or last.name
-    return row_of(group, traffic_of(group, precision), schedule.times[last], origin.layer, name, _output(last))
+    runs = {op: schedule.times[op] for op in group}
+    return row_of(runs, traffic_of(group, precision), schedule.times[last], origin.layer, name, _output(last))
 
 
 def _output(op: Op) -> str:

@@ -12,7 +12,7 @@ Samples = Mapping[str, Sequence[float]]
 
 
 def seconds_by_step(steps: Sequence[Step], calls: int, durations: Samples, waits: Samples, end: str) -> list[float]:
-    """The time of each step in one call, from each export's launches in order over `calls` calls.
+    """The mean time of each step in one call, from each export's launches in order over `calls` calls.
 
     A run of fills and copies shares, by size, the wait before the dispatch that follows it, or before `end`.
     """
@@ -36,5 +36,5 @@ def seconds_by_step(steps: Sequence[Step], calls: int, durations: Samples, waits
 def _shared(samples: Sequence[float], calls: int, times: Sequence[int]) -> list[float]:
     """Equal layers share an export, and its launches tell them apart by order. In a loop they get equal shares."""
     if len(samples) == calls * len(times) and set(times) == {1}:
-        return [statistics.median(samples[turn :: len(times)]) for turn in range(len(times))]
+        return [statistics.fmean(samples[turn :: len(times)]) for turn in range(len(times))]
     return [sum(samples) / calls * count / max(sum(times), 1) for count in times]

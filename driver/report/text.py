@@ -15,9 +15,12 @@ def render(document: Document) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """The end of a name tells layers apart best, so most of what stays is from there."""
-    head = width // 5
-    return name if len(name) <= width else f"{name[:head]}...{name[head + 3 - width :]}"
+    """The end of a name tells layers apart best, so that stays, from a slash on if one is near. So does an indent."""
+    if len(name) <= width:
+        return name
+    indent = name[: min(len(name) - len(name.lstrip()), width // 2)]
+    tail = name[len(indent) + 3 - width :]
+    return f"{indent}...{tail[max(tail.find('/', 0, width // 2), 0) :]}"
 
 
 def _paragraphs(document: Document) -> Iterator[str]:

@@ -13,6 +13,7 @@ from tests.environment import DIGITS
 from tosakit import cli
 from tosakit.compiler import tosa
 from tosakit.passes import rule
+from tosakit.runtime.profiler import Trace
 
 WRONG_RULE = """
 from tosakit.passes import rule
@@ -50,6 +51,11 @@ def test_a_profile_times_every_dispatch_within_the_call(comparison, tmp_path):
         slowest = max(working, key=lambda row: row.seconds)
         assert slowest.layer.startswith("digits/conv2/Relu")
         assert slowest.flops_per_second == slowest.flops / slowest.seconds
+
+
+def test_a_profile_leaves_out_the_calls_that_were_disturbed():
+    trace = Trace([9, 3, 50, 4], {"a": [4, 4, 1, 2, 1, 48, 2, 1]}, {"a": [0] * 8}).quietest()
+    assert (trace.calls, trace.durations) == ([3], {"a": [1, 2]})
 
 
 def test_a_comparison_as_text_json_and_csv(comparison):

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.slow
 
 
 def output_of(name, *arguments):
-    return subprocess.run([sys.executable, SAMPLES / name, *arguments], capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [sys.executable, SAMPLES / name, *arguments], capture_output=True, text=True, check=True
+    ).stdout
 
 
 def test_dense_as_conv_answers_for_both_back_ends():

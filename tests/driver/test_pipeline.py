@@ -150,8 +150,18 @@ def test_verify_each_names_the_wrong_sample_and_writes_nothing(cli, tmp_path):
 
 def test_verify_each_uses_the_command_s_input(cli, tmp_path):
     """Dropping a ReLU changes nothing for an input that is positive."""
-    build(lambda x: tosa.max_pool2d(tosa.clamp(x, 0), 1), x := np.ones((1, 2, 2, 1), np.float32)).save(tmp_path / "m.mlir")
-    flags = ["--plugin", SAMPLES / "wrong_rule.py", "--passes", "skip-relu", "--verify-each", "--input", tmp_path / "x.npy"]
+    build(lambda x: tosa.max_pool2d(tosa.clamp(x, 0), 1), x := np.ones((1, 2, 2, 1), np.float32)).save(
+        tmp_path / "m.mlir"
+    )
+    flags = [
+        "--plugin",
+        SAMPLES / "wrong_rule.py",
+        "--passes",
+        "skip-relu",
+        "--verify-each",
+        "--input",
+        tmp_path / "x.npy",
+    ]
     for sign, status in ((1, 0), (-1, 1)):
         np.save(tmp_path / "x.npy", sign * x)
         assert cli("run", tmp_path / "m.mlir", *flags)[0] == status

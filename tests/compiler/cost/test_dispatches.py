@@ -76,7 +76,7 @@ def test_kernels_that_share_a_dispatch_keep_their_rows():
         return x
 
     module = build(model, floats(128, 256))
-    one, two = (compiled_program(module, BuildOptions(threads=threads)) for threads in (1, 2))
+    one, two = (compiled_program(module, BuildOptions(threads=2, merge=merge)) for merge in (False, True))
     assert (one.kernels, one.dispatches, two.kernels, two.dispatches) == (3, 3, 3, 1)
 
     def traffic(program):
@@ -86,14 +86,15 @@ def test_kernels_that_share_a_dispatch_keep_their_rows():
     assert "these 3 run in 1" in two.tally.assumptions[0]
 
 
-def test_a_dispatch_in_a_loop_counts_once_for_each_trip():
+@pytest.mark.parametrize(("backend", "launches"), [("iree", 5), ("tuned", 1)])
+def test_a_loop_counts_each_trip_whether_it_launches_kernels_or_is_one(backend, launches):
     def model(x):
         body = lambda i, x: [i + 1, x @ floats(16, 16)]  # noqa: E731
         return tosa.while_loop(lambda i, x: i < 5, body, [tosa.const(np.zeros((), np.int32)), x])[1]
 
-    cost = tosakit.cost(build(model, floats(4, 16)), "dispatch", passes="none")
+    cost = tosakit.cost(build(model, floats(4, 16)), "dispatch", passes="none", backend=backend)
     [product] = [row for row in cost.rows if row.multiply_adds]
-    assert (product.multiply_adds, product.weight_bytes_read) == (5 * 4 * 256, 5 * 1024)
+    assert (product.multiply_adds, product.weight_bytes_read) == (5 * 4 * 256, launches * 1024)
 
 
 def test_the_copies_of_state_and_loops_have_their_sizes(corpus):
@@ -106,5 +107,5 @@ def test_launches_of_one_export_are_told_apart_by_order_and_copies_share_the_gap
         return Step(DispatchRow("", name, "", 0, 0, 0, 0, written), name != "copy", False, 1, {})
 
     steps = [step("a"), step("copy", 100), step("copy", 300), step("a"), step("b")]
-    durations, waits = {"a": [1, 5, 1, 5, 90, 5], "b": [2, 2, 2]}, {"a": [0, 8] * 3}
+    durations, waits = {"a": [1, 4, 1, 6, 1, 5], "b": [2, 2, 2]}, {"a": [0, 8] * 3}
     assert seconds_by_step(steps, 3, durations, waits, "") == [1, 2, 6, 5, 2]
