@@ -67,8 +67,3 @@ class Signature:
     def to_dict(self) -> dict[str, Any]:
         sides = {side: [spec.to_dict() for spec in getattr(self, side)] for side in ("inputs", "outputs")}
         return vars(self) | sides
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Signature:
-        inputs, outputs = (tuple(TensorSpec(**spec) for spec in fields[side]) for side in ("inputs", "outputs"))
-        return cls(fields["function"], fields["name"], inputs, outputs)
