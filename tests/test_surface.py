@@ -13,6 +13,12 @@ import tosakit
 from tests.environment import ROOT
 from tosakit import cli, passes
 
+# Other packages of ours use these, so they have no underscore. The manual does not offer them.
+INTERNAL = re.compile(
+    r"\w+\.mlir|Module\.(bytecode|function|variable)|Function\.(describe|returns)|Origin\.(of|location)"
+    r"|Peaks\.least_seconds"
+)
+
 
 def parameters(function):
     found = inspect.signature(function).parameters.values()
@@ -56,7 +62,7 @@ def python_surface():
         if (kind := pending.pop()) not in seen:
             seen.add(kind)
             for text, annotation, module in members(kind):
-                if not text.startswith("_"):
+                if not text.startswith("_") and not INTERNAL.fullmatch(f"{kind.__name__}.{text.partition('(')[0]}"):
                     pending += classes_in(annotation, module)
                     yield f"{kind.__name__}.{text}"
 
