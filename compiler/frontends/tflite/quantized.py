@@ -64,6 +64,12 @@ def channel_scales(weight: Operand, channel_axis: int) -> Array:
     return quantization.scales.astype(np.float64)
 
 
+def require_symmetric(weight: Operand) -> None:
+    """LiteRT has no right answer for these: some of its kernels fail, and the others ignore the zero point."""
+    if quantization_of(weight.info).zero_points.any():
+        raise UnsupportedError("its weights must have zero points of 0; if they are computed, keep this op in float")
+
+
 def dequantize(x: Operand) -> Tensor:
     """As float32."""
     if x.dtype.kind == "f":

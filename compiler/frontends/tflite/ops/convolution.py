@@ -14,7 +14,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights
+from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights, require_symmetric
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
@@ -55,11 +55,12 @@ def _convolve(
     if weight.dtype != np.int8 or (x.dtype == np.int16 and source.zero_point):
         raise UnsupportedError("integer convolutions need weights of 8 bits or fewer, and no zero point on int16")
     products = np.float64(source.scale) * scales
-    weight_zp = weight.info.zero_point if x.info.type == "uint8" else 0  # LiteRT's other kernels read none
+    if x.info.type != "uint8":
+        require_symmetric(weight)
     offsets = bias if bias is None or x.dtype == np.int8 else tosa.const(bias.numpy(), tosa.INT48)
 
     def rescaled(part: Tensor, taps: Tensor, offset: Tensor | None, product: Array) -> Tensor:
-        total = convolve(part, taps, offset, input_zp=source.zero_point, weight_zp=weight_zp)
+        total = convolve(part, taps, offset, input_zp=source.zero_point, weight_zp=weight.info.zero_point)
         if x.dtype == np.int16 and _accumulates_in_int32(node, bias):
             total = multiply(total, Multiplier.of(1))
         return multiply(total, Multiplier.of(product / target.scale), target.dtype, output_zp=target.zero_point)

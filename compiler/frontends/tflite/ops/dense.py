@@ -12,7 +12,7 @@ from tosakit.compiler.frontends.tflite.arithmetic import precise
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, multiply
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights, quantization_of
+from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights, quantization_of, require_symmetric
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
@@ -37,7 +37,9 @@ def _integer_dense(node: Node, rows: Tensor, weight_oi: Operand, bias: Operand |
         raise UnsupportedError("integer dense layers need weights of 8 bits or fewer, and no zero point on int16")
     weight_scales = channel_scales(weight_oi, 0)
     scales = np.nan_to_num(np.float64(source.scale) * weight_scales / np.float64(target.scale), posinf=0)
-    weight, weight_zp = weight_oi.transpose(1, 0), weight_oi.info.zero_point if weight_scales.size == 1 else 0
+    if weight_scales.size > 1:
+        require_symmetric(weight_oi)
+    weight, weight_zp = weight_oi.transpose(1, 0), weight_oi.info.zero_point
     if rows.dtype == np.int8:
         total = tosa.matmul(rows, weight, a_zp=source.zero_point, b_zp=weight_zp)
         total = total if bias is None else total + bias.reshape(-1)

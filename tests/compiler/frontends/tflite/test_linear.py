@@ -174,6 +174,9 @@ def test_a_product_with_scales_per_channel_warns_that_it_is_constant():
 def test_what_is_not_implemented_is_refused():
     assert "fused activation TANH" in refusal(conv("float32", activation=TANH))
     assert "does not follow" in refusal(transposed("float32", (20, 6)))
+    for case in (conv("int8", per_channel=False), depthwise("int16"), dense("int8")):
+        case.inputs[1].zero_point = -1
+        assert "zero points of 0" in refusal(case)
     shuffled = dense("uint8")
     shuffled.options.weightsFormat = 1
     assert "weights_format" in refusal(shuffled)
