@@ -17,7 +17,7 @@ def in_order(
 ) -> list[Any]:
     """One value for each input. A lone mapping stands for named inputs."""
     if len(positional) == 1 and isinstance(positional[0], Mapping):
-        positional, named = (), {**positional[0], **named}
+        named, positional = {**positional[0], **named}, []
     names = [spec.name for spec in specs]
     # TensorFlow's converter gives an input's tensor this longer name, which is the one that LiteRT shows.
     aliases = {f"{signature}_{name}:0": name for name in names if name not in named}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,11 @@ def unavailable(reason):
 def require_tool(name):
     """The path of a program on PATH."""
     return shutil.which(name) or unavailable(f"{name} is not on PATH")
+
+
+def eventually(condition):
+    """Wait for another thread or process, however loaded the machine is."""
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import pipeline_flags
-from tosakit.cli.pipeline_flags import load_plugins
 from tosakit.compiler.errors import FileError, UsageError
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
     from tosakit.compiling import Recipe
 
     options = BuildOptions(args.target, args.backend, args.threads, tune_seconds, winograd=not args.no_winograd)
-    load_plugins(args)  # before the model is imported, since a plugin may lower a custom op
+    pipeline_flags.load_plugins(args)  # before the model is imported, since a plugin may lower a custom op
     passes = args.passes if pipeline_flags.is_plain(args) else None
     return Recipe(lambda module: pipeline_flags.optimized(module, args), passes, options, cached=not args.no_cache)
 

@@ -10,7 +10,6 @@ import stat
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ from tests.building import build, run
 from tests.commands import refusal
 from tests.commands import tosakit as command
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input, Output
-from tests.environment import DIGIT, DIGITS
+from tests.environment import DIGIT, DIGITS, eventually
 from tosakit.compiler import host
 from tosakit.compiler.backend import invocation
 from tosakit.compiler.files import atomic_write
@@ -63,13 +62,6 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
