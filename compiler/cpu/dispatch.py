@@ -40,6 +40,7 @@ def build_dispatch(
     places |= {tensor: ARENA | offset << SLOT_BITS for tensor, offset in offsets.items()}
 
     weights = Blob()
+    placed: dict[bytes, int] = {}  # the steps of an unrolled recurrence share their weights
     records: list[list[int]] = []
     steps: list[tuple[int, int, int]] = []
     task_starts, phase_starts, scratch_bytes = [0], [0], 0
@@ -55,7 +56,9 @@ def build_dispatch(
         for stage, program in zip(phase.stages, phase.programs, strict=True):
             frame = stage.write(program, phase.rings)
             number = library.function(stage.name, frame)
-            own = [weights.extend(frame.constants), SCRATCH | ring_bytes << SLOT_BITS]
+            if (digest := frame.constants.digest()) not in placed:
+                placed[digest] = weights.extend(frame.constants)
+            own = [placed[digest], SCRATCH | ring_bytes << SLOT_BITS]
             records.append([number, *own, *(places[tensor] for tensor in stage.tensors)])
             scratch_bytes = max(scratch_bytes, ring_bytes + frame.scratch_bytes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -51,6 +52,14 @@ class Blob:
         for _, array in other.parts:
             self.add(array)
         return start
+
+    def digest(self) -> bytes:
+        """Equal for blobs with the same bytes."""
+        hashed = hashlib.sha256()
+        for offset, array in self.parts:
+            hashed.update(offset.to_bytes(8))
+            hashed.update(np.ascontiguousarray(array).data)
+        return hashed.digest()
 
     def drain(self) -> Array:
         """All the bytes. Each part is let go once it is copied, so that the weights are never held twice."""

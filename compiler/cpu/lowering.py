@@ -19,7 +19,7 @@ from tosakit.compiler.cpu.value import I8
 from tosakit.compiler.tosa import Block, Op, Tensor, types
 from tosakit.compiler.work import Work
 
-_MAX_WEIGHT_BYTES = 64 << 20  # packing holds a dispatch's weights twice for a moment
+_MAX_WEIGHT_BYTES = 128 << 20  # packing may hold a dispatch's weights twice for a moment
 _MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
 
 
@@ -70,23 +70,14 @@ class Lowering:
             self._library.add_to(module)
 
     def _batches(self, phases: Sequence[Phase], uses: Counter[Tensor]) -> Iterator[list[Phase]]:
-        batch: list[Phase] = []
-        bound: Counter[Tensor] = Counter()
-        written: set[Tensor] = set()
-        weight_bytes = 0
+        batch = _Batch(uses)
         for phase in phases:
-            touched = Counter(x for stage in phase.stages for x in stage.tensors)
-            outputs = {x for stage in phase.stages for x in stage.outputs}
-            added = sum(stage.weight_bytes for stage in phase.stages)
-            written |= outputs
-            bound = Counter({x: n for x, n in (bound + touched).items() if n < uses[x] or x not in written})
-            if batch and (not self._merge or len(bound) > MAX_BINDINGS or weight_bytes + added > _MAX_WEIGHT_BYTES):
-                yield batch
-                batch, bound, written, weight_bytes = [], touched, outputs, 0
-            batch.append(phase)
-            weight_bytes += added
-        if batch:
-            yield batch
+            if batch.phases and not (self._merge and batch.has_room_for(phase)):
+                yield batch.phases
+                batch = _Batch(uses)
+            batch.add(phase)
+        if batch.phases:
+            yield batch.phases
 
     def _launch(self, phases: list[Phase], uses: Counter[Tensor]) -> None:
         stages = [stage for phase in phases for stage in phase.stages]
@@ -95,7 +86,7 @@ class Lowering:
         outputs = [x for x, count in touched.items() if x in written and count < uses[x]]
         inputs = [x for x in touched if x not in written or x in self._values]
         is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
-        workers = self._options.threads if is_parallel else 1
+        workers = min(self._options.threads, max(len(phase.tasks) for phase in phases)) if is_parallel else 1
         dispatch = build_dispatch(self._library, phases, inputs, outputs, workers)
         locations = [op.mlir.location for stage in stages for op in stage.ops]
         with ir.Location.fused(locations) if locations else ir.Location.unknown():
@@ -126,6 +117,41 @@ class Lowering:
         return list(ir.Operation.create("flow.dispatch", results, operands, attributes).results)[1:][
             : len(dispatch.outputs)
         ]
+
+
+class _Batch:
+    """Phases that will share a dispatch."""
+
+    def __init__(self, uses: Counter[Tensor]) -> None:
+        self.phases: list[Phase] = []
+        self._uses = uses
+        self._bound: Counter[Tensor] = Counter()
+        self._written: set[Tensor] = set()
+        self._weight_sources: set[Tensor | None] = set()
+        self._weight_bytes = 0
+
+    def has_room_for(self, phase: Phase) -> bool:
+        added = self._new_weight_bytes(phase)
+        fits = not added or self._weight_bytes + added <= _MAX_WEIGHT_BYTES
+        return fits and len(self._bound_with(phase)) <= MAX_BINDINGS
+
+    def add(self, phase: Phase) -> None:
+        self.phases.append(phase)
+        self._bound = self._bound_with(phase)
+        self._written.update(x for stage in phase.stages for x in stage.outputs)
+        self._weight_bytes += self._new_weight_bytes(phase)
+        self._weight_sources.update(stage.weight_source for stage in phase.stages if stage.weight_source is not None)
+
+    def _new_weight_bytes(self, phase: Phase) -> int:
+        return sum(stage.weight_bytes for stage in phase.stages if stage.weight_source not in self._weight_sources)
+
+    def _bound_with(self, phase: Phase) -> Counter[Tensor]:
+        """How often the batch would touch each tensor that comes from outside it, or is needed there."""
+        touched = self._bound + Counter(x for stage in phase.stages for x in stage.tensors)
+        outputs = {x for stage in phase.stages for x in stage.outputs}
+        return Counter(
+            {x: n for x, n in touched.items() if n < self._uses[x] or not (x in self._written or x in outputs)}
+        )
 
 
 def _reads(step: Stage | Op) -> list[Tensor]:

@@ -56,6 +56,30 @@ def _transposed_convolution(op: Op) -> Tensor | None:
     return tosa.slice(y, (0, first_y, first_x, 0), op.result.shape)
 
 
+def _conv3d(op: Op) -> Tensor | None:
+    """The planes that an output plane reads are laid side by side as channels, and the planes become a batch."""
+    x, *others = op.operands
+    weights_odhwi, bias, input_zp, weight_zp = (View.of(operand).constant for operand in others)
+    if weights_odhwi is None or bias is None or input_zp is None or weight_zp is None or x.dtype not in (F32, I8):
+        return None
+    pad, stride, dilation = (op.attrs[name] for name in ("pad", "stride", "dilation"))
+    channels, taps, *kernel, _ = weights_odhwi.shape
+    padded = tosa.pad(x, [(0, 0), pad[:2], (0, 0), (0, 0), (0, 0)], input_zp.item())
+    span = (op.result.shape[1] - 1) * stride[0] + 1
+    planes = tosa.concat([padded[:, tap * dilation[0] :][:, : span : stride[0]] for tap in range(taps)], 4)
+    y = tosa.conv2d(
+        planes.reshape(-1, *planes.shape[2:]),
+        np.moveaxis(weights_odhwi, 1, 3).reshape(channels, *kernel, -1),
+        bias,
+        pad=pad[2:],
+        stride=stride[1:],
+        dilation=dilation[1:],
+        input_zp=input_zp.item(),
+        weight_zp=weight_zp.item(),
+    )
+    return y.reshape(op.result.shape)
+
+
 def _depthwise_with_multiplier(op: Op) -> Tensor | None:
     """Repeating each input channel leaves a multiplier of one."""
     x, weights_hwcm, *others = op.operands
@@ -78,6 +102,7 @@ def _tile(op: Op) -> Tensor | None:
 
 
 _REWRITES: dict[str, Callable[[Op], Tensor | None]] = {
+    "tosa.conv3d": _conv3d,
     "tosa.depthwise_conv2d": _depthwise_with_multiplier,
     "tosa.tile": _tile,
     "tosa.transpose_conv2d": _transposed_convolution,

@@ -43,6 +43,7 @@ class Convolution(Stage):
         is_int8 = weights.is_float or (weights.ohwi.min() >= -128 and weights.ohwi.max() <= 127)
         self.dot = choose_dot(self.machine, self.source.dtype, bool(is_int8))
         self.weight_bytes = weights.ohwi.size * self.dot.dtype.itemsize
+        self.weight_source = View.of(op.operands[1]).base
         self.name = f"conv{self.y.taps}x{self.x.taps}"
 
     def sources(self) -> list[tuple[View, Rows | None]]:
@@ -124,7 +125,7 @@ class _Nest:
         self.block_pixels = min(ceil_div(self.tiles, self.tile_blocks) * self.tile.rows, self.x.outputs)
 
     def _slice_count(self) -> int:
-        """Every tile reads a whole panel of weights, so one that is too deep for the cache is used a slice at a time."""
+        """Every tile reads a whole panel of weights, so one too deep for the cache is used a slice at a time."""
         if self.tiles * self.y.outputs == 1:
             return 1
         panel_bytes = self.stage.weight_bytes // self.channels * self.tile.panel

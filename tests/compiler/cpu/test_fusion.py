@@ -9,6 +9,7 @@ from tests.compiler.cpu.stages import stage_names
 from tests.compiler.frontends.tflite.harness import assert_agree, rand
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
+from tosakit.compiler.backend import compile_module
 
 X = rand((2, 37, 50))
 
@@ -68,6 +69,32 @@ def test_more_inputs_than_one_dispatch_can_bind(threads):
     images = [rand((1, 80, 80, 16), seed=i) for i in range(80)]
     module = build(body, *images)
     assert_agree(run(module, *images, threads=threads)[0], interpret(module, *images)[0])
+
+
+def test_layers_with_the_same_weights_store_them_once():
+    weight = rand((300, 1, 1, 300))
+
+    def body(x):
+        for _ in range(10):
+            x = tosa.tanh(tosa.conv2d(x, weight))
+        return x
+
+    assert len(compile_module(build(body, rand((1, 1, 1, 300))))) < 1.2 * weight.nbytes
+
+
+def test_conv3d_runs_on_the_kernels_of_conv2d():
+    def body(x, quantized):
+        window = {"pad": (2, 1, 0, 1, 1, 1), "stride": (3, 1, 2), "dilation": (2, 1, 1)}
+        return [
+            tosa.conv3d(x, rand((7, 3, 2, 3, 5)), rand(7), **window),
+            tosa.conv3d(quantized, rand((7, 3, 2, 3, 5), "int8"), rand(7, "int32"), input_zp=-9, **window),
+        ]
+
+    inputs = [rand((2, 8, 6, 9, 5), dtype) for dtype in ("float32", "int8")]
+    module = build(body, *inputs)
+    assert stage_names(module).count(("conv2x3",)) == 2
+    for got, expected in zip(run(module, *inputs), interpret(module, *inputs), strict=True):
+        assert_agree(got, expected)
 
 
 def test_gather_and_scatter_stay_inside_their_table():
