@@ -138,11 +138,12 @@ def _candidates(
     except UnsupportedError as error:
         warnings.warn(str(error), stacklevel=4)
         oracle = None
-    candidates, first = [], None
+    candidates = []
+    first: dict[Any, Any] = {}
     for ((passes, _), options), build in zip(settings, built, strict=True):
         results = answers(functools.partial(_results, build))
         checks = [oracle.judge(key, y, "", "", None) for key, y in results.items()] if oracle else []
-        same = None if first is None else all(difference(y, first[key]).error == 0 for key, y in results.items())
+        same = all(difference(y, first[key]).error == 0 for key, y in results.items()) if first else None
         first = first or results
         reference = oracle.name if oracle else None
         candidates.append(_Candidate(source, passes, options.backend, build, calls[0], reference, checks, same))

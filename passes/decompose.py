@@ -51,7 +51,7 @@ def decompose_grouped_conv(op: Op, *, max_groups: int = 64) -> Tensor:
     weights = tosa.split(weight_hwcm.transpose(3, 0, 1, 2), groups, axis=3)
     biases = tosa.split(tosa.broadcast_to(bias, op.result.shape[3:]), groups, axis=0)
     parts = zip(tosa.split(x, groups, axis=3), weights, biases, strict=True)
-    return tosa.concat([tosa.conv2d(*part, **options) for part in parts], axis=3)
+    return tosa.concat([tosa.conv2d(part, weight, offset, **options) for part, weight, offset in parts], axis=3)
 
 
 def _zero_points(op: Op) -> dict[str, int]:
