@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +21,25 @@ _RESOLVERS = {
     "optimized": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "xnnpack": OpResolverType.AUTO,
 }
+# The reference kernel of an 8-bit softmax aborts the process once a row's exponentials add up to this.
+_FATAL_SOFTMAX_SUM = 512
+_REHEARSAL = """
+import pickle, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+reference, arrays = pickle.load(sys.stdin.buffer)
+reference._invoke(reference._start(), arrays)
+"""
+
+
+def _may_abort(root: Any) -> bool:
+    for graph in map(root.Subgraphs, range(root.SubgraphsLength())):
+        for operator in map(graph.Operators, range(graph.OperatorsLength())):
+            if operator.BuiltinOptionsType() == schema.BuiltinOptions.SoftmaxOptions:
+                x = graph.Tensors(operator.Inputs(0))
+                row = x.Shape(x.ShapeLength() - 1) if x.ShapeLength() else 0
+                if x.Type() in (schema.TensorType.INT8, schema.TensorType.UINT8) and row >= _FATAL_SOFTMAX_SUM:
+                    return True
+    return False
 
 
 class LiteRTReference:
@@ -53,7 +75,11 @@ class LiteRTReference:
             names += [(alias.name, alias.tensorIndex) for alias in entry.inputs or []]
         indices = {(name or b"").decode(errors="replace"): index for name, index in names}
         self._input_shapes = {indices[name]: shape for name, shape in (input_shapes or {}).items() if name in indices}
+        self._needs_rehearsal = kernels == "reference" and _may_abort(root)
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_interpreter": None, "_needs_rehearsal": False}
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
         self._invoke(self._interpreter, arrays)
@@ -89,6 +115,8 @@ class LiteRTReference:
         return interpreter
 
     def _invoke(self, interpreter: Any, arrays: Sequence[NDArray[Any]]) -> None:
+        if self._needs_rehearsal:
+            self._rehearse(arrays)
         try:
             for index, array in zip(self._inputs, arrays, strict=True):
                 interpreter._interpreter.SetTensor(index, array, self._subgraph)
@@ -96,5 +124,11 @@ class LiteRTReference:
         except (RuntimeError, ValueError) as error:
             raise self._cannot_run(error) from None
 
-    def _cannot_run(self, error: Exception) -> UnsupportedError:
+    def _rehearse(self, arrays: Sequence[NDArray[Any]]) -> None:
+        """Make the call in a child first, whose death is only an error here."""
+        command = [sys.executable, "-P", "-c", _REHEARSAL]
+        if subprocess.run(command, input=pickle.dumps((self, arrays)), capture_output=True).returncode < 0:
+            raise self._cannot_run("they abort on a quantized softmax over many similar values")
+
+    def _cannot_run(self, error: Exception | str) -> UnsupportedError:
         return UnsupportedError(f"{self.name} cannot run the model: {' '.join(str(error).split())}")

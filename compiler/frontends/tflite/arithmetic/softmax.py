@@ -51,10 +51,20 @@ def _total(exponentials: Tensor) -> Tensor:
     return tosa.reduce_sum(tosa.arithmetic_right_shift(exponentials, _SUM_BITS, round=True), -1, keepdims=True)
 
 
+def _saturated_total(exponentials: Tensor) -> Tensor:
+    """A long, flat row would wrap around. Each of its shares rounds to zero in 8 bits, whatever the exact sum."""
+    bits = exponentials.shape[-1].bit_length()
+    if bits <= _SUM_BITS:
+        return _total(exponentials)
+    coarse = tosa.reduce_sum(exponentials >> bits, -1, keepdims=True)
+    return tosa.select(coarse >> 31 - bits >= 2 ** (_SUM_BITS - 1), fixed_point.INT32_MAX, _total(exponentials))
+
+
 def softmax_int8(x: Tensor, scale: float, dtype: DType) -> Tensor:
     """`scale` includes beta. The result spans all of `dtype`."""
     exponentials = tosa.take(_Gaps.of(scale).exponentials, _below_maximum(x))
-    inverse, magnitude = fixed_point.reciprocal(_total(exponentials), _SUM_BITS)
+    total = _saturated_total(exponentials) if dtype == np.int8 else _total(exponentials)
+    inverse, magnitude = fixed_point.reciprocal(total, _SUM_BITS)
     shift = magnitude + (31 - 8 * dtype.itemsize)
     halves = high_product(exponentials, inverse) >> tosa.minimum(shift - 1, 31)
     return saturate((halves + 1) >> 1, dtype, np.iinfo(dtype).min)

@@ -14,7 +14,13 @@ from tosakit.compiler import tosa
 from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights, require_symmetric
+from tosakit.compiler.frontends.tflite.quantized import (
+    activate,
+    affine,
+    channel_scales,
+    float_weights,
+    require_symmetric,
+)
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor

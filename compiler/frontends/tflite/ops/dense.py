@@ -12,7 +12,14 @@ from tosakit.compiler.frontends.tflite.arithmetic import precise
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, multiply
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.quantized import activate, affine, channel_scales, float_weights, quantization_of, require_symmetric
+from tosakit.compiler.frontends.tflite.quantized import (
+    activate,
+    affine,
+    channel_scales,
+    float_weights,
+    quantization_of,
+    require_symmetric,
+)
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
