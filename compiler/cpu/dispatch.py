@@ -9,8 +9,9 @@ import numpy as np
 
 from tosakit.compiler.cpu import launcher
 from tosakit.compiler.cpu.frame import CACHE_LINE, Blob, round_up
-from tosakit.compiler.cpu.launcher import ARENA, CONSTANTS, FIRST_TENSOR, SCRATCH, SLOT_BITS, SYNC
+from tosakit.compiler.cpu.launcher import ARENA, CONSTANTS, FIRST_TENSOR, SCRATCH, SLOT_BITS, SYNC, WEIGHTS
 from tosakit.compiler.cpu.library import Library
+from tosakit.compiler.cpu.pool import Pool
 from tosakit.compiler.cpu.schedule import Phase
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
@@ -18,7 +19,7 @@ from tosakit.compiler.tosa.types import Array
 
 @dataclass(frozen=True)
 class Dispatch:
-    """Its operands are the constants, `inputs` and, with several workers, `sync_bytes` of zeros.
+    """Its operands are the constants, the pool of weights, `inputs` and, with several workers, `sync_bytes` of zeros.
 
     Its results are the arena and `outputs`. An output that is also an input is updated in place.
     """
@@ -32,15 +33,14 @@ class Dispatch:
 
 
 def build_dispatch(
-    library: Library, phases: Sequence[Phase], inputs: list[Tensor], outputs: list[Tensor], workers: int
+    library: Library, pool: Pool, phases: Sequence[Phase], inputs: list[Tensor], outputs: list[Tensor], workers: int
 ) -> Dispatch:
     tensors = list(dict.fromkeys([*inputs, *outputs]))
     places = {tensor: FIRST_TENSOR + i for i, tensor in enumerate(tensors)}
     offsets, shared_bytes = _allocate(phases, set(tensors))
     places |= {tensor: ARENA | offset << SLOT_BITS for tensor, offset in offsets.items()}
 
-    weights = Blob()
-    placed: dict[bytes, int] = {}  # the steps of an unrolled recurrence share their weights
+    small = Blob()
     records: list[list[int]] = []
     steps: list[tuple[int, int, int]] = []
     task_starts, phase_starts, scratch_bytes = [0], [0], 0
@@ -56,20 +56,19 @@ def build_dispatch(
         for stage, program in zip(phase.stages, phase.programs, strict=True):
             frame = stage.write(program, phase.rings)
             number = library.function(stage.name, frame)
-            if (digest := frame.constants.digest()) not in placed:
-                placed[digest] = weights.extend(frame.constants)
-            own = [placed[digest], SCRATCH | ring_bytes << SLOT_BITS]
-            records.append([number, *own, *(places[tensor] for tensor in stage.tensors)])
+            own = [small.extend(frame.constants), SCRATCH | ring_bytes << SLOT_BITS]
+            packed = [WEIGHTS | pool.place(packing) << SLOT_BITS for packing in frame.packings]
+            records.append([number, *own, *(places[tensor] for tensor in stage.tensors), *packed])
             scratch_bytes = max(scratch_bytes, ring_bytes + frame.scratch_bytes)
 
     constants = Blob()
     constants.add(_table(workers, phase_starts, task_starts, steps, records, shared_bytes, scratch_bytes))
-    constants.extend(weights)
-    weights.parts.clear()
+    constants.extend(small)
     results = [ARENA, *(places[tensor] for tensor in outputs if tensor not in inputs)]
     stages = [stage for phase in phases for stage in phase.stages]
     name = "_".join(stage.name for stage in stages[:4]) if len(phases) == 1 else "kernels"
-    symbol = library.export(name, [CONSTANTS, *(places[x] for x in inputs), *[SYNC] * (workers > 1), *results], workers)
+    operands = [CONSTANTS, WEIGHTS, *(places[x] for x in inputs), *[SYNC] * (workers > 1)]
+    symbol = library.export(name, [*operands, *results], workers)
     sync_bytes = launcher.sync_bytes(len(task_starts)) if workers > 1 else 0
     arena_bytes = shared_bytes + workers * scratch_bytes + CACHE_LINE
     return Dispatch(symbol, constants.drain(), arena_bytes, sync_bytes, inputs, outputs)

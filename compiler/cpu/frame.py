@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +9,14 @@ import numpy as np
 
 from tosakit.compiler.cpu.code import Code
 from tosakit.compiler.cpu.machine import Machine
+from tosakit.compiler.cpu.pool import Packing
 from tosakit.compiler.cpu.value import I8, Index, Pointer, Value
 from tosakit.compiler.cpu.views import View, dense_strides
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array, DType
 
 CACHE_LINE = 64
+_SMALL_BYTES = 64 << 10
 
 
 def round_up(size: int, unit: int) -> int:
@@ -53,16 +54,8 @@ class Blob:
             self.add(array)
         return start
 
-    def digest(self) -> bytes:
-        """Equal for blobs with the same bytes."""
-        hashed = hashlib.sha256()
-        for offset, array in self.parts:
-            hashed.update(offset.to_bytes(8))
-            hashed.update(np.ascontiguousarray(array).data)
-        return hashed.digest()
-
     def drain(self) -> Array:
-        """All the bytes. Each part is let go once it is copied, so that the weights are never held twice."""
+        """All the bytes. Each part is let go once it is copied."""
         data = np.zeros(self.size, np.uint8)
         while self.parts:
             offset, array = self.parts.pop()
@@ -71,12 +64,13 @@ class Blob:
 
 
 class Frame:
-    """A kernel's function takes its constants, its scratch, one pointer for each tensor, and a range of items."""
+    """A kernel's function takes its constants, its scratch, a pointer for each tensor and each packing, and a range."""
 
     def __init__(self, machine: Machine, tensors: Sequence[Tensor], rings: Mapping[Tensor, Ring]) -> None:
         self.machine = machine
         self.code = Code()
         self.constants = Blob()
+        self.packings: list[Packing] = []
         self.scratch_bytes = 0
         self._rings = rings
         self._pointers = {tensor: Pointer(self.code, f"%tensor{i}", tensor.dtype) for i, tensor in enumerate(tensors)}
@@ -84,7 +78,7 @@ class Frame:
         self._placed: dict[tuple[str, bytes], Pointer] = {}
 
     def constant(self, array: Array) -> Pointer:
-        key = (array.dtype.name, array.tobytes()) if array.nbytes <= 1 << 16 else None
+        key = (array.dtype.name, array.tobytes()) if array.nbytes <= _SMALL_BYTES else None
         if key in self._placed:
             return self._placed[key]
         pointer = Pointer(self.code, "%constants", array.dtype, self.constants.add(array))
@@ -92,11 +86,22 @@ class Frame:
             self._placed[key] = pointer
         return pointer
 
+    def packed(self, packing: Packing) -> Pointer:
+        """As `constant`, for weights: they go in the module's pool."""
+        self.parameters.append(f"%packed{len(self.packings)}")
+        self.packings.append(packing)
+        return Pointer(self.code, self.parameters[-1], packing.dtype)
+
     def scratch(self, size: int, dtype: DType) -> Pointer:
         """Memory of this thread's own, with a cache line to spare after it."""
         pointer = Pointer(self.code, "%scratch", I8, self.scratch_bytes).cast(dtype)
         self.scratch_bytes += round_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE
         return pointer
+
+    def copy_of(self, array: Array) -> Pointer:
+        if array.nbytes <= _SMALL_BYTES:
+            return self.constant(array)
+        return self.packed(Packing(array, "dense", array.size, array.dtype, lambda: array))
 
     def bind(self, tensor: Tensor, pointer: Pointer) -> None:
         """Keep here a tensor that is not a parameter."""
@@ -108,7 +113,7 @@ class Frame:
             return view
         distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
         base = Tensor(np.asarray(distinct))
-        self._pointers[base] = self.constant(base.numpy())
+        self._pointers[base] = self.copy_of(base.numpy())
         return View(base, base.shape, dense_strides(base.shape)).broadcast_to(view.shape)
 
     def address(self, view: View, position: Sequence[Index]) -> Pointer:

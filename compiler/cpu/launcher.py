@@ -18,7 +18,7 @@ from tosakit.compiler.cpu.value import I8, I32, I64, Pointer, Value
 SLOT_BITS = 8
 
 # A place in memory is one of these slots and an offset. The slots of the dispatch's tensors follow.
-CONSTANTS, ARENA, SCRATCH, SYNC, FIRST_TENSOR = range(5)
+CONSTANTS, WEIGHTS, ARENA, SCRATCH, SYNC, FIRST_TENSOR = range(6)
 # The table starts with these fields. `PHASES`, `TASKS` and `STEPS` are positions in it.
 WORKERS, PHASE_COUNT, PHASES, TASKS, STEPS, SCRATCH_OFFSET, SCRATCH_SIZE, TABLE_HEADER = range(8)
 STEP_SIZE = 3  # the position of the call's record, and a range of items

@@ -11,15 +11,18 @@ from iree.compiler import ir
 from tosakit.compiler.cpu.accounting import work_of
 from tosakit.compiler.cpu.dispatch import Dispatch, build_dispatch
 from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
+from tosakit.compiler.cpu.kernels.gather import tie_embeddings
 from tosakit.compiler.cpu.library import Library
+from tosakit.compiler.cpu.pool import Pool
 from tosakit.compiler.cpu.schedule import MAX_BINDINGS, Phase, schedule
 from tosakit.compiler.cpu.stage import Options, Stage
 from tosakit.compiler.cpu.tuning import Tuner
 from tosakit.compiler.cpu.value import I8
 from tosakit.compiler.tosa import Block, Op, Tensor, types
+from tosakit.compiler.tosa.types import Array
 from tosakit.compiler.work import Work
 
-_MAX_WEIGHT_BYTES = 128 << 20  # packing may hold a dispatch's weights twice for a moment
+_POOL_BYTES = 768 << 20  # after this much a new pool begins, so that none nears the 2 GiB that some devices allow
 _MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
 
 
@@ -42,11 +45,13 @@ class Lowering:
         self._library = Library(options.machine)
         self._values: dict[Tensor, ir.Value] = {}
         self._replaced: list[Op] = []
+        self._pools: list[tuple[Pool, list[ir.Operation]]] = []  # each with the dispatches that read it
 
     def lower_block(self, block: Block) -> None:
         old = block.ops
         *steps, terminator = fuse(block, self._options)
         assert isinstance(terminator, Op)
+        tie_embeddings([step for step in steps if isinstance(step, Stage)])
         uses = Counter(x for step in (*steps, terminator) for x in {*_reads(step), *_writes(step)})
         for stages, ops in _rounds(steps):
             phases = schedule(stages, uses, self._options)
@@ -65,19 +70,30 @@ class Lowering:
     def finish(self, module: ir.Module) -> None:
         for tensor, value in self._values.items():
             tensor.mlir.replace_all_uses_with(value)
+        for pool, dispatches in self._pools:
+            _attach(pool.fill(), dispatches)
         _erase(self._replaced)
         if self._library:
             self._library.add_to(module)
 
     def _batches(self, phases: Sequence[Phase], uses: Counter[Tensor]) -> Iterator[list[Phase]]:
-        batch = _Batch(uses)
+        batch: list[Phase] = []
+        bound: Counter[Tensor] = Counter()  # touches of the tensors that come from outside, or are needed there
+        written: set[Tensor] = set()
+        weight_bytes = 0
         for phase in phases:
-            if batch.phases and not (self._merge and batch.has_room_for(phase)):
-                yield batch.phases
-                batch = _Batch(uses)
-            batch.add(phase)
-        if batch.phases:
-            yield batch.phases
+            touched = Counter(x for stage in phase.stages for x in stage.tensors)
+            outputs = {x for stage in phase.stages for x in stage.outputs}
+            added = sum(stage.weight_bytes for stage in phase.stages)
+            written |= outputs
+            bound = Counter({x: n for x, n in (bound + touched).items() if n < uses[x] or x not in written})
+            if batch and (not self._merge or len(bound) > MAX_BINDINGS or weight_bytes + added > _POOL_BYTES):
+                yield batch
+                batch, bound, written, weight_bytes = [], touched, outputs, 0
+            batch.append(phase)
+            weight_bytes += added
+        if batch:
+            yield batch
 
     def _launch(self, phases: list[Phase], uses: Counter[Tensor]) -> None:
         stages = [stage for phase in phases for stage in phase.stages]
@@ -87,7 +103,9 @@ class Lowering:
         inputs = [x for x in touched if x not in written or x in self._values]
         is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
         workers = min(self._options.threads, max(len(phase.tasks) for phase in phases)) if is_parallel else 1
-        dispatch = build_dispatch(self._library, phases, inputs, outputs, workers)
+        if not self._pools or self._pools[-1][0].size > _POOL_BYTES:
+            self._pools.append((Pool(), []))
+        dispatch = build_dispatch(self._library, self._pools[-1][0], phases, inputs, outputs, workers)
         locations = [op.mlir.location for stage in stages for op in stage.ops]
         with ir.Location.fused(locations) if locations else ir.Location.unknown():
             self._values.update(zip(outputs, self._create(dispatch), strict=True))
@@ -95,63 +113,39 @@ class Lowering:
         self.launches.append(Launch(dispatch.symbol, [stage.name for stage in stages], workers, work))
 
     def _create(self, dispatch: Dispatch) -> list[ir.Value]:
-        data = dispatch.constants
-        kind = types.tensor_type(data.shape, I8)
-        # A resource refers to the array, where dense elements would copy it.
-        blob = ir.DenseResourceElementsAttr.get_from_buffer(data, dispatch.symbol, kind, alignment=8)
-        operands = [ir.Operation.create("arith.constant", [kind], attributes={"value": blob}).result]
+        operands = [_constant(_resource(dispatch.symbol, dispatch.constants))] * 2  # the second stands in for the pool
         operands += [self._values.get(x) or x.mlir for x in dispatch.inputs]
         results = [types.tensor_type([dispatch.arena_bytes], I8), *(x.mlir.type for x in dispatch.outputs)]
-        tied = [-1, *(1 + dispatch.inputs.index(x) if x in dispatch.inputs else -1 for x in dispatch.outputs)]
+        tied = [-1, *(2 + dispatch.inputs.index(x) if x in dispatch.inputs else -1 for x in dispatch.outputs)]
         if dispatch.sync_bytes:
             results.append(types.tensor_type([dispatch.sync_bytes], I8))
             tied.append(len(operands))
-            zero = ir.IntegerAttr.get(types.element_type(I8), 0)
-            scalar = ir.Operation.create("arith.constant", [zero.type], attributes={"value": zero}).result
-            operands.append(ir.Operation.create("flow.tensor.splat", results[-1:], [scalar]).result)
+            zero = _constant(ir.IntegerAttr.get(types.element_type(I8), 0))
+            operands.append(ir.Operation.create("flow.tensor.splat", results[-1:], [zero]).result)
         attributes = {
             "entry_points": ir.ArrayAttr.get([ir.SymbolRefAttr.get([Library.symbol, dispatch.symbol])]),
             "tied_operands": ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), index) for index in tied]),
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, len(operands), 0, 0]),
         }
-        return list(ir.Operation.create("flow.dispatch", results, operands, attributes).results)[1:][
-            : len(dispatch.outputs)
-        ]
+        op = ir.Operation.create("flow.dispatch", results, operands, attributes)
+        self._pools[-1][1].append(op)
+        return list(op.results)[1 : 1 + len(dispatch.outputs)]
 
 
-class _Batch:
-    """Phases that will share a dispatch."""
+def _resource(name: str, data: Array) -> ir.Attribute:
+    """It refers to the array, where dense elements would copy it."""
+    return ir.DenseResourceElementsAttr.get_from_buffer(data, name, types.tensor_type(data.shape, I8), alignment=8)
 
-    def __init__(self, uses: Counter[Tensor]) -> None:
-        self.phases: list[Phase] = []
-        self._uses = uses
-        self._bound: Counter[Tensor] = Counter()
-        self._written: set[Tensor] = set()
-        self._weight_sources: set[Tensor | None] = set()
-        self._weight_bytes = 0
 
-    def has_room_for(self, phase: Phase) -> bool:
-        added = self._new_weight_bytes(phase)
-        fits = not added or self._weight_bytes + added <= _MAX_WEIGHT_BYTES
-        return fits and len(self._bound_with(phase)) <= MAX_BINDINGS
+def _constant(value: ir.Attribute) -> ir.Value:
+    return ir.Operation.create("arith.constant", [value.type], attributes={"value": value}).result
 
-    def add(self, phase: Phase) -> None:
-        self.phases.append(phase)
-        self._bound = self._bound_with(phase)
-        self._written.update(x for stage in phase.stages for x in stage.outputs)
-        self._weight_bytes += self._new_weight_bytes(phase)
-        self._weight_sources.update(stage.weight_source for stage in phase.stages if stage.weight_source is not None)
 
-    def _new_weight_bytes(self, phase: Phase) -> int:
-        return sum(stage.weight_bytes for stage in phase.stages if stage.weight_source not in self._weight_sources)
-
-    def _bound_with(self, phase: Phase) -> Counter[Tensor]:
-        """How often the batch would touch each tensor that comes from outside it, or is needed there."""
-        touched = self._bound + Counter(x for stage in phase.stages for x in stage.tensors)
-        outputs = {x for stage in phase.stages for x in stage.outputs}
-        return Counter(
-            {x: n for x, n in touched.items() if n < self._uses[x] or not (x in self._written or x in outputs)}
-        )
+def _attach(weights: Array, dispatches: Sequence[ir.Operation]) -> None:
+    resource = _resource("weights", weights)
+    for op in dispatches:
+        with ir.InsertionPoint(op):
+            op.operands[1] = _constant(resource)
 
 
 def _reads(step: Stage | Op) -> list[Tensor]:

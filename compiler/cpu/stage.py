@@ -46,7 +46,6 @@ class Stage(ABC):
 
     name: str
     weight_bytes = 0
-    weight_source: Tensor | None = None  # the same for stages whose weights are
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
         self.ops = list(ops)

@@ -12,6 +12,7 @@ from llvmlite import binding as llvm
 
 from tosakit.compiler.cpu.frame import CACHE_LINE, Ring, round_up
 from tosakit.compiler.cpu.library import definition
+from tosakit.compiler.cpu.pool import Pool
 from tosakit.compiler.cpu.stage import Program, Stage
 from tosakit.compiler.tosa import Tensor
 
@@ -25,19 +26,22 @@ class Stopwatch:
         frame = stage.write(program, rings)
         text = "\n".join([*frame.code.declarations, f"define void @stage{definition(frame)}"])
         self._engine = _compiled(text)
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(stage.tensors) + 4))
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(frame.parameters) + 2))
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []
-        constants = frame.constants.drain()
-        copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // max(constants.size, 1), 1), 64)
-        self._constants = [self._allocate(constants.size, constants) for _ in range(copies)]
+        constants, pool = frame.constants.drain(), Pool()
+        self._offsets = list(map(pool.place, frame.packings))
+        weights = pool.fill()
+        copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // weights.size, 1), 64)
+        self._weights = [self._allocate(weights.size, weights) for _ in range(copies)]
         sizes = [frame.scratch_bytes, *(tensor.size * tensor.dtype.itemsize for tensor in stage.tensors)]
-        self._others = [self._allocate(size) for size in sizes]
+        self._others = [self._allocate(constants.size, constants), *map(self._allocate, sizes)]
 
     def seconds(self) -> float:
-        self._constants.append(self._constants.pop(0))
+        self._weights.append(self._weights.pop(0))
+        arguments = [*self._others, *(self._weights[0] + offset for offset in self._offsets), 0, self._items]
         start = time.perf_counter()
-        self._function(self._constants[0], *self._others, 0, self._items)
+        self._function(*arguments)
         return time.perf_counter() - start
 
     def _allocate(self, size: int, contents: np.ndarray | int = 0) -> int:

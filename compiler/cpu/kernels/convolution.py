@@ -3,31 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 
-import numpy as np
-
-from tosakit.compiler.cpu.code import Code
-from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
-from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.expression import Expression, reshaped
+from tosakit.compiler.cpu.frame import ceil_div, round_up
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
+from tosakit.compiler.cpu.kernels.nest import Nest
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
 from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 
-# A longer epilogue runs in a loop of its own, after the tiles: copying it for each register costs compile time.
-_INLINE_EPILOGUE_COST = 5
-# With fewer input channels than this, a tap is too short to pay for checking it against the padding.
-_NARROW_INPUT = 8
 _CANDIDATE_TILES = 4
-_SLICES_IN_CACHE = 6
-_STREAMED_BYTES_PER_CYCLE = 16
 
 
 class Convolution(Stage):
@@ -43,7 +32,6 @@ class Convolution(Stage):
         is_int8 = weights.is_float or (weights.ohwi.min() >= -128 and weights.ohwi.max() <= 127)
         self.dot = choose_dot(self.machine, self.source.dtype, bool(is_int8))
         self.weight_bytes = weights.ohwi.size * self.dot.dtype.itemsize
-        self.weight_source = View.of(op.operands[1]).base
         self.name = f"conv{self.y.taps}x{self.x.taps}"
 
     def sources(self) -> list[tuple[View, Rows | None]]:
@@ -58,18 +46,22 @@ class Convolution(Stage):
     def candidates(self, *, by_rows: bool) -> list[Program]:
         if by_rows:
             tiles = ranked_tiles(self.machine, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
-            return [_Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
+            return [Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
+        programs = [nest.program() for nest in self.nests()]
+        if self.options.winograd:
+            programs += winograd_programs(self, self.source, self.y, self.x, self.weights)
+        return sorted(programs, key=lambda program: program.cycles)
+
+    def nests(self) -> list[Nest]:
+        """The direct ways to run the stage alone."""
         source, y, x, pixels = self.source, self.y, self.x, math.prod(self.domain[:3])
         flat = source.reshape((1, 1, pixels, source.shape[3])) if y.is_pointwise and x.is_pointwise else None
         if flat and self.fits((1, 1, pixels, self.domain[3])):
             source, y, x = flat, Axis(1, 1), Axis(pixels, pixels)
         tiles = ranked_tiles(self.machine, self.dot, x.outputs, self.domain[3])[:_CANDIDATE_TILES]
-        programs = [self._blocked(source, y, x, tile).program() for tile in tiles]
-        if self.options.winograd:
-            programs += winograd_programs(self, self.source, self.y, self.x, self.weights)
-        return sorted(programs, key=lambda program: program.cycles)
+        return [self._blocked(source, y, x, tile) for tile in tiles]
 
-    def _blocked(self, source: View, y: Axis, x: Axis, tile: Tile) -> _Nest:
+    def _blocked(self, source: View, y: Axis, x: Axis, tile: Tile) -> Nest:
         """A block of inputs should stay in cache while all the weights pass over it."""
         cache, threads = self.machine.l2_bytes, self.options.threads
         pixel_bytes = source.shape[3] * self.dot.dtype.itemsize * y.stride * x.stride
@@ -91,202 +83,4 @@ class Convolution(Stage):
                 groups = threads * (min(max(panels // threads // 8, 1), 4) if self.weights.is_float else 1)
             else:
                 blocks = min(round_up(blocks, threads), units)
-        return _Nest(self, source, y, x, tile, (1, blocks) if by_tiles else (blocks, 1), groups)
-
-
-@dataclass
-class _Nest:
-    """An item is one of the `blocks` of rows or tiles, with one of the `groups` of panels. By default it is a row."""
-
-    stage: Convolution
-    source: View
-    y: Axis
-    x: Axis
-    tile: Tile
-    blocks: tuple[int, int] | None = None
-    groups: int = 1
-
-    def __post_init__(self) -> None:
-        self.row_blocks, self.tile_blocks = self.blocks or (self.y.outputs, 1)
-        self.depth, self.channels = self.source.shape[3], self.stage.domain[3]
-        self.tiles = ceil_div(self.x.outputs, self.tile.rows)
-        self.shape = (self.source.shape[0], self.row_blocks, self.tile_blocks, self.groups)
-        is_padded = self.y.is_padded or self.x.is_padded
-        # Staging copies the few input rows of an item into cache, widened and with their padding.
-        self.is_staged = not self.stage.weights.is_float or (is_padded and self.depth < _NARROW_INPUT)
-        self.checks_taps = is_padded and not self.is_staged
-        is_dense = self.is_staged or (self.source.strides[2] == self.depth and not self.checks_taps)
-        # A run is a stretch of inputs that lie side by side: one tap, or a whole row of taps.
-        self.runs_per_row = 1 if is_dense and self.x.dilation == 1 else self.x.taps
-        self.run = self.depth * self.x.taps // self.runs_per_row
-        self.slices = self._slice_count()
-        self.run //= self.slices
-        self.packed_run = round_up(self.run, self.tile.dot.group)
-        self.block_pixels = min(ceil_div(self.tiles, self.tile_blocks) * self.tile.rows, self.x.outputs)
-
-    def _slice_count(self) -> int:
-        """Every tile reads a whole panel of weights, so one too deep for the cache is used a slice at a time."""
-        if self.tiles * self.y.outputs == 1:
-            return 1
-        panel_bytes = self.stage.weight_bytes // self.channels * self.tile.panel
-        least = ceil_div(panel_bytes, self.stage.machine.l2_bytes // _SLICES_IN_CACHE)
-        return next((count for count in range(least, 4 * least) if self.run % (4 * count) == 0), 1) if least > 1 else 1
-
-    def program(self) -> Program:
-        steps = (
-            self.y.taps * self.runs_per_row * self.slices * self.packed_run / (1.5 if self.tile.dot.group > 1 else 1)
-        )
-        vectors = self.x.outputs * ceil_div(self.channels, self.stage.machine.lanes)
-        row_cycles = steps * self.tile.cycles(self.x.outputs, self.channels) + vectors * (
-            2 + self.stage.expression.cost / 2
-        )
-        streaming = self.stage.weight_bytes / _STREAMED_BYTES_PER_CYCLE
-        cycles = self.shape[0] * self.y.outputs * (row_cycles + 50)
-        label = f"direct {self.tile} in {self.shape} by {self.y} {self.x}"
-        return Program(math.prod(self.shape), cycles + max(streaming - cycles / 2, 0), self.emit, label)
-
-    @cached_property
-    def _staged_shape(self) -> tuple[int, int]:
-        rows = ceil_div(self.y.outputs, self.row_blocks)
-        columns = (self.block_pixels - 1) * self.x.stride + (self.x.taps - 1) * self.x.dilation + 1
-        return (rows - 1) * self.y.stride + self.y.taps, columns
-
-    def emit(self, frame: Frame, item: Index) -> None:
-        code, stage, tile, lanes = frame.code, self.stage, self.tile, frame.machine.lanes
-        image, row_block, tile_block, group = unravel(item, self.shape)
-        rows, tiles = share(row_block, self.row_blocks, self.y.outputs), share(tile_block, self.tile_blocks, self.tiles)
-        first_pixel = lesser(tiles[0] * tile.rows, self.x.outputs - self.block_pixels)
-        source = self.source
-        staged = self._stage_rows(frame, source, image, rows[0], first_pixel) if self.is_staged else None
-
-        runs = self.y.taps * self.runs_per_row
-        by_slices = stage.weights.ohwi.reshape(self.channels, runs, self.slices, self.run).swapaxes(1, 2)
-        weights = frame.constant(tile.pack(by_slices.reshape(self.channels, -1, self.run)))
-        bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
-        domain = (self.shape[0], self.y.outputs, self.x.outputs, self.channels)
-        epilogue = Evaluator(frame, stage.expression, domain, stage.destination)
-        is_inline = stage.expression.cost <= _INLINE_EPILOGUE_COST
-        spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, tile.dot.accumulator)
-        row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
-        block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)
-        partial_sums = frame.scratch(block_tiles * tile_size * (self.slices > 1), tile.dot.accumulator)
-
-        panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
-        for panel, count in tile.panels(code, *panels, self.channels):
-            channel, vectors = panel * tile.panel, ceil_div(count, lanes)
-            run_size = self.packed_run * vectors * lanes
-            for part, row in self._passes(code, rows):
-                packed = weights + channel * (self.slices * runs * self.packed_run) + part * (runs * run_size)
-                for number, pixel in tile.starts(code, *tiles, self.x.outputs):
-                    for p in range(tile.rows):
-                        epilogue.prefetch((image, row, pixel + tile.rows + p, channel), count)
-                    turn = (row - rows[0]) * row_tiles + (number - tiles[0])
-                    sums = [partial_sums + turn * tile_size + p * tile.panel for p in range(tile.rows)]
-                    starts = [_either(part > 0, each, bias + channel) for each in sums]
-                    totals = [(start + v * lanes).load(lanes) for start in starts for v in range(vectors)]
-                    if staged:
-                        taps = self._staged_taps(staged, row - rows[0], pixel - first_pixel, totals)
-                    else:
-                        taps = self._direct_taps(frame, source, image, row, pixel, totals)
-                    for run, inputs in taps:
-                        ahead = self._prefetch(packed + runs * run_size, block_tiles, turn * runs + run)
-                        inputs = [pointer + part * self.run for pointer in inputs]
-                        tile.accumulate(totals, inputs, packed + run * run_size, self.run, prefetch=ahead)
-                    placed = [(i // vectors, i % vectors * lanes, total) for i, total in enumerate(totals)]
-                    for p, offset, total in placed if self.slices > 1 else ():
-                        (sums[p] + offset).store(total)
-                    with code.when(part >= self.slices - 1):
-                        for p, offset, total in placed:
-                            if is_inline:
-                                narrowed = total.shuffle(range(min(lanes, count - offset)))
-                                epilogue.finish((image, row, pixel + p, channel + offset), narrowed)
-                            else:
-                                (spilled + (pixel - first_pixel + p) * tile.panel + offset).store(total)
-                if not is_inline:
-                    with code.when(part >= self.slices - 1):
-                        start = lesser(tiles[0] * tile.rows, self.x.outputs - tile.rows)
-                        for pixel in code.loop(start, lesser(tiles[1] * tile.rows, self.x.outputs)):
-                            for offset, width in _pieces(count, lanes * (1 if stage.weights.is_float else 2)):
-                                total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
-                                epilogue.finish((image, row, pixel, channel + offset), total)
-
-    def _passes(self, code: Code, rows: tuple[Index, Index]) -> Iterator[tuple[Index, Index]]:
-        """Each slice of a panel, with each row that it passes over."""
-        for part in code.loop(0, self.slices):
-            for row in [rows[0]] if self.row_blocks == self.y.outputs else code.loop(*rows):
-                yield part, row
-
-    def _prefetch(self, upcoming: Pointer, tiles: int, runs_done: Index) -> tuple[Pointer, int] | None:
-        """Large weights come from memory, so the tiles that use one slice take turns to fetch the next."""
-        if self.stage.weight_bytes < self.stage.machine.l2_bytes // 2 or tiles < 2:
-            return None
-        step_bytes = ceil_div(self.tile.panel * self.tile.dot.group * self.tile.dot.dtype.itemsize, tiles)
-        return upcoming.cast(I8) + runs_done * (self.packed_run // self.tile.dot.group * step_bytes), step_bytes
-
-    def _direct_taps(
-        self, frame: Frame, source: View, image: Index, row: Index, pixel: Index, totals: list[Value]
-    ) -> Iterator[tuple[Index, list[Pointer]]]:
-        """A tap that falls on the padding reads zeros instead."""
-        code, y, x = frame.code, self.y, self.x
-        for tap_y in code.loop(0, y.taps, carrying=totals):
-            for tap_x in code.loop(0, self.runs_per_row, carrying=totals):
-                top, left = y.source(row, tap_y), x.source(pixel, tap_x)
-                first = frame.address(source, (image, top, left, 0))
-                inputs = [first + p * x.stride * source.strides[2] for p in range(self.tile.rows)]
-                if self.checks_taps:
-                    zeros, inside = frame.constant(np.zeros(self.depth, np.float32)), code.index(top).within(y.size)
-                    checks = [inside & code.index(left + p * x.stride).within(x.size) for p in range(len(inputs))]
-                    inputs = [pointer.where(check, zeros) for pointer, check in zip(inputs, checks, strict=True)]
-                yield tap_y * self.runs_per_row + tap_x, inputs
-
-    def _staged_taps(
-        self, staged: Pointer, row: Index, pixel: Index, totals: list[Value]
-    ) -> Iterator[tuple[Index, list[Pointer]]]:
-        code, x = staged.code, self.x
-        for tap_y in code.loop(0, self.y.taps, carrying=totals):
-            for tap_x in code.loop(0, self.runs_per_row, carrying=totals):
-                column = (row * self.y.stride + tap_y) * self._staged_shape[1] + pixel * x.stride + tap_x * x.dilation
-                first = staged + column * self.depth
-                yield (
-                    tap_y * self.runs_per_row + tap_x,
-                    [first + p * x.stride * self.depth for p in range(self.tile.rows)],
-                )
-
-    def _stage_rows(self, frame: Frame, source: View, image: Index, first_row: Index, first_pixel: Index) -> Pointer:
-        code, dot, depth, lanes = frame.code, self.tile.dot, self.depth, frame.machine.lanes
-        rows, columns = self._staged_shape
-        staged = frame.scratch(rows * columns * depth, dot.dtype)
-        width = 4 * lanes // dot.dtype.itemsize
-        before = min(self.x.before, columns)
-        copied = min(self.x.size, columns - before)
-        fill = self.stage.weights.input_zp
-
-        def converted(value: Value) -> Value:
-            return value ^ -128 if dot.input_bias else value.convert(dot.dtype)
-
-        def pad(target: Pointer, pixels: int) -> None:
-            for start, count in code.overlapping_spans(pixels * depth, width) if pixels else ():
-                (target + start).store(converted(code.constant(fill, source.dtype, count)))
-
-        for row in code.loop(0, rows):
-            target, top = staged + row * (columns * depth), code.index(self.y.source(first_row, row))
-            if self.y.is_padded:
-                with code.when(top.within(self.y.size) ^ 1):
-                    pad(target, columns)
-            with code.when(top.within(self.y.size)):
-                pad(target, before)
-                pad(target + (before + copied) * depth, columns - before - copied)
-                pieces = 1 if source.strides[2] == depth else copied
-                for piece in code.loop(0, pieces if copied else 0):
-                    inputs = frame.address(source, (image, top, first_pixel + piece, 0))
-                    for start, count in code.overlapping_spans(copied * depth // pieces, width):
-                        (target + (before + piece) * depth + start).store(converted((inputs + start).load(count)))
-        return staged
-
-
-def _pieces(extent: int, width: int) -> list[tuple[int, int]]:
-    return [(start, min(width, extent - start)) for start in range(0, extent, width)]
-
-
-def _either(condition: Value | bool, chosen: Pointer, otherwise: Pointer) -> Pointer:
-    return chosen.where(condition, otherwise) if isinstance(condition, Value) else chosen if condition else otherwise
+        return Nest(self, source, y, x, tile, (1, blocks) if by_tiles else (blocks, 1), groups)

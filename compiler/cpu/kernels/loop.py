@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tosakit.compiler.cpu.expression import Expression, is_supported
 from tosakit.compiler.cpu.frame import Frame
 from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
@@ -94,7 +92,7 @@ class Loop(Stage):
     def _emit(self, frame: Frame, _: Index) -> None:
         for tensor, home in self._homes.items():
             if home.constant is not None:
-                frame.bind(tensor, frame.constant(np.ascontiguousarray(home.constant)))
+                frame.bind(tensor, frame.copy_of(home.constant))
             elif home in self.tensors:
                 frame.bind(tensor, frame.address(View.whole(home), [0] * home.rank))
         for tensor in dict.fromkeys(x for stage in self._trip for x in stage.outputs):

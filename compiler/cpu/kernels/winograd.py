@@ -12,6 +12,7 @@ from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.cpu.pool import Packing
 from tosakit.compiler.cpu.stage import Program, Stage
 from tosakit.compiler.cpu.value import F32, I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.views import View
@@ -110,10 +111,14 @@ class _Winograd:
             self.blocks * self.groups, cycles, self.emit, f"winograd {self.size} {self.tile} in {self.block}"
         )
 
+    @property
+    def _packed_size(self) -> int:
+        return round_up(self.channels, self.stage.machine.lanes) * self.planes * self.depth
+
     def _packed_weights(self) -> Array:
         transform = _filter_transform(self.size)
         both_axes = np.kron(transform, transform)
-        packed = np.zeros(round_up(self.channels, self.stage.machine.lanes) * self.planes * self.depth, np.float32)
+        packed = np.zeros(self._packed_size, np.float32)
         for start in range(0, self.channels, self.tile.panel):
             taps = self.weights.ohwi[start : start + self.tile.panel].reshape(-1, 9, self.depth)
             panel = self.tile.pack(both_axes @ taps)
@@ -132,7 +137,8 @@ class _Winograd:
         for patch in code.loop(0, self.block):
             self._transform_inputs(frame, source, first + patch, halfway, inputs + patch * depth, plane)
 
-        weights = frame.constant(self._packed_weights())
+        layout = "winograd", self.size, tile.panel
+        weights = frame.packed(Packing(self.weights.ohwi, layout, self._packed_size, F32, self._packed_weights))
         bias = frame.constant(np.pad(self.weights.bias, (0, -self.channels % lanes)))
         epilogue = Evaluator(frame, self.stage.expression, self.stage.domain, self.stage.destination)
         panels, tiles = ceil_div(self.channels, tile.panel), ceil_div(self.block, tile.rows)

@@ -79,7 +79,15 @@ def test_layers_with_the_same_weights_store_them_once():
             x = tosa.tanh(tosa.conv2d(x, weight))
         return x
 
-    assert len(compile_module(build(body, rand((1, 1, 1, 300))))) < 1.2 * weight.nbytes
+    assert len(compile_module(build(body, rand((1, 1, 1, 300))), merge=False)) < 1.2 * weight.nbytes
+
+
+@pytest.mark.parametrize("words", [1000, 1013])
+def test_an_embedding_reads_the_packed_weights_that_it_is_tied_to(words):
+    table, tokens = rand((words, 101)), np.array([0, 23, 24, 500, words - 9, words - 1], np.int32)
+    module = build(lambda at: tosa.take(tosa.const(table), at, 0) @ table.T, tokens)
+    assert len(compile_module(module)) < 1.2 * table.nbytes
+    assert_agree(run(module, tokens)[0], table[tokens] @ table.T)
 
 
 def test_conv3d_runs_on_the_kernels_of_conv2d():
