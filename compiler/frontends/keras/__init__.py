@@ -7,7 +7,7 @@ from typing import Any
 
 from tosakit.compiler.errors import FileError, UnsupportedError, UsageError
 from tosakit.compiler.frontends import tflite
-from tosakit.compiler.frontends.keras.converter import to_tflite
+from tosakit.compiler.frontends.keras.converter import MissingOps, to_tflite
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.keras_source.tracing import Trace, Traceable
 from tosakit.compiler.module import Module
@@ -16,16 +16,14 @@ from tosakit.compiler.tosa import Origin
 
 def import_model(source: Any, options: ImportOptions) -> Module:
     """`source` is a model, or the path of a .keras file, an .h5 file or a SavedModel folder."""
-    model = _traceable(source, options)
-    return _import(model.trace())
+    return _import(*_convert(_traceable(source, options), layers=False))
 
 
 def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap]]:
     """The taps are the outputs of Keras's layers, not of the converter's ops."""
-    model = _traceable(source, options)
-    trace = model.trace(layers=True)
+    trace, flatbuffer = _convert(_traceable(source, options), layers=True)
     taps = [Tap(y.key, Origin(y.layer, y.kind, index)) for index, y in enumerate(trace.layer_outputs)]
-    return _import(trace), taps
+    return _import(trace, flatbuffer), taps
 
 
 def _traceable(source: Any, options: ImportOptions) -> Traceable:
@@ -34,9 +32,22 @@ def _traceable(source: Any, options: ImportOptions) -> Traceable:
     return Traceable(source, options.example_inputs, options.input_shapes, options.signature)
 
 
-def _import(trace: Trace) -> Module:
+def _convert(model: Traceable, *, layers: bool) -> tuple[Trace, bytearray]:
+    """Ops are replaced only once the converter has failed, as it knows some within patterns, such as GELU's erf."""
+    trace = model.trace(layers=layers)
     try:
-        module = tflite.import_model(to_tflite(trace), ImportOptions())
+        return trace, to_tflite(trace)
+    except MissingOps as missing:
+        from tosakit.compiler.frontends.keras.substitutes import substituting  # it loads TensorFlow
+
+        with substituting(missing.names):
+            trace = model.trace(layers=layers)
+        return trace, to_tflite(trace)
+
+
+def _import(trace: Trace, flatbuffer: bytearray) -> Module:
+    try:
+        module = tflite.import_model(flatbuffer, ImportOptions())
     except (FileError, UnsupportedError) as error:
         raise UnsupportedError(str(error).replace("the .tflite", "the Keras model", 1)) from error.__cause__
     function = module.functions[0]

@@ -14,6 +14,16 @@ from tosakit.compiler.keras_source.tracing import Trace
 _UNCONVERTED = re.compile(r"error: (?:loc\(.*\): )?'tf\.(\w+)' op is neither a custom op nor a flex op")
 
 
+class MissingOps(UnsupportedError):
+    def __init__(self, counts: Counter[str]) -> None:
+        ops = ", ".join(f"{name} × {count}" for name, count in counts.items())
+        super().__init__(
+            f"TensorFlow's TFLite converter has no equivalent for {ops}; rewrite those layers with other ops, "
+            "or in float32 if they use another type"
+        )
+        self.names = set(counts)
+
+
 def to_tflite(trace: Trace) -> bytearray:
     """Its first subgraph has the trace's inputs and outputs, in their order."""
     tf, _ = framework.load()
@@ -25,6 +35,8 @@ def to_tflite(trace: Trace) -> bytearray:
         with framework.quiet():
             model = bytearray(tf.lite.TFLiteConverter.from_concrete_functions([trace.function], owner).convert())
     except Exception as error:  # the converter raises every kind
+        if counts := Counter(_UNCONVERTED.findall(str(error))):
+            raise MissingOps(counts) from error
         raise UnsupportedError(_explain(error)) from error
     _restore_order(model)
     return model
@@ -43,11 +55,5 @@ def _restore_order(model: bytearray) -> None:
 
 
 def _explain(error: Exception) -> str:
-    if counts := Counter(_UNCONVERTED.findall(str(error))):
-        ops = ", ".join(f"{name} × {count}" for name, count in counts.items())
-        return (
-            f"TensorFlow's TFLite converter has no equivalent for {ops}; rewrite those layers with other ops, "
-            "or in float32 if they use another type"
-        )
     first = re.search(r"error: (.+)", str(error))
     return f"TensorFlow's TFLite converter failed: {framework.gist(ValueError(first[1]) if first else error)}"

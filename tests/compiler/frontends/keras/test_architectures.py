@@ -72,3 +72,22 @@ def test_a_transformer_block(keras):
     y = keras.layers.Dense(8, activation="gelu")(keras.layers.LayerNormalization()(x + attended))
     model, batch = keras.Model(tokens, y), np.array([[3, 9, 1, 19, 0, 0], [5, 4, 3, 2, 1, 7]], np.int32)
     assert_close(tosakit.compile(model, batch)(batch), model(batch))
+
+
+def test_ops_that_the_converter_lacks(keras):
+    layers, ops, inputs = keras.layers, keras.ops, keras.Input((3, 4, 5, 2))
+    unit = ops.tanh(inputs[:, 0, :, :, 0]) * 0.95
+    functions = [ops.erf, ops.tan, ops.arcsin, ops.arccos, ops.arctan, ops.sinh, ops.cosh, ops.arcsinh, ops.arctanh]
+    outputs = [ops.stack([*(function(unit) for function in functions), ops.arccosh(unit + 2)])]
+    outputs += [layers.MaxPooling3D((2, 3, 2), (1, 1, 2))(inputs), layers.AveragePooling3D(3, 2, "same")(inputs)]
+    outputs += [layers.CategoryEncoding(4, "count")(ops.cast(unit[:, 0] * 2 + 2, "int32"))]
+    model, x = keras.Model(inputs, outputs), random(2, 3, 4, 5, 2)
+    assert_close(tosakit.compile(model, x)(x), model(x), 1e-6)
+
+
+def test_mixed_precision(keras):
+    layers, mixed = keras.layers, {"dtype": "mixed_float16"}
+    features = [layers.Conv2D(3, 2, activation="relu", **mixed), layers.BatchNormalization(**mixed)]
+    head = [layers.MaxPooling2D(**mixed), layers.Flatten(**mixed), layers.Dense(4, **mixed)]
+    model, x = keras.Sequential([keras.Input((5, 5, 2)), *features, *head]), random(1, 5, 5, 2)
+    assert_close(tosakit.compile(model)(x), model(x), 3e-3)
