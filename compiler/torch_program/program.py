@@ -120,7 +120,7 @@ def quiet() -> Iterator[None]:
 def tracing(verb: str) -> Iterator[None]:
     """Turn whatever torch or the model's code raises into our own error."""
     try:
-        with quiet():
+        with quiet(), _masks_unread():
             yield
     except Error:
         raise
@@ -132,6 +132,18 @@ def tracing(verb: str) -> Iterator[None]:
         else:
             cause = f"{type(error).__name__}: {first_line(error)}"
         raise UnsupportedError(f"torch.export cannot {verb} the model{_raised_at(error)}: {cause}") from error
+
+
+@contextmanager
+def _masks_unread() -> Iterator[None]:
+    """nn.Transformer reads a mask's values to see if it is causal, which cannot be traced and only picks a kernel."""
+    transformer = torch.nn.modules.transformer
+    original = transformer._detect_is_causal_mask
+    transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+    try:
+        yield
+    finally:
+        transformer._detect_is_causal_mask = original
 
 
 def first_line(error: BaseException) -> str:

@@ -59,6 +59,15 @@ def bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | No
     return linear(call, pairs.reshape(*a.shape[:-1], -1), weight.reshape(weight.shape[0], -1), bias)
 
 
+@lowers("transformers::grouped_mm_fallback")
+def product_by_expert(call: Call, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows meets its own matrix. The runs vary, so every matrix multiplies every row."""
+    y, positions = tosa.full(call.shape, 0, call.dtype), np.arange(rows.shape[0])[:, None]
+    for expert in reversed(range(weights.shape[0])):
+        y = tosa.select(ends[expert] > positions, _product(rows, weights[expert]).reshape(call.shape), y)
+    return y
+
+
 @lowers("scaled_dot_product_attention")
 def attention(
     call: Call,

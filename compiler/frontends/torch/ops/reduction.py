@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.tosa import Tensor, extensions, real
 
 Axes = int | Sequence[int] | None
@@ -122,6 +123,15 @@ def _running_extreme(combine: Callable[[Tensor, Tensor], Tensor], call: Call, x:
 
 lowers("cummax")(partial(_running_extreme, tosa.maximum))
 lowers("cummin")(partial(_running_extreme, tosa.minimum))
+
+
+@lowers("histc")
+def histogram(call: Call, x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    if low == high:
+        raise UnsupportedError("its range depends on the values of an input; give it min and max")
+    x = tosa.cast(x, np.result_type(x.dtype, np.float32)).reshape(-1, 1)
+    chosen = tosa.minimum(tosa.floor(real.exact_quotient((x - low) * bins, convert(high - low, x.dtype))), bins - 1)
+    return tosa.reduce_sum(tosa.cast(tosa.equal(chosen, np.arange(bins)) & (x <= high), np.int32), 0)
 
 
 def _distance(a: Tensor, b: Tensor, order: float) -> Tensor:

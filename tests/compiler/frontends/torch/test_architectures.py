@@ -34,6 +34,10 @@ def llama():
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=50, num_key_value_heads=1, use_cache=False, **ENCODER))
 
 
+def mixtral():
+    return hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=50, num_key_value_heads=1, use_cache=False, **ENCODER))
+
+
 def bert():
     return hf.BertModel(hf.BertConfig(vocab_size=50, attn_implementation="eager", **ENCODER))
 
@@ -90,6 +94,7 @@ COMMON = {
 }
 OTHERS = {
     "llama": (llama, TEXT),
+    "mixtral": (mixtral, TEXT),
     "bert": (bert, TEXT),
     "t5": (t5, TEXT | {"decoder_input_ids": IDS[:, :3]}),
     "whisper": (whisper_encoder, {"input_features": floats(1, 4, 10)}),

@@ -181,7 +181,8 @@ def test_refusals_say_why(model, examples, message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_positions_out_of_range_are_clamped_where_torch_would_raise():
+@pytest.mark.parametrize("backend", ["tuned", "iree"])
+def test_positions_out_of_range_are_clamped_where_torch_would_raise(backend):
     table = floats(5, 3)
 
     def model(x, positions):
@@ -190,5 +191,5 @@ def test_positions_out_of_range_are_clamped_where_torch_would_raise():
         return nn.functional.embedding(positions, table), x.gather(0, column), x.index_select(0, positions), written
 
     positions = torch.tensor([2**32 + 1, -(2**40), 5, -1, 2**63 - 1, 3])
-    got = tosakit.compile(model, (table, torch.zeros_like(positions)), threads=1)(table, positions)
+    got = tosakit.compile(model, (table, torch.zeros_like(positions)), backend=backend)(table, positions)
     assert_agree(got, model(table, positions.clamp(0, 4)))

@@ -100,6 +100,7 @@ REDUCTIONS = Suite(
         "counts": (lambda m: [m.sum(1), m.any(0), m.all(), m.cumsum(1)], floats(3, 7) > 0),
         "spread": (lambda x: [x.var(1), x.std(0, correction=0), x.norm(dim=1), F.normalize(x)], floats(3, 6)),
         "first_of_ties": (lambda x: [*x.max(1), *x.min(1), x.argmax(), x.long().argmin(1, True)], TIES),
+        "histogram": (lambda x: x.histc(4, -2, 3), TIES),
         "running": (lambda x: [x.cumsum(1), x.cumprod(0)], floats(3, 9)),
         "stable_sort": (lambda x: [*x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True)], TIES),
         "top_k": (lambda x, i: [*x.topk(3), *x.topk(2, 0, largest=False), *i.topk(2)], floats(3, 8), WIDE),
