@@ -39,7 +39,7 @@ def key_of_source(source: Source, pipeline: str, options: BuildOptions) -> str |
     if (
         source.options.example_inputs is not None
         or (frontend and frontend.has_user_lowerings())
-        or any(name in sys.modules for name in frameworks)  # it may hold the user's layers or operators
+        or (source.kind != "tflite" and set(frameworks) & set(sys.modules))  # it may hold the user's layers or ops
     ):
         return None
     if isinstance(source.model, Path):

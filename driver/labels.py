@@ -33,6 +33,8 @@ def read_labels(path: str) -> list[str]:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text; a label file has one label a line") from None
+    if not text.strip():
+        raise FileError(f"{path} is empty; a label file has one label a line")
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text.rstrip())]
     numbered = [found[2] for i, line in enumerate(lines) if (found := _NUMBERED.fullmatch(line)) and found[1] == str(i)]
     return numbered if len(numbered) == len(lines) else lines

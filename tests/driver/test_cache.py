@@ -100,8 +100,8 @@ def test_the_key_covers_the_model_the_options_and_the_tuning(no_custom_ops, fold
         key(threads=threads % 8 + 1),
         key(winograd=False),
     ]
-    folder.mkdir()
-    (folder / "tuning.json").write_text("{}")
+    (folder / "tuning").mkdir(parents=True)
+    (folder / "tuning/kernel.json").write_text("{}")
     assert len({*keys, key()} - {None}) == len(keys) + 1
 
 

@@ -198,6 +198,12 @@ def test_labels_are_read_as_editors_save_them(contents):
     assert read_labels("labels.txt") == ["café", "7 up", "c"]
 
 
+@pytest.mark.parametrize(("contents", "message"), [(b"\n", "is empty"), (b"caf\xe9", "not UTF-8")])
+def test_a_label_file_that_cannot_be_read_is_refused(contents, message):
+    Path("labels.txt").write_bytes(contents)
+    assert message in refusal("run", DIGITS, "--input", DIGIT, "--labels", "labels.txt")
+
+
 def test_scores_are_dequantized_and_a_count_off_by_one_is_refused():
     spec, scores = TensorSpec("y", (1, 3), "uint8", 0.5, 10), np.uint8([[10, 200, 12]])
     assert [(g.label, g.score) for g in best_guesses("abc", [spec], [scores])] == [("b", 95), ("c", 1), ("a", 0)]
