@@ -17,7 +17,7 @@ from tosakit.compiler.versions import version_of
 PARSED_FILE = "<stdin>"  # the file in the location of an op that brought no location of its own
 
 _SPARE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 1e5
-_STRING = re.compile(rb'(?P<is_value>= )?"[^"]*+"')
+_STRING = re.compile(rb'(?P<value>= "[^"]*+"(?!\())|"[^"]*+"')  # an op's name also follows an equals sign
 _DIAGNOSTIC = re.compile(rf"^(?:{PARSED_FILE}:(\d+):\d+|.*?): error: (.{{0,300}})", re.MULTILINE)
 
 
@@ -104,7 +104,7 @@ def _require_utf8(module: ir.Module) -> None:
     elided = {"large_elements_limit": 0, "large_resource_limit": 0}
     text = module.operation.get_asm(binary=True, enable_debug_info=True, print_generic_op_form=True, **elided)
     try:
-        syntax.unescape(_STRING.sub(lambda string: b"" if string["is_value"] else string[0], text)).decode()
+        syntax.unescape(_STRING.sub(lambda string: b"" if string["value"] else string[0], text)).decode()
     except UnicodeDecodeError as error:
         place = error.object[max(error.start - 30, 0) : error.end + 30].decode(errors="replace")
         raise FileError(f"a name in it is not UTF-8, so it is damaged or in another encoding: {place!r}") from None

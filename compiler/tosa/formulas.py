@@ -32,7 +32,7 @@ def trunc(x: Tensor) -> Tensor:
 
 
 def power(base: TensorLike, exponent: TensorLike) -> Tensor:
-    """C's `pow`. `tosa.pow` is undefined for a negative base, so the sign is handled apart."""
+    """C's `pow`. `tosa.pow` is undefined for a negative base and for 0 to the 0, so those are handled apart."""
     base, exponent = ew.pair("pow", base, exponent)
     if exponent.constant is not None and exponent.size == 1 and exponent.rank <= base.rank:
         n = exponent.constant.item()
@@ -42,7 +42,7 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
             return sqrt(base) if n > 0 else ew.rsqrt(base)
     if base.constant is not None and (base.constant > 0).all():
         return ew.pow(base, exponent)
-    magnitude = ew.pow(abs(base), exponent)
+    magnitude = ew.select(ew.equal(exponent, 0), 1, ew.pow(abs(base), exponent))
     whole, even = (ew.equal(ew.floor(value), value) for value in (exponent, exponent * 0.5))
     return ew.select(base < 0, ew.select(even, magnitude, ew.select(whole, -magnitude, math.nan)), magnitude)
 

@@ -43,6 +43,7 @@ CAUSES = {
     "no version of TOSA has this op with .*groups": edited("{dilation", "{groups = 2, dilation"),
     "left out when the file was printed": edited("dense<[0.5, -0.5]>", "dense_resource<__elided__>"),
     "not UTF-8": edited("-> tensor<1x2xf32>\n", '-> tensor<1x2xf32> loc("caf\\E9")\n'),
+    "is not UTF-8": edited('%b = "tosa.const"', '%b = "other.caf\\E9"'),
     "bf16 are not supported": edited("f32", "bf16"),
     "over the limit": "func.func @main(%x: tensor<99999x99999xf32>) { return }",
     "calls itself": calling(1, 1),

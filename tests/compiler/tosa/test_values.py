@@ -41,6 +41,7 @@ CASES = {
     "int8 wraps": same(lambda x: (x + x) * x - 100, I8),
     "powers of negative numbers": same(lambda x: x**3 + x**-2 + 2**x, F),
     "a variable exponent": same(lambda x, n: x**n, ROW, np.float32([2, 3, -1, 0])),
+    "powers of zero": same(lambda x, n: x**n, np.zeros(2, np.float32), np.float32([0, 2])),
     "comparisons": same(lambda x, row: ((x > row) & (x <= 1)) | (~(x >= 0) ^ (x < -1)), F, ROW),
     "bits": same(lambda a, b, n: ((a & b) | (~a ^ b)) + (a << n) + (a >> n), I32, J32, BITS),
     "indexing": same(lambda x: x[-1, None, ::2, ::-3], F),
