@@ -59,11 +59,12 @@ def _bin_counts(op: Any) -> Any:
     return tf.cast((tf.reduce_max if op.get_attr("binary_output") else tf.reduce_sum)(hits, -2), weights.dtype)
 
 
-def _in_float32(op: Any) -> Any:
-    """For mixed precision, as the converter has few float16 ops."""
-    attributes = dict(op.node_def.attr) | {"T": tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)}
+def _in_float32(op: Any, types: list[str]) -> list[Any]:
+    """For mixed precision, as the converter has few float16 ops. `types` names the attributes that say float16."""
+    wide = tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)
     inputs = [tf.cast(x, tf.float32) if x.dtype == tf.float16 else x for x in op.inputs]
-    return tf.cast(op.graph.create_op(op.type, inputs, attrs=attributes).outputs[0], tf.float16)
+    results = op.graph.create_op(op.type, inputs, attrs=dict(op.node_def.attr) | dict.fromkeys(types, wide)).outputs
+    return [tf.cast(y, like.dtype) for y, like in zip(results, op.outputs, strict=True)]
 
 
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {
@@ -92,14 +93,15 @@ def substituting(names: Collection[str]) -> Iterator[None]:
     from tensorflow.python.framework import op_callbacks
 
     def replace(name: str, inputs: Any, attributes: Any, outputs: Any, **_: Any) -> list[Any] | None:
-        if len(outputs) != 1 or not tf.is_symbolic_tensor(outputs[0]):
+        if not outputs or not tf.is_symbolic_tensor(outputs[0]):
             return None
         op, dtype = outputs[0].op, outputs[0].dtype
         if name in _FUNCTIONS and name in names and dtype in (tf.float16, tf.float32):
             return [tf.cast(_FUNCTIONS[name](tf.cast(op.inputs[0], tf.float32)), dtype)]
         # The converter reports a float16 op by the name of whatever it has rewritten that op to, so all are widened.
-        if dtype == tf.float16 and "T" in op.node_def.attr and op.get_attr("T") == dtype and name != "Bitcast":
-            return [_in_float32(op)]
+        halves = [key for key in ("T", "Tparams") if key in op.node_def.attr and op.get_attr(key) == tf.float16]
+        if halves and name != "Bitcast":
+            return _in_float32(op, halves)
         return [_OPS[name](op)] if name in _OPS and name in names else None
 
     op_callbacks.add_op_callback(replace)

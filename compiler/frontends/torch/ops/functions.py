@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.arithmetic import register_promoting
-from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, real
+from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
+from tosakit.compiler.tosa import Tensor, TensorLike, real
 
 
 def _sinh(x: Tensor) -> Tensor:
@@ -33,6 +33,10 @@ def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 
 def _hardsigmoid(x: Tensor) -> Tensor:
     return tosa.clamp(x + 3, 0, 6) / 6
+
+
+def _shrink_backward(cotangent: Tensor, x: Tensor, threshold: Tensor) -> Tensor:
+    return tosa.select(abs(x) <= threshold, 0, cotangent)
 
 
 register_promoting(
@@ -71,6 +75,8 @@ register_promoting(
         "silu": lambda x: x * tosa.sigmoid(x),
         "hardsigmoid": _hardsigmoid,
         "hardswish": lambda x: x * _hardsigmoid(x),
+        "hardshrink_backward": _shrink_backward,
+        "softshrink_backward": _shrink_backward,
         "leaky_relu": lambda x, slope: tosa.select(x > 0, x, x * slope),
     }
 )
@@ -79,6 +85,20 @@ register_promoting(
 @lowers("round.decimals")
 def round_to_decimals(call: Call, x: Tensor, *, decimals: int) -> Tensor:
     return real.round_half_even(x * 10.0**decimals) * 10.0**-decimals
+
+
+def _fake_quantized(x: Tensor, scale: TensorLike, zero_point: TensorLike, low: int, high: int) -> Tensor:
+    scale, zero_point = convert(scale, x.dtype), convert(zero_point, x.dtype)
+    return (tosa.clamp(real.round_half_even(x / scale) + zero_point, low, high) - zero_point) * scale
+
+
+lowers("fake_quantize_per_tensor_affine")(lambda call, *operands: _fake_quantized(*operands))
+
+
+@lowers("fake_quantize_per_channel_affine")
+def fake_quantize_channels(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *bounds: int) -> Tensor:
+    shape = [-1, *[1] * (x.rank - 1 - axis % x.rank)]
+    return _fake_quantized(x, scale.reshape(shape), zero_point.reshape(shape), *bounds)
 
 
 @lowers("gelu")

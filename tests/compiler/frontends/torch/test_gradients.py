@@ -52,6 +52,7 @@ MORE = {
     "unfold_and_fold": (lambda x: F.fold(F.unfold(x, 3, padding=1) ** 2, (5, 6), 3, padding=1), floats(*IMAGE)),
     "indexing": (lambda x, i: [x[i], x[1:, ::2], x.amax(0)], floats(3, 4), torch.tensor([2, 0, 2])),
     "in_place": (written, floats(2, 3)),
+    "shrinking": (lambda x: [F.softshrink(x), F.hardshrink(x)], floats(9)),
     "stopped": (stopped, floats(4)),
     "unused_input": (lambda x, y: x * x, floats(3), floats(2)),
 }

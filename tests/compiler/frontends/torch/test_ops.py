@@ -43,6 +43,13 @@ ELEMENTWISE = Suite(
         "integer_division": (each("floor_divide", "remainder", "fmod"), WIDE, torch.tensor([7, -7, 3, -1000, 1])),
         "divided_counts": (lambda x: (x / 41).long(), torch.arange(0, 410, 41)),
         "rounded_quotients": (lambda x: [(x / 41).floor(), (x / 41).int()], torch.arange(0.0, 410, 41)),
+        "fake_quantization": (
+            lambda x, scales, zero_points: [
+                torch.fake_quantize_per_tensor_affine(x, 0.5, 3, 0, 7),
+                torch.fake_quantize_per_channel_affine(x, scales, zero_points, 0, -8, 7),
+            ],
+            *(torch.arange(-12, 12).reshape(2, 12) / 4, torch.tensor([0.5, 0.3]), torch.tensor([1, -2]).int()),
+        ),
         "promotion": (lambda i, x: [i + 0.5, i * x, i > 0.5, x.double() + i, i / 2], integers(-3, 3, 4), floats(4)),
         "masks": (lambda a, b: [a + b, a * b, a ^ ~b, torch.where(a, 1, 0.5)], floats(6) > 0, floats(6) > 0),
         "to_integer": (lambda x: [x.long(), x.to(torch.int8), x.bool()], torch.tensor([-1.9, -0.5, 0, 0.5, 2.7])),
