@@ -95,7 +95,7 @@ def _of_saved_model(model: Any, signature: str | None) -> Convention:
     specs = function.structured_input_signature[1]
     # A signature sorts its inputs by name. Keras also saves the function itself, which still has them in order.
     endpoint = getattr(model, "serve" if key == "serving_default" else key, None)
-    ordered = [getattr(spec, "name", None) for spec in tf.nest.flatten(getattr(endpoint, "input_signature", None))]
+    ordered = [getattr(spec, "name", "") for spec in tf.nest.flatten(getattr(endpoint, "input_signature", None))]
     names = ordered if len(ordered) == len(specs) and set(ordered) == set(specs) else sorted(specs, key=_natural)
 
     def call(*tensors: Any) -> dict[str, Any]:
@@ -134,7 +134,7 @@ def _of_subclassed(model: Any, examples: Any, input_shapes: Mapping[str, Sequenc
 def _stand_ins(model: Any, input_shapes: Mapping[str, Sequence[int]]) -> Any:
     """Float inputs of the shapes given, or else of the shape that the model was built with."""
     tf, _ = framework.load()
-    built = getattr(model, "get_build_config", dict)() or {}
+    built: dict[str, Any] = getattr(model, "get_build_config", dict)() or {}
     shapes: list[Any] = list(input_shapes.values()) or [built.get("input_shape")]
     if not all(isinstance(shape, Sequence) and all(isinstance(n, int | None) for n in shape) for shape in shapes):
         raise UsageError("this model does not declare its inputs; give example_inputs, or --input-shape x=1x4")

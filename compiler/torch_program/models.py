@@ -69,7 +69,7 @@ class PythonModel:
         else:
             owner = _widened(owner)
             source = source.__func__.__get__(owner)
-        entry = source.forward if source is owner else source
+        entry = source.forward if isinstance(source, torch.nn.Module) else source
         if example_inputs is None:
             raise UsageError("a torch model is traced by running it; give example_inputs, such as (torch.randn(1, 4),)")
         annotate_fn({})(entry)  # otherwise torch records source lines only in methods called `forward`

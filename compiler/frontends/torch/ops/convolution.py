@@ -15,6 +15,7 @@ from tosakit.compiler.frontends.torch.ops.layout import channels_first, channels
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor, patches
 from tosakit.compiler.tosa.patches import Windows
+from tosakit.compiler.tosa.types import Array
 from tosakit.compiler.tosa.window import per_axis
 
 Sizes = Sequence[int]
@@ -58,7 +59,7 @@ def _convolve_transposed(x: Tensor, weight_ihwo: Tensor, bias: Tensor | None, wi
     # TOSA's op has neither groups nor dilation. Spread the input out, and slide the mirrored kernel over it.
     for axis, step in enumerate(windows.stride, 1):
         x = _spread(x, axis, step)
-    margins = (np.subtract(windows.kernel, 1) * windows.dilation)[:, None] - windows.padding
+    margins: Array = (np.subtract(windows.kernel, 1) * windows.dilation)[:, None] - windows.padding
     mirrored = weight_ohwi[:, ::-1, ::-1]
     return tosa.conv2d(x, mirrored, bias, dilation=windows.dilation, pad=margins.ravel().tolist(), groups=groups)
 
@@ -110,7 +111,7 @@ def conv(
     groups: int,
 ) -> Tensor:
     if x.rank != weight.rank:
-        return NotImplemented  # type: ignore[no-any-return]  # it has no batch axis
+        return NotImplemented  # it has no batch axis
     if isinstance(padding, str):  # "same" puts an odd amount after, and "valid" has none
         reaches = zip(weight.shape[2:], per_axis(dilation, x.rank - 2), strict=True)
         padding = [(size - 1) * step // 2 if padding == "same" else 0 for size, step in reaches]
