@@ -5,6 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from tosakit.compiler.backend.legalize.registry import legalizes
+from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.tosa import Block, Op, Tensor, Variable
 from tosakit.compiler.tosa.emit import create
 
@@ -22,21 +23,24 @@ def keep_what_the_condition_reads(op: Op) -> None:
 
 @legalizes("tosa.while_loop", "tosa.cond_if")
 def carry_variables(op: Op) -> list[Tensor] | None:
-    """IREE takes a variable that is written only inside a region for immutable, so the region passes it along."""
+    """IREE overlooks what a region does to a variable, and moves other accesses past it. So values are passed along."""
     is_loop = op.name == "tosa.while_loop"
-    writes = [[inner for inner in block.ops if inner.name == "tosa.variable_write"] for block in op.regions]
-    if not any(writes) or (is_loop and writes[0]):  # a loop's condition has no way to hand a value on
+    accesses = [inner for block in op.regions for inner in block.ops if inner.name in _ACCESSES]
+    if not accesses:
         return None
-    written = {inner.attrs["name"]: inner.operands[0] for inner in writes[0] + writes[1]}
-    variables = [Variable(name, x.shape, x.dtype) for name, x in written.items()]
+    if is_loop and any(inner.name == "tosa.variable_write" for inner in op.regions[0].ops):
+        raise UnsupportedError(f"{op.origin}: a loop's condition cannot write a variable; write it in the loop's body")
+    used = {access.attrs["name"]: [*access.results, *access.operands][0] for access in accesses}
+    written = {access.attrs["name"] for access in accesses if access.operands}
+    variables = [Variable(name, x.shape, x.dtype) for name, x in used.items()]
     kinds = [(x.shape, x.dtype) for x in op.results] + [(x.shape, x.dtype) for x in variables]
     operands = [*op.operands, *(variable.read() for variable in variables)]
     replacement = create(op.name.removeprefix("tosa."), operands, kinds, regions=2)
     for position, block in enumerate(_move_regions(op.mlir, replacement.mlir)):
-        extras = zip(written, operands[-len(written) :], strict=True)
+        extras = zip(used, operands[-len(used) :], strict=True)
         current = {name: Tensor(block.add_argument(x.mlir.type, op.mlir.location)) for name, x in extras}
         *body, terminator = Block(block).ops
-        for access in (inner for inner in body if inner.name in _ACCESSES and inner.attrs["name"] in current):
+        for access in (inner for inner in body if inner.name in _ACCESSES):
             if access.results:
                 access.result.mlir.replace_all_uses_with(current[access.attrs["name"]].mlir)
             else:
@@ -47,7 +51,8 @@ def carry_variables(op: Op) -> list[Tensor] | None:
                 create("yield", [*terminator.operands, *current.values()], [])
             terminator.mlir.erase()
     for variable, value in zip(variables, replacement.results[len(op.results) :], strict=True):
-        variable.write(value)
+        if variable.name in written:
+            variable.write(value)
     return replacement.results[: len(op.results)]
 
 

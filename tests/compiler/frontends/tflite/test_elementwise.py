@@ -133,6 +133,8 @@ for op in ("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "HARD_SWISH", "LOGISTIC"
     CASES[op.lower()] = Case(op, [Input(HALVES)])
 for op in ("TANH", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"):
     CASES[op.lower()] = Case(op, [Input(HALVES * 1.3)])
+for op in ("SIN", "COS"):
+    CASES[f"{op.lower()}-of-large-angles"] = Case(op, [Input(rand(999, low=-1e5, high=1e5))], tolerance=1e-6)
 for op in ("LOG", "RSQRT"):
     CASES[op.lower()] = Case(op, [Input(rand(9, low=0.01, high=50))])
 for op in ("ABS", "NEG", "SIGN"):

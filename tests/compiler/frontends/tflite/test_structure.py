@@ -162,6 +162,22 @@ def variable_in_nested_conditionals(graph):
     return either(graph, Input(True), lambda g, condition, x: either(g, condition, add, x), Input(X))
 
 
+def variable_written_then_read_in(kind):
+    def read(g, x):
+        return [g.op("MUL", [x, g.op("READ_VARIABLE", [handle(g, kind)], Output(shape=X.shape))])]
+
+    def case(graph):
+        initialize(graph, kind)
+        x = graph.tensor(Input(X))
+        accumulate(graph, handle(graph, kind), x)
+        if kind == "a loop":
+            return counted_loop(graph, Input(2), {x: X}, lambda g, i, y: read(g, y))
+        branches = [subgraph(graph, [X], body) for body in (read, lambda g, y: [g.op("NEG", [y])])]
+        return graph.op("IF", [Input(True), x], [Output()], schema.IfOptionsT(*branches))
+
+    return case
+
+
 def stablehlo_while(graph):
     examples = [0, X]
     cond = subgraph(graph, examples, lambda g, i, x: [g.op("LESS", [i, np.int32(3)], Output("bool"))])
@@ -194,6 +210,8 @@ test_structure = Suite(
         "resource-variable": running_sum,
         "resource-variable-in-a-loop": variable_in_a_loop,
         "resource-variable-in-nested-conditionals": variable_in_nested_conditionals,
+        "resource-variable-read-in-a-loop": variable_written_then_read_in("a loop"),
+        "resource-variable-read-in-a-branch": variable_written_then_read_in("a branch"),
         "stablehlo-while": stablehlo_while,
         "input-and-constant-as-outputs": input_as_output,
     }

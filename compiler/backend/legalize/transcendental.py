@@ -1,4 +1,4 @@
-"""Transcendental functions in float64. IREE's own approximations are made for float32, and it has no libm."""
+"""Transcendental functions where IREE's approximations fall short: all in float64, and sines in float32."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from tosakit.compiler.tosa import Op, Tensor, real
 # Constants as sums of short parts, so that a whole multiple of each part but the last is exact.
 _LOG_2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
 _PI = (3.1415926218032837, 3.1786509424591713e-08, 1.2246467991473532e-16)
+_PI_FLOAT32 = (3.140625, 2**-10, -75 * 2**-23, math.pi - 3.140625 - 2**-10 + 75 * 2**-23)
 _EXP_RANGE = 750  # beyond it the result is zero or infinite
 _HALF_EXPONENTS = 542
 _ERF_RANGE = 6  # beyond it the result is 1
@@ -63,10 +64,10 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 def _sine(x: Tensor, shift: float) -> Tensor:
-    """`sin(x + shift * pi)`."""
+    """`sin(x + shift * pi)`. The clamp bites only where neighbouring numbers lie whole turns apart."""
     turns = tosa.floor(x / math.pi + (shift + 0.5))
-    t = _reduced(x, turns - shift, _PI)
-    y = t * real.series(t * t, (math.pi / 2) ** 2, lambda n: (-1) ** n / math.factorial(2 * n + 1))
+    t = tosa.clamp(_reduced(x, turns - shift, _PI if x.dtype == np.float64 else _PI_FLOAT32), -2, 2)
+    y = t * real.series(t * t, 2**2, lambda n: (-1) ** n / math.factorial(2 * n + 1))
     return real.negated_where(turns * 0.5 > tosa.floor(turns * 0.5), y)
 
 
@@ -102,6 +103,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 @legalizes(*_FUNCTIONS)
 def in_full_precision(op: Op) -> Tensor | None:
-    if op.result.dtype != np.float64:
+    """IREE's float32 sine loses a digit for each digit of the angle, and rotary embeddings have large angles."""
+    if op.result.dtype != np.float64 and (op.result.dtype != np.float32 or op.name not in ("tosa.sin", "tosa.cos")):
         return None
     return tosa.broadcast_to(_FUNCTIONS[op.name](*op.operands), op.result.shape)
