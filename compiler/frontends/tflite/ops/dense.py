@@ -40,13 +40,17 @@ def fully_connected(node: Node) -> Tensor:
 
 def _integer_dense(node: Node, rows: Tensor, weight_oi: Operand, bias: Operand | None) -> Tensor:
     source, target = affine(node.input(0).info), affine(node.output)
-    if weight_oi.dtype != np.int8 or (rows.dtype == np.int16 and source.zero_point):
-        raise UnsupportedError("integer dense layers need weights of 8 bits or fewer, and no zero point on int16")
+    if weight_oi.dtype not in (np.int8, rows.dtype) or (rows.dtype == np.int16 and source.zero_point):
+        raise UnsupportedError("integer dense layers need weights no wider than the input, and no zero point on int16")
     weight_scales = channel_scales(weight_oi, 0)
     scales = np.nan_to_num(np.float64(source.scale) * weight_scales / np.float64(target.scale), posinf=0)
-    if weight_scales.size > 1:
+    if weight_scales.size > 1 or weight_oi.dtype == np.int16:
         require_symmetric(weight_oi)
     weight, weight_zp = weight_oi.transpose(1, 0), weight_oi.info.zero_point
+    if weight.dtype == np.int16:  # a product of two activations, for which LiteRT takes a 16-bit multiplier
+        if bias is not None and (bias.constant is None or bias.constant.any()):
+            raise UnsupportedError("a product of int16 matrices cannot have a bias; keep this op in float")
+        return multiply(tosa.matmul(rows, weight), Multiplier.of(scales), target.dtype, output_zp=target.zero_point)
     if rows.dtype == np.int8:
         total = tosa.matmul(rows, weight, a_zp=source.zero_point, b_zp=weight_zp)
         total = total if bias is None else total + bias.reshape(-1)

@@ -212,7 +212,7 @@ def test_the_docs_state_every_limit():
 
 
 def test_mutated_files_give_no_traceback_signal_or_hang():
-    command = [sys.executable, "-m", "tests.compiler.frontends.tflite.fuzzing", "mutate", "4000"]
+    command = [sys.executable, "-m", "tests.compiler.frontends.tflite.fuzzing", "mutate", "5000"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     outcomes = ast.literal_eval(done.stdout)

@@ -108,6 +108,13 @@ def at_ties(op, options, axis=0):
     return case
 
 
+def dense_of_two_inputs(draw):
+    """What converters make of a product of two int16 matrices."""
+    inputs = [draw.tensor(100, 600), draw.tensor(100, 600, reach=0.1), None]
+    options = schema.FullyConnectedOptionsT(quantizedBiasType=schema.TensorType.INT64)
+    return Case("FULLY_CONNECTED", inputs, draw.result(), options)
+
+
 def matmul(draw):
     return Case("BATCH_MATMUL", [draw.tensor(1, 300, 4), draw.tensor(1, 4, 300, reach=1)], draw.result())
 
@@ -144,12 +151,13 @@ OPS = {
         QUANTIZED,
     ),
     "transposed": (layer("TRANSPOSE_CONV", schema.TransposeConvOptionsT(VALID, 1, 1), (32, 1, 1, 16)), QUANTIZED),
-    "dense": (layer("FULLY_CONNECTED", None, (32, 16), per_channel=False), QUANTIZED),
-    "dense-per-channel": (layer("FULLY_CONNECTED", None, (32, 16)), SIGNED),
+    "dense": (layer("FULLY_CONNECTED", schema.FullyConnectedOptionsT(), (32, 16), per_channel=False), QUANTIZED),
+    "dense-per-channel": (layer("FULLY_CONNECTED", schema.FullyConnectedOptionsT(), (32, 16)), SIGNED),
     "conv-at-ties": (at_ties("CONV_2D", schema.Conv2DOptionsT(VALID, 1, 1)), EIGHT_BIT),
     "depthwise-at-ties": (at_ties("DEPTHWISE_CONV_2D", schema.DepthwiseConv2DOptionsT(VALID, 1, 1), 3), EIGHT_BIT),
     "transposed-at-ties": (at_ties("TRANSPOSE_CONV", schema.TransposeConvOptionsT(VALID, 1, 1)), EIGHT_BIT),
     "dense-at-ties": (at_ties("FULLY_CONNECTED", None), EIGHT_BIT),
+    "dense-of-two-inputs": (dense_of_two_inputs, ["int16"]),
     "matmul": (matmul, SIGNED),
 }
 
