@@ -110,11 +110,11 @@ def _rescale_takes(zero_point: int, dtype: DType) -> bool:
     return dtype == np.int8 and -128 <= zero_point <= 127
 
 
-def requantize(x: Tensor, source: Affine, target: Affine, ratio: ArrayLike | None = None) -> Tensor:
-    """The same real numbers in another quantization. `ratio` is that of the scales, for an op that rounds it."""
+def requantize(x: Tensor, source: Affine, target: Affine) -> Tensor:
+    """The same real numbers in another quantization."""
     if source == target:
         return x
-    multiplier = Multiplier.of(np.float64(source.scale) / target.scale if ratio is None else ratio)
+    multiplier = Multiplier.of(np.float64(source.scale) / target.scale)
     return multiply(x, multiplier, target.dtype, input_zp=source.zero_point, output_zp=target.zero_point)
 
 

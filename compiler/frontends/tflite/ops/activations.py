@@ -40,12 +40,12 @@ def relu(node: Node) -> Tensor:
     if not is_quantized(x.info):
         return tosa.clamp(x, low + x.info.zero_point, high + x.info.zero_point)
     source, target = affine(x.info), affine(node.output)
-    return clamp_real(requantize(x, source, target, source.scale / target.scale), target, low, high)
+    return clamp_real(requantize(x, source, target), target, low, high)
 
 
 def _two_slopes(x: Tensor, source: Affine, target: Affine, below_zero: tables.Formula) -> Tensor:
     steps = centred(x, source.zero_point)
-    y = tosa.select(steps >= 0, multiply(steps, Multiplier.of(source.scale / target.scale)), below_zero(steps))
+    y = tosa.select(steps >= 0, multiply(steps, Multiplier.of(np.float64(source.scale) / target.scale)), below_zero(steps))
     return saturate(y, target.dtype, target.zero_point)
 
 
@@ -55,7 +55,7 @@ def leaky_relu(node: Node) -> Tensor:
     if x.dtype.kind == "f":
         return tosa.select(x > 0, x, x * alpha)
     source, target = affine(x.info), affine(node.output)
-    slope = Multiplier.of(source.scale * np.float32(abs(alpha)) / target.scale)
+    slope = Multiplier.of(np.float64(source.scale) * abs(alpha) / target.scale)
 
     def below_zero(steps: Tensor) -> Tensor:
         return -multiply(steps, slope) if alpha < 0 else multiply(steps, slope)
@@ -69,7 +69,7 @@ def prelu(node: Node) -> Tensor:
     if x.dtype.kind == "f":
         return tosa.select(x >= 0, x, x * float_weights(alpha, x))
     source, slopes, target = affine(x.info), affine(alpha.info), affine(node.output)
-    multiplier = Multiplier.of(source.scale * slopes.scale / target.scale)
+    multiplier = Multiplier.of(np.float64(source.scale) * slopes.scale / target.scale)
     return _two_slopes(x, source, target, lambda steps: multiply(steps * centred(alpha, slopes.zero_point), multiplier))
 
 

@@ -100,7 +100,7 @@ def div(node: Node) -> Tensor:
     a = tosa.select(b < 0, -a, a)
     inverse, magnitude = fixed_point.reciprocal(abs(b), 31)
     headroom = tosa.clz(tosa.select(a < 0, ~a, a)) - 1
-    multiplier = Multiplier.of(first.scale / (second.scale * target.scale))
+    multiplier = Multiplier.of(first.scale / (np.float64(second.scale) * target.scale))
     quotient = fixed_point.high_product(a << headroom, inverse)
     exponent = multiplier.exponent - magnitude - headroom
     # For the smallest dividends LiteRT shifts by more than 31 bits, which the processor takes modulo 32.

@@ -99,5 +99,5 @@ def batch_matmul(node: Node) -> Tensor:
     else:
         left, right = (tosa.broadcast_to(x, (*batch, *x.shape[-2:])).reshape(-1, *x.shape[-2:]) for x in (left, right))
     total = tosa.matmul(left, tosa.cast(right, a.dtype), a_zp=first.zero_point, b_zp=second.zero_point)
-    multiplier = Multiplier.of(np.float64(first.scale * second.scale) / target.scale)
+    multiplier = Multiplier.of(np.float64(first.scale) * second.scale / target.scale)
     return multiply(total, multiplier, target.dtype, output_zp=target.zero_point).reshape(*batch, rows, columns)

@@ -32,7 +32,7 @@ def softmax(node: Node) -> Tensor:
     if beta < 0:
         raise UnsupportedError(f"a quantized softmax needs a positive beta, not {beta}")
     if x.dtype == np.int16:
-        return softmax_int16(x, float(affine(x.info).scale * np.float32(beta)))
+        return softmax_int16(x, float(affine(x.info).scale) * beta)
     return softmax_int8(_eight_bit(node), float(affine(x.info).scale) * beta, node.output.dtype)
 
 

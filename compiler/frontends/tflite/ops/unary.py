@@ -49,7 +49,7 @@ def absolute(node: Node) -> Tensor:
     if not is_quantized(x.info):
         return stored(abs(plain(x)), node.output)
     source, target = affine(x.info), affine(node.output)
-    ratio = Multiplier.of(source.scale / target.scale)
+    ratio = Multiplier.of(np.float64(source.scale) / target.scale)
     return tables.tabulated(
         x, lambda q: multiply(abs(centred(q, source.zero_point)), ratio, target.dtype, output_zp=target.zero_point)
     )

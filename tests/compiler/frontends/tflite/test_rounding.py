@@ -125,7 +125,7 @@ OPS = {
     "sub": (binary("SUB", schema.SubOptionsT(potScaleInt16=False)), QUANTIZED),
     "mul": (binary("MUL", reach=20), QUANTIZED),
     "div": (binary("DIV"), QUANTIZED),
-    "squared-difference": (binary("SQUARED_DIFFERENCE", reach=40), SIGNED),
+    "squared-difference": (binary("SQUARED_DIFFERENCE", reach=40), ["int8"]),
     "less": (binary("LESS", output=Output("bool")), EIGHT_BIT),
     "prelu": (prelu, QUANTIZED),
     "requantize": (unary("QUANTIZE"), QUANTIZED),
