@@ -45,7 +45,9 @@ def relu(node: Node) -> Tensor:
 
 def _two_slopes(x: Tensor, source: Affine, target: Affine, below_zero: tables.Formula) -> Tensor:
     steps = centred(x, source.zero_point)
-    y = tosa.select(steps >= 0, multiply(steps, Multiplier.of(np.float64(source.scale) / target.scale)), below_zero(steps))
+    y = tosa.select(
+        steps >= 0, multiply(steps, Multiplier.of(np.float64(source.scale) / target.scale)), below_zero(steps)
+    )
     return saturate(y, target.dtype, target.zero_point)
 
 

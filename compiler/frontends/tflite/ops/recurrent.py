@@ -160,6 +160,7 @@ def svdf(node: Node) -> Tensor:
     if memory.dtype != np.int16:
         raise UnsupportedError("an integer SVDF needs an int16 state, as in LiteRT")
     sums = tosa.matmul(x, feature_weights.transpose(1, 0), a_zp=source.zero_point)
-    features = multiply(sums, Multiplier.of(source.scale * affine(feature_weights.info).scale / memory.scale), np.int16)
-    to_output = Multiplier.of(memory.scale * affine(time_weights.info).scale / target.scale)
+    to_memory = Multiplier.of(np.float64(source.scale) * affine(feature_weights.info).scale / memory.scale)
+    features = multiply(sums, to_memory, np.int16)
+    to_output = Multiplier.of(np.float64(memory.scale) * affine(time_weights.info).scale / target.scale)
     return multiply(remembered(features, centred(time_weights, 0)), to_output, np.int8, output_zp=target.zero_point)

@@ -9,6 +9,8 @@ EIGHT_BIT = ("int8", "uint8")
 QUANTIZED = (*EIGHT_BIT, "int16")
 RELU, RELU6, RELU1, TANH = Activation.RELU, Activation.RELU6, Activation.RELU_N1_TO_1, Activation.TANH
 SAME, VALID = 0, 1
+# 60 * 101 on the first two scales is 81 steps of the third, but 82 if their product is rounded to float32.
+DELICATE_SCALES = 0.25916847586631775, 0.0012208805419504642, 0.02352946251630783
 
 
 def quantization(dtype, scale, zero_point):

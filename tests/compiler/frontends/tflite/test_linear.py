@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tests.compiler.frontends.tflite.harness import Case, Const, Input, Output, Suite, graph_of, load, rand, refusal
 from tests.compiler.frontends.tflite.quantizing import (
+    DELICATE_SCALES,
     QUANTIZED,
     RELU,
     RELU1,
@@ -79,6 +80,13 @@ def matmul(dtype, left=(2, 3, 8), right=(2, 8, 5), adjoint=(False, False), right
     return Case("BATCH_MATMUL", inputs, [output or result(dtype)], schema.BatchMatMulOptionsT(*adjoint))
 
 
+def delicate_matmul():
+    left, right, output = DELICATE_SCALES
+    return Case(
+        "BATCH_MATMUL", [Input(np.int8([[60]]), left), Input(np.int8([[101]]), right)], [Output("int8", output)]
+    )
+
+
 def conv_3d(padding, stride=(1, 1, 1), dilation=(1, 1, 1), activation=0):
     inputs = [Input(rand((1, 6, 7, 5, 2))), rand((2, 3, 2, 2, 3)), rand(3)]
     return Case("CONV_3D", inputs, options=schema.Conv3DOptionsT(padding, *stride, activation, *dilation))
@@ -121,6 +129,7 @@ CASES = {
     "matmul-adjoint": matmul("float32", (2, 8, 3), (5, 8), (True, True)),
     "matmul-int8": matmul("int8", right=(2, 5, 8), adjoint=(False, True)),
     "matmul-int8-to-int32": matmul("int8", output=Output("int32")),
+    "matmul-int8-delicate": delicate_matmul(),
     "matmul-int16": matmul("int16"),
     "matmul-int16-by-int8": matmul("int16", right=(8, 5), right_type="int8"),
     "matmul-hybrid": layer("BATCH_MATMUL", tensor((2, 3, 8), "float32"), [Const(rand((8, 5), "int8"), 0.01)], None),

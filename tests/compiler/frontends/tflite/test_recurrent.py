@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tests.compiler.frontends.tflite.harness import Case, Const, Input, Output, State, Suite, rand, refusal
-from tests.compiler.frontends.tflite.quantizing import RELU, RELU6, TANH, tensor
+from tests.compiler.frontends.tflite.quantizing import DELICATE_SCALES, RELU, RELU6, TANH, tensor
 
 BATCH, FEATURES, CELLS = 2, 5, 6
 HYBRID_TOLERANCE = 0.03  # LiteRT rounds inputs and states to 8 bits at every step
@@ -100,6 +100,16 @@ def svdf(kind, rank=2, memory=3):
     return Case("SVDF", inputs, options=options)
 
 
+def delicate_svdf(first_product):
+    a, b, c = DELICATE_SCALES
+    (feature, age), scales = ((101, 1), (a, b, 1.0, c)) if first_product else ((1, 101), (a, 1.0, b, a))
+    values = np.int8([[60]]), np.int8([[feature]]), np.int16([[age]]), np.int16([[0]])
+    x, weights, by_age, memory = (
+        kind(value, scale) for kind, value, scale in zip((Input, Const, Const, State), values, scales, strict=True)
+    )
+    return Case("SVDF", [x, weights, by_age, [0], memory], [Output("int8", c)], schema.SVDFOptionsT(1, RELU))
+
+
 def with_weights_as_inputs(case):
     case.inputs = [Input(x.value) if type(x) is Const else x for x in case.inputs]
     return case
@@ -137,6 +147,8 @@ CASES = {
     "svdf-no-memory": svdf("float", rank=1, memory=1),
     "svdf-hybrid": svdf("hybrid"),
     "svdf-integer": svdf("integer"),
+    "svdf-delicate-features": delicate_svdf(True),
+    "svdf-delicate-output": delicate_svdf(False),
 }
 
 test_op = Suite(CASES).test
