@@ -23,3 +23,13 @@ def corpus():
     if not Path(folder, "models").is_dir():
         pytest.fail(f"TOSAKIT_CORPUS is {folder}, which has no models/ folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def forget_lowerings(monkeypatch):
+    """The custom ops that a test registers do not outlast it."""
+    from tosakit.compiler.frontends.tflite import custom, registry
+
+    registry.load_ops()
+    monkeypatch.setattr(registry, "_LOWERINGS", dict(registry._LOWERINGS))
+    monkeypatch.setattr(custom, "_registered", set())

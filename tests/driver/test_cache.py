@@ -18,6 +18,8 @@ from tosakit.compiler import host
 from tosakit.compiler.backend import BuildOptions, invocation
 from tosakit.sources import Source
 
+pytestmark = pytest.mark.usefixtures("forget_lowerings")
+
 MODEL, LEVELS = models.quantized_dense(), np.arange(8, dtype=np.int8)[None]
 PLUGIN = """
 import pathlib, tosakit
@@ -52,13 +54,7 @@ def key(model=MODEL, pipeline="default", input_shapes=None, signature=None, **op
     return cache.key_of_source(Source.of(model, None, input_shapes, signature), pipeline, BuildOptions(**options))
 
 
-@pytest.fixture
-def no_custom_ops(monkeypatch):
-    """Other tests register some, and a source then has no key."""
-    monkeypatch.setattr("tosakit.compiler.frontends.tflite.has_user_lowerings", lambda: False)
-
-
-def test_commands_and_functions_share_one_compilation(compilations, no_custom_ops, monkeypatch):
+def test_commands_and_functions_share_one_compilation(compilations, monkeypatch):
     command("compile", "m.tflite")
     monkeypatch.setattr(Source, "load", lambda _: pytest.fail("the model was imported again"))
     command("run", "m.tflite", "--input", "x.npy")
@@ -68,7 +64,7 @@ def test_commands_and_functions_share_one_compilation(compilations, no_custom_op
     assert len(compilations) == 1
 
 
-def test_a_file_that_changed_is_compiled_again(no_custom_ops):
+def test_a_file_that_changed_is_compiled_again():
     before, status = key("m.tflite"), os.stat("m.tflite")
     Path("m.tflite").write_bytes(MODEL.replace(b"scores", b"logits"))
     os.utime("m.tflite", ns=(status.st_atime_ns, status.st_mtime_ns))
@@ -86,7 +82,7 @@ def test_a_damaged_entry_is_rebuilt(compilations, folder):
         assert len(compilations) == count
 
 
-def test_the_key_covers_the_model_the_options_and_the_tuning(no_custom_ops, folder):
+def test_the_key_covers_the_model_the_options_and_the_tuning(folder):
     threads = host.thread_count(None)
     assert key() == key(threads=threads)
     keys = [
@@ -105,7 +101,7 @@ def test_the_key_covers_the_model_the_options_and_the_tuning(no_custom_ops, fold
     assert len({*keys, key()} - {None}) == len(keys) + 1
 
 
-def test_the_key_covers_our_own_source_the_versions_and_the_cpu(no_custom_ops, monkeypatch, tmp_path):
+def test_the_key_covers_our_own_source_the_versions_and_the_cpu(monkeypatch, tmp_path):
     monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
     files = []
     for package, name in ((compiler, "cpu/kernels/gemm.py"), (passes, "reshapes.py"), (tosakit, "pipeline_spec.py")):
