@@ -10,18 +10,20 @@ import numpy as np
 from tosakit.compiler.cpu import launcher
 from tosakit.compiler.cpu.frame import CACHE_LINE, Blob, round_up
 from tosakit.compiler.cpu.launcher import ARENA, CONSTANTS, FIRST_TENSOR, SCRATCH, SLOT_BITS, SYNC, WEIGHTS
-from tosakit.compiler.cpu.library import Library
+from tosakit.compiler.cpu.library import Export, Library
 from tosakit.compiler.cpu.pool import Pool
 from tosakit.compiler.cpu.schedule import Phase
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
+
+_MAX_STACK_BYTES = 32 << 10  # IREE's own limit for a kernel; a buffer instead costs 2 µs a call
 
 
 @dataclass(frozen=True)
 class Dispatch:
     """Its operands are the constants, the pool of weights, `inputs` and, with several workers, `sync_bytes` of zeros.
 
-    Its results are the arena and `outputs`. An output that is also an input is updated in place.
+    Its results are the arena, if it has any bytes, and `outputs`. An output that is also an input is updated in place.
     """
 
     symbol: str
@@ -64,14 +66,15 @@ def build_dispatch(
     constants = Blob()
     constants.add(_table(workers, phase_starts, task_starts, steps, records, shared_bytes, scratch_bytes))
     constants.extend(small)
-    results = [ARENA, *(places[tensor] for tensor in outputs if tensor not in inputs)]
+    arena_bytes = shared_bytes + workers * scratch_bytes + CACHE_LINE
+    stack_bytes = arena_bytes if workers == 1 and arena_bytes <= _MAX_STACK_BYTES else 0
+    results = [*[ARENA] * (not stack_bytes), *(places[tensor] for tensor in outputs if tensor not in inputs)]
     stages = [stage for phase in phases for stage in phase.stages]
     name = "_".join(stage.name for stage in stages[:4]) if len(phases) == 1 else "kernels"
     operands = [CONSTANTS, WEIGHTS, *(places[x] for x in inputs), *[SYNC] * (workers > 1)]
-    symbol = library.export(name, [*operands, *results], workers)
+    symbol = library.export(name, Export([*operands, *results], workers, stack_bytes))
     sync_bytes = launcher.sync_bytes(len(task_starts)) if workers > 1 else 0
-    arena_bytes = shared_bytes + workers * scratch_bytes + CACHE_LINE
-    return Dispatch(symbol, constants.drain(), arena_bytes, sync_bytes, inputs, outputs)
+    return Dispatch(symbol, constants.drain(), arena_bytes - stack_bytes, sync_bytes, inputs, outputs)
 
 
 def _table(

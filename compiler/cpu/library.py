@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from iree.compiler import ir
 from llvmlite import binding as llvm
 
 from tosakit.compiler.cpu import crew, launcher
-from tosakit.compiler.cpu.frame import Frame
+from tosakit.compiler.cpu.frame import CACHE_LINE, Frame
 from tosakit.compiler.cpu.launcher import Callee
 from tosakit.compiler.cpu.machine import Machine
 
@@ -27,6 +28,15 @@ def definition(frame: Frame) -> str:
     return f"({pointers}i64 %first, i64 %stop) {_ATTRIBUTES} {frame.code}"
 
 
+@dataclass(frozen=True)
+class Export:
+    """`slots` says what each binding is to the launcher. A small arena is on the stack, and has no binding."""
+
+    slots: Sequence[int]
+    workers: int = 1
+    stack_bytes: int = 0
+
+
 class Library:
     symbol = "tosakit_kernels"
 
@@ -35,7 +45,7 @@ class Library:
         self._callees: list[Callee] = []
         self._numbers: dict[str, int] = {}
         self._declarations: set[str] = set()
-        self._exports: dict[str, tuple[Sequence[int], int]] = {}
+        self._exports: dict[str, Export] = {}
 
     def __bool__(self) -> bool:
         return bool(self._exports)
@@ -49,10 +59,9 @@ class Library:
             self._declarations |= frame.code.declarations
         return self._numbers[text]
 
-    def export(self, name: str, slots: Sequence[int], workers: int) -> str:
-        """`slots` says what each binding is to the launcher."""
+    def export(self, name: str, export: Export) -> str:
         symbol = f"{name}_{len(self._exports)}"
-        self._exports[symbol] = slots, workers
+        self._exports[symbol] = export
         return symbol
 
     def assembly(self) -> str:
@@ -73,33 +82,34 @@ class Library:
         data = f'dense<"0x{bitcode.tobytes().hex()}"> : vector<{bitcode.size}xi8>'
         objects = f'hal.executable.objects = [#hal.executable.object<{{path = "kernels.bc", data = {data}}}>]'
         lines = [f"stream.executable private @{self.symbol} {{"]
-        exports = self._exports | ({crew.ATTACH_EXPORT: ((0, 1), 1)} if True in self._launchers else {})
-        for symbol, (_, workers) in exports.items():
+        exports = self._exports | ({crew.ATTACH_EXPORT: Export((0, 1))} if True in self._launchers else {})
+        for symbol, export in exports.items():
             lines += [
                 f"stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{",
-                f"%workers = arith.constant {workers} : index",
+                f"%workers = arith.constant {export.workers} : index",
                 "%one = arith.constant 1 : index",
                 "stream.return %workers, %one, %one : index, index, index }",
             ]
         lines.append("builtin.module {")
-        for callee in sorted({_callee(symbol, workers) for symbol, (_, workers) in exports.items()}):
+        for callee in sorted({_callee(symbol, export.workers) for symbol, export in exports.items()}):
             lines.append(f"llvm.func @{callee}({_PARAMETERS}) attributes {{{_LINKED}, {objects}}}")
-        lines += [_entry(symbol, slots, workers) for symbol, (slots, workers) in exports.items()]
+        lines += [_entry(symbol, export) for symbol, export in exports.items()]
         lines += ["}}", crew.attach_function(self.symbol) if crew.ATTACH_EXPORT in exports else ""]
         for operation in ir.Module.parse("\n".join(lines)).body.operations:
             operation.operation.clone(ip=ir.InsertionPoint(module.body))
 
     @property
     def _launchers(self) -> list[bool]:
-        return sorted({workers > 1 for _, workers in self._exports.values()})
+        return sorted({export.workers > 1 for export in self._exports.values()})
 
 
 def _callee(export: str, workers: int) -> str:
     return crew.ATTACH if export == crew.ATTACH_EXPORT else crew.SHARE if workers > 1 else launcher.symbol(False)
 
 
-def _entry(symbol: str, slots: Sequence[int], workers: int) -> str:
+def _entry(symbol: str, export: Export) -> str:
     """Puts the address of each binding in its slot, and calls the launcher."""
+    slots, workers = export.slots, export.workers
     arguments = ", ".join(f"%binding{slot}: !stream.binding" for slot in slots)
     lines = [
         f"func.func @{symbol}({arguments}) attributes {{{_NO_PIPELINE}}} {{",
@@ -116,6 +126,13 @@ def _entry(symbol: str, slots: Sequence[int], workers: int) -> str:
             f"%address{slot} = arith.index_cast %sum{slot} : index to i64",
             f"%slot{slot} = llvm.getelementptr %slots[{slot}] : (!llvm.ptr) -> !llvm.ptr, i64",
             f"llvm.store %address{slot}, %slot{slot} : i64, !llvm.ptr",
+        ]
+    if export.stack_bytes:
+        lines += [
+            f"%size = arith.constant {export.stack_bytes} : i64",
+            f"%arena = llvm.alloca %size x i8 {{alignment = {CACHE_LINE} : i64}} : (i64) -> !llvm.ptr",
+            f"%arena_slot = llvm.getelementptr %slots[{launcher.ARENA}] : (!llvm.ptr) -> !llvm.ptr, i64",
+            "llvm.store %arena, %arena_slot : !llvm.ptr, !llvm.ptr",
         ]
     lines += [
         "%workgroup = stream.dispatch.workgroup.id[0] : index",

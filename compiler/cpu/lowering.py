@@ -115,8 +115,12 @@ class Lowering:
     def _create(self, dispatch: Dispatch) -> list[ir.Value]:
         operands = [_constant(_resource(dispatch.symbol, dispatch.constants))] * 2  # the second stands in for the pool
         operands += [self._values.get(x) or x.mlir for x in dispatch.inputs]
-        results = [types.tensor_type([dispatch.arena_bytes], I8), *(x.mlir.type for x in dispatch.outputs)]
-        tied = [-1, *(2 + dispatch.inputs.index(x) if x in dispatch.inputs else -1 for x in dispatch.outputs)]
+        arena = [types.tensor_type([dispatch.arena_bytes], I8)] if dispatch.arena_bytes else []
+        results = [*arena, *(x.mlir.type for x in dispatch.outputs)]
+        tied = [
+            *[-1] * len(arena),
+            *(2 + dispatch.inputs.index(x) if x in dispatch.inputs else -1 for x in dispatch.outputs),
+        ]
         if dispatch.sync_bytes:
             results.append(types.tensor_type([dispatch.sync_bytes], I8))
             tied.append(len(operands))
@@ -129,7 +133,7 @@ class Lowering:
         }
         op = ir.Operation.create("flow.dispatch", results, operands, attributes)
         self._pools[-1][1].append(op)
-        return list(op.results)[1 : 1 + len(dispatch.outputs)]
+        return list(op.results)[len(arena) :][: len(dispatch.outputs)]
 
 
 def _resource(name: str, data: Array) -> ir.Attribute:

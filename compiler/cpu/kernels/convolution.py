@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tosakit.compiler.cpu.expression import Expression, reshaped
 from tosakit.compiler.cpu.frame import ceil_div, round_up
@@ -17,6 +18,7 @@ from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 
 _CANDIDATE_TILES = 4
+_FEW_PIXELS = 4  # with so few, fetching the weights takes longer than multiplying by them
 
 
 class Convolution(Stage):
@@ -31,7 +33,9 @@ class Convolution(Stage):
             self.y, self.x = window_axes(op, weights.ohwi.shape[1:3])
         is_int8 = weights.is_float or (weights.ohwi.min() >= -128 and weights.ohwi.max() <= 127)
         self.dot = choose_dot(self.machine, self.source.dtype, bool(is_int8))
-        self.weight_bytes = weights.ohwi.size * self.dot.dtype.itemsize
+        if is_int8 and not weights.is_float and math.prod(self.domain[:3]) <= _FEW_PIXELS:
+            self.dot = replace(self.dot, widens_weights=True)
+        self.weight_bytes = weights.ohwi.size * self.dot.stored.itemsize
         self.name = f"conv{self.y.taps}x{self.x.taps}"
 
     def sources(self) -> list[tuple[View, Rows | None]]:

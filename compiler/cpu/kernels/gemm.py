@@ -27,6 +27,11 @@ class Dot:
     intrinsic: str | None = None
     input_bias: int = 0  # added to the inputs, for instructions that take them unsigned
     spare_registers: int = 0
+    widens_weights: bool = False  # from int8, as they are loaded
+
+    @property
+    def stored(self) -> DType:
+        return I8 if self.widens_weights else self.dtype
 
     @property
     def accumulator(self) -> DType:
@@ -107,7 +112,7 @@ class Tile:
         channels, runs, depth = weights_nrk.shape
         group, lanes = self.dot.group, self.machine.lanes
         steps = ceil_div(depth, group)
-        packed = np.zeros(round_up(channels, lanes) * runs * steps * group, self.dot.dtype)
+        packed = np.zeros(round_up(channels, lanes) * runs * steps * group, self.dot.stored)
         for start in range(0, channels, self.panel):
             panel = weights_nrk[start : start + self.panel]
             width = round_up(len(panel), lanes)
@@ -148,7 +153,7 @@ class Tile:
                 spreads: dict[int, Value] = {}
                 for p, v in pairs:
                     if v not in columns:
-                        columns[v] = (row + v * lanes * dot.group).load(lanes * dot.group)
+                        columns[v] = (row + v * lanes * dot.group).load(lanes * dot.group).convert(dot.dtype)
                     if p not in spreads and by_lane and count > 1:
                         words = blocks[p] if dot.group == 1 else blocks[p].bitcast(I32)
                         spreads[p] = words.shuffle([step] * lanes).bitcast(dot.dtype)

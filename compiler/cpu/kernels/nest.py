@@ -92,7 +92,7 @@ class Nest:
             return tile.pack(by_slices.reshape(self.channels, -1, self.run))
 
         size = round_up(self.channels, tile.machine.lanes) * self.slices * runs * self.packed_run
-        return Packing(ohwi, (tile.panel, tile.dot, runs, self.slices), size, tile.dot.dtype, pack)
+        return Packing(ohwi, (tile.panel, tile.dot, runs, self.slices), size, tile.dot.stored, pack)
 
     @cached_property
     def _staged_shape(self) -> tuple[int, int]:
@@ -168,7 +168,7 @@ class Nest:
         """Large weights come from memory, so the tiles that use one slice take turns to fetch the next."""
         if self.stage.weight_bytes < self.stage.machine.l2_bytes // 2 or tiles < 2:
             return None
-        step_bytes = ceil_div(self.tile.panel * self.tile.dot.group * self.tile.dot.dtype.itemsize, tiles)
+        step_bytes = ceil_div(self.tile.panel * self.tile.dot.group * self.tile.dot.stored.itemsize, tiles)
         return upcoming.cast(I8) + runs_done * (self.packed_run // self.tile.dot.group * step_bytes), step_bytes
 
     def _direct_taps(
