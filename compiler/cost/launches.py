@@ -68,6 +68,8 @@ def read_launches(
             constants |= {constant: _bytes(constant) for constant in behind if constant is not None}
     launches.constant_bytes = sum(constants.values())
 
+    # Our kernels write all their results, so a fill for them only clears the few flags by which threads share work.
+    in_our_kernels = {index for phases in ours.values() for work in phases for index in work.ops}
     sizes, allocated = Sizes(stream), 0
     for op in _walk(stream, symbol):
         view, found = op.mlir.opview, []
@@ -80,7 +82,7 @@ def read_launches(
                 found = [replace(_next_body(bodies[str(op.mlir.location)]) or _builtin(op, sizes), name=name)]
         elif op.name == "stream.cmd.copy":
             found = [Launch("copy", False, Traffic(0, sizes.of(view.length), sizes.of(view.length)), _named(op))]
-        elif op.name == "stream.cmd.fill" and _named(op):  # one for no op clears the flags by which threads share work
+        elif op.name == "stream.cmd.fill" and not _named(op).keys() <= in_our_kernels:
             found = [Launch("fill", False, Traffic(0, 0, sizes.of(view.target_length)), _named(op))]
         elif op.name in ("stream.resource.alloca", "stream.resource.alloc"):
             allocated += sizes.of(view.storage_size)

@@ -62,7 +62,8 @@ def test_the_gelu_is_eight_source_ops():
 
 @pytest.mark.parametrize("backend", ["tuned", "iree"])
 def test_by_dispatch_the_gelu_reads_and_writes_each_element_once(backend):
-    cost = tosakit.cost(NewGELUActivation(), "dispatch", example_inputs=torch.zeros(2, 128, 768), backend=backend)
+    example = torch.zeros(2, 128, 768)
+    cost = tosakit.cost(NewGELUActivation(), "dispatch", example_inputs=example, backend=backend, threads=2)
     n = 2 * 128 * 768
     assert (len(cost.rows), *totals(cost)) == (1, 13 * n, 4 * n, 4 * n)
 
