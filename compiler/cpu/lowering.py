@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from tosakit.compiler.cpu import flow
 from tosakit.compiler.cpu.accounting import work_of
-from tosakit.compiler.cpu.dispatch import Dispatch, build_dispatch
+from tosakit.compiler.cpu.dispatch import build_dispatch
 from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
 from tosakit.compiler.cpu.kernels.gather import tie_embeddings
 from tosakit.compiler.cpu.library import Library
@@ -17,9 +18,7 @@ from tosakit.compiler.cpu.pool import Pool
 from tosakit.compiler.cpu.schedule import MAX_BINDINGS, Phase, schedule
 from tosakit.compiler.cpu.stage import Options, Stage
 from tosakit.compiler.cpu.tuning import Tuner
-from tosakit.compiler.cpu.value import I8
-from tosakit.compiler.tosa import Block, Op, Tensor, types
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa import Block, Op, Tensor
 from tosakit.compiler.work import Work
 
 _POOL_BYTES = 768 << 20  # after this much a new pool begins, so that none nears the 2 GiB that some devices allow
@@ -71,7 +70,7 @@ class Lowering:
         for tensor, value in self._values.items():
             tensor.mlir.replace_all_uses_with(value)
         for pool, dispatches in self._pools:
-            _attach(pool.fill(), dispatches)
+            flow.attach_weights(pool.fill(), dispatches)
         _erase(self._replaced)
         if self._library:
             self._library.add_to(module)
@@ -105,51 +104,15 @@ class Lowering:
         workers = min(self._options.threads, max(len(phase.tasks) for phase in phases)) if is_parallel else 1
         if not self._pools or self._pools[-1][0].size > _POOL_BYTES:
             self._pools.append((Pool(), []))
-        dispatch = build_dispatch(self._library, self._pools[-1][0], phases, inputs, outputs, workers)
+        pool, readers = self._pools[-1]
+        dispatch = build_dispatch(self._library, pool, phases, inputs, outputs, workers)
         locations = [op.mlir.location for stage in stages for op in stage.ops]
         with ir.Location.fused(locations) if locations else ir.Location.unknown():
-            self._values.update(zip(outputs, self._create(dispatch), strict=True))
+            op, values = flow.launch(dispatch, [self._values.get(x) or x.mlir for x in inputs])
+        readers.append(op)
+        self._values.update(zip(outputs, values, strict=True))
         work = list(map(work_of, phases))
         self.launches.append(Launch(dispatch.symbol, [stage.name for stage in stages], workers, work))
-
-    def _create(self, dispatch: Dispatch) -> list[ir.Value]:
-        operands = [_constant(_resource(dispatch.symbol, dispatch.constants))] * 2  # the second stands in for the pool
-        operands += [self._values.get(x) or x.mlir for x in dispatch.inputs]
-        arena = [types.tensor_type([dispatch.arena_bytes], I8)] if dispatch.arena_bytes else []
-        results = [*arena, *(x.mlir.type for x in dispatch.outputs)]
-        tied = [
-            *[-1] * len(arena),
-            *(2 + dispatch.inputs.index(x) if x in dispatch.inputs else -1 for x in dispatch.outputs),
-        ]
-        if dispatch.sync_bytes:
-            results.append(types.tensor_type([dispatch.sync_bytes], I8))
-            tied.append(len(operands))
-            zero = _constant(ir.IntegerAttr.get(types.element_type(I8), 0))
-            operands.append(ir.Operation.create("flow.tensor.splat", results[-1:], [zero]).result)
-        attributes = {
-            "entry_points": ir.ArrayAttr.get([ir.SymbolRefAttr.get([Library.symbol, dispatch.symbol])]),
-            "tied_operands": ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), index) for index in tied]),
-            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, len(operands), 0, 0]),
-        }
-        op = ir.Operation.create("flow.dispatch", results, operands, attributes)
-        self._pools[-1][1].append(op)
-        return list(op.results)[len(arena) :][: len(dispatch.outputs)]
-
-
-def _resource(name: str, data: Array) -> ir.Attribute:
-    """It refers to the array, where dense elements would copy it."""
-    return ir.DenseResourceElementsAttr.get_from_buffer(data, name, types.tensor_type(data.shape, I8), alignment=8)
-
-
-def _constant(value: ir.Attribute) -> ir.Value:
-    return ir.Operation.create("arith.constant", [value.type], attributes={"value": value}).result
-
-
-def _attach(weights: Array, dispatches: Sequence[ir.Operation]) -> None:
-    resource = _resource("weights", weights)
-    for op in dispatches:
-        with ir.InsertionPoint(op):
-            op.operands[1] = _constant(resource)
 
 
 def _reads(step: Stage | Op) -> list[Tensor]:

@@ -31,9 +31,9 @@ class Convolution(Stage):
             self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
         else:
             self.y, self.x = window_axes(op, weights.ohwi.shape[1:3])
-        is_int8 = weights.is_float or (weights.ohwi.min() >= -128 and weights.ohwi.max() <= 127)
-        self.dot = choose_dot(self.machine, self.source.dtype, bool(is_int8))
-        if is_int8 and not weights.is_float and math.prod(self.domain[:3]) <= _FEW_PIXELS:
+        fits_int8 = not weights.is_float and bool(weights.ohwi.min() >= -128 and weights.ohwi.max() <= 127)
+        self.dot = choose_dot(self.machine, self.source.dtype, fits_int8)
+        if fits_int8 and math.prod(self.domain[:3]) <= _FEW_PIXELS:
             self.dot = replace(self.dot, widens_weights=True)
         self.weight_bytes = weights.ohwi.size * self.dot.stored.itemsize
         self.name = f"conv{self.y.taps}x{self.x.taps}"

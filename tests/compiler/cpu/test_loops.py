@@ -98,3 +98,11 @@ def test_results(trips, threads):
     expected = [y for in_numpy in LOOPS.values() for y in in_numpy(X, trips)]
     for got, wanted in zip(run(module, X, ZERO + trips, threads=threads), expected, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_a_loop_whose_results_nobody_reads():
+    def body(x, trips):
+        recurrent(x, trips)
+        return x
+
+    np.testing.assert_array_equal(run(build(body, X, ZERO), X, ZERO + 3)[0], X)
