@@ -103,11 +103,7 @@ def _entry(key: str) -> Path:
 
 def _key(options: BuildOptions, *parts: object) -> str:
     options = dataclasses.replace(options, threads=host.thread_count(options.threads))
-    try:
-        tuning = _digest_of_files(_folder().glob("tuning*"))
-    except OSError:
-        tuning = ""
-    return hashlib.sha256(repr((options, _toolchain(), tuning, parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((options, _toolchain(), parts)).encode()).hexdigest()
 
 
 @functools.cache

@@ -27,7 +27,7 @@ _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 
 
 class Job:
-    """One run of the compiler, whose input and output are files, so that weights are never piped or doubled."""
+    """One run of the compiler, whose input and output are files, so that the weights are never held twice."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -35,9 +35,20 @@ class Job:
         self._manifest: Manifest | None = None
 
     def write(self, module: Module, flags: Sequence[str], manifest: Manifest | None = None) -> None:
+        """Through a pipe: MLIR copies the weights for a Python file, and aborts if a path's disk is full."""
         self._flags, self._manifest = flags, manifest
-        with open(self._folder / _INPUT, "wb") as file:
-            module.mlir.operation.write_bytecode(file)
+        with subprocess.Popen(
+            f"command -p cat > {_INPUT} || {{ command -p cat > /dev/null; exit 1; }}",
+            shell=True,
+            cwd=self._folder,
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # or Ctrl-C would break the pipe
+        ) as copier:
+            assert copier.stdin
+            module.mlir.operation.write_bytecode(f"/dev/fd/{copier.stdin.fileno()}")
+        if copier.returncode:
+            raise _no_room(self._folder, "the disk is full")
 
     def run(self) -> Path:
         """Compile what was written, and return the output's path."""

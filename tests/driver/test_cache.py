@@ -82,7 +82,7 @@ def test_a_damaged_entry_is_rebuilt(compilations, folder):
         assert len(compilations) == count
 
 
-def test_the_key_covers_the_model_the_options_and_the_tuning(folder):
+def test_the_key_covers_the_model_and_the_options(folder):
     threads = host.thread_count(None)
     assert key() == key(threads=threads)
     keys = [
@@ -96,9 +96,7 @@ def test_the_key_covers_the_model_the_options_and_the_tuning(folder):
         key(threads=threads % 8 + 1),
         key(winograd=False),
     ]
-    (folder / "tuning").mkdir(parents=True)
-    (folder / "tuning/kernel.json").write_text("{}")
-    assert len({*keys, key()} - {None}) == len(keys) + 1
+    assert len({*keys} - {None}) == len(keys)
 
 
 def test_the_key_covers_our_own_source_the_versions_and_the_cpu(monkeypatch, tmp_path):
