@@ -113,6 +113,7 @@ def _squash(name: str, x: Tensor, integer_bits: int = _GATE_INTEGER_BITS) -> Ten
 
 
 def _scale(x: Operand) -> np.float32:
+    """In float32: unlike LiteRT's other kernels, its LSTM works out multipliers in that precision."""
     return affine(x.info).scale
 
 

@@ -82,11 +82,12 @@ def while_(node: Node) -> list[Value]:
         for _ in range(limits.MAX_UNROLLED_TURNS + 1):
             goes_on = holds(values).constant
             if goes_on is None:
-                break
+                raise UnsupportedError(str(error)) from None
             if not goes_on.item():
                 return values
             values = node.scope.call(body_index, values)
-        raise UnsupportedError(str(error)) from None
+        limit = f"{limits.MAX_UNROLLED_TURNS:,} turns"
+        raise UnsupportedError(f"{error}; and unrolled, the loop is over the limit of {limit}") from None
 
 
 def _choose(node: Node, choices: Sequence[tuple[Tensor, int]], otherwise: int) -> list[Value]:

@@ -17,6 +17,7 @@ from tests.compiler.frontends.tflite.harness import (
     rand,
     refusal,
 )
+from tosakit.compiler import limits
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.errors import UsageError
 from tosakit.compiler.frontends.options import ImportOptions
@@ -225,6 +226,12 @@ def test_a_loop_stays_a_loop():
 
 def test_a_loop_that_grows_for_an_unknown_time_is_refused():
     assert "must keep its shapes" in refusal(growing(Input(3)))
+
+
+def test_a_loop_that_grows_for_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNROLLED_TURNS", 4)
+    load(graph_of(growing(np.int32(4)))[0])
+    assert "over the limit of 4 turns" in refusal(growing(np.int32(5)))
 
 
 def test_a_variable_without_a_value_is_refused():
