@@ -9,7 +9,6 @@ from flatbuffers import flexbuffers
 import tosakit
 from tests.compiler.frontends.tflite.harness import Case, Graph, Input, Output, assert_agree, graph_of, rand, refusal
 from tosakit.cli import main
-from tosakit.compiler.frontends.tflite import custom, registry
 from tosakit.passes import tosa
 
 X = rand((2, 3))
@@ -24,12 +23,7 @@ def swish(op):
     return x * tosa.sigmoid(x * op.options["beta"] * {factor})
 """
 
-
-@pytest.fixture(autouse=True)
-def forget_lowerings(monkeypatch):
-    registry.load_ops()
-    monkeypatch.setattr(registry, "_LOWERINGS", dict(registry._LOWERINGS))
-    monkeypatch.setattr(custom, "_registered", set())
+pytestmark = pytest.mark.usefixtures("forget_lowerings")
 
 
 def test_one_error_lists_every_unknown_op_with_counts_and_layers():
