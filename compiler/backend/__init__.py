@@ -62,6 +62,7 @@ class Prepared:
     module: Module
     flags: tuple[str, ...]
     kernels: list[cpu.Launch]
+    weights: list[cpu.Pool]
     manifest: Manifest
 
 
@@ -76,6 +77,9 @@ def stage(job: invocation.Job, module: Module, options: BuildOptions) -> None:
     """Give `job` all that it needs, so that the module's memory can be freed before it runs."""
     prepared = prepare(module, options)
     job.write(prepared.module, prepared.flags, prepared.manifest)
+    if prepared.weights:
+        with job.parameters() as file:
+            cpu.write_safetensors(prepared.weights, file)
 
 
 def prepare(module: Module, options: BuildOptions) -> Prepared:
@@ -86,7 +90,9 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
     gpu = gpu_for(options.target)
     threads = host.thread_count(options.threads)
     stateful = any(op.name == "tosa.variable" for op in Block(module.mlir.body).ops)
-    module, kernels = module.clone(), []
+    module = module.clone()
+    kernels: list[cpu.Launch] = []
+    weights: list[cpu.Pool] = []
     features: set[str] = set()
     architecture = ""
     if gpu:
@@ -97,7 +103,7 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
         if options.target == "host":
             features |= {name for name, present in host.features().items() if present}
         if options.backend == "tuned":
-            kernels = cpu.lower(
+            kernels, weights = cpu.lower(
                 module,
                 machine,
                 threads=threads,
@@ -121,4 +127,4 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
         tosakit_version=version_of("tosakit"),
         crew=crew,
     )
-    return Prepared(module, (*_FLAGS, *flags), kernels, manifest)
+    return Prepared(module, (*_FLAGS, *flags), kernels, weights, manifest)

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from iree.compiler.tools.binaries import find_tool
 
@@ -21,13 +22,15 @@ from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Origin
 
 _INPUT, _OUTPUT, _LOG = "input.mlirbc", "output.vmfb", "log.txt"
+_PARAMETERS = "parameters.safetensors"
+_IMPORT_FLAGS = (f"--iree-parameter-import={_PARAMETERS}", f"--iree-parameter-import-maximum-size={1 << 40}")
 _CAUSE_LENGTH = 300
 _ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 
 
 class Job:
-    """One run of the compiler, whose input and output are files, so that the weights are never held twice."""
+    """One run of the compiler, whose input and output are files, so that weights are never piped or doubled."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -35,20 +38,14 @@ class Job:
         self._manifest: Manifest | None = None
 
     def write(self, module: Module, flags: Sequence[str], manifest: Manifest | None = None) -> None:
-        """Through a pipe: MLIR copies the weights for a Python file, and aborts if a path's disk is full."""
         self._flags, self._manifest = flags, manifest
-        with subprocess.Popen(
-            f"command -p cat > {_INPUT} || {{ command -p cat > /dev/null; exit 1; }}",
-            shell=True,
-            cwd=self._folder,
-            stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # or Ctrl-C would break the pipe
-        ) as copier:
-            assert copier.stdin
-            module.mlir.operation.write_bytecode(f"/dev/fd/{copier.stdin.fileno()}")
-        if copier.returncode:
-            raise _no_room(self._folder, "the disk is full")
+        with open(self._folder / _INPUT, "wb") as file:
+            module.mlir.operation.write_bytecode(file)
+
+    def parameters(self) -> BinaryIO:
+        """A file for those of the module that was written. IREE embeds them."""
+        self._flags = [*self._flags, *_IMPORT_FLAGS]
+        return open(self._folder / _PARAMETERS, "wb")
 
     def run(self) -> Path:
         """Compile what was written, and return the output's path."""
@@ -78,8 +75,9 @@ class Job:
         if status == -signal.SIGXFSZ or "No space left on device" in log or "File too large" in log:
             return _no_room(self._folder, "the disk is full")
         kept = Path(tempfile.mkdtemp(prefix="tosakit-failure-"))
-        for name in (_INPUT, _LOG):
-            shutil.move(self._folder / name, kept / name)
+        for name in (_INPUT, _PARAMETERS, _LOG):
+            if (self._folder / name).exists():
+                shutil.move(self._folder / name, kept / name)
         settings = [f"{name}={value}" for name, value in _linker_settings().items()]
         script = f'cd "$(dirname "$0")" && {shlex.join(["env", *settings, *command])}\n'
         (kept / "reproduce.sh").write_bytes(os.fsencode(script))

@@ -6,13 +6,14 @@ from iree.compiler import ir
 
 from tosakit.compiler.cpu.lowering import Launch, Lowering
 from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
+from tosakit.compiler.cpu.pool import Pool, write_safetensors
 from tosakit.compiler.cpu.prepare import prepare
 from tosakit.compiler.cpu.stage import Options
 from tosakit.compiler.cpu.tabulate import tabulate
 from tosakit.compiler.cpu.tuning import Tuner
 from tosakit.compiler.module import Module
 
-__all__ = ["TARGETS", "Launch", "Machine", "lower", "machine_for"]
+__all__ = ["TARGETS", "Launch", "Machine", "Pool", "lower", "machine_for", "write_safetensors"]
 
 
 def lower(
@@ -23,8 +24,8 @@ def lower(
     winograd: bool = True,
     tune_seconds: float = 0.0,
     merge: bool = True,
-) -> list[Launch]:
-    """Replace every op that has a kernel with a dispatch, in place.
+) -> tuple[list[Launch], list[Pool]]:
+    """Replace every op that has a kernel with a dispatch, in place. The module then needs the pools as parameters.
 
     Phases that follow each other share a dispatch, because IREE takes a microsecond to start one, and its
     barrier between threads far longer. A profile turns `merge` off.
@@ -37,4 +38,4 @@ def lower(
         for function in module.functions:
             lowering.lower_block(function)
         lowering.finish(module.mlir)
-    return lowering.launches
+    return lowering.launches, lowering.pools

@@ -8,7 +8,8 @@ from iree.compiler import ir
 
 from tosakit.compiler.cpu.dispatch import Dispatch
 from tosakit.compiler.cpu.library import Library
-from tosakit.compiler.cpu.value import I8
+from tosakit.compiler.cpu.pool import Pool
+from tosakit.compiler.cpu.value import F32, I8
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.types import Array
 
@@ -37,11 +38,15 @@ def launch(dispatch: Dispatch, inputs: Sequence[ir.Value]) -> tuple[ir.Operation
     return op, list(op.results)[len(arena) :][: len(dispatch.outputs)]
 
 
-def attach_weights(weights: Array, launches: Sequence[ir.Operation]) -> None:
-    resource = _resource("weights", weights)
+def attach_weights(module: ir.Module, pool: Pool, launches: Sequence[ir.Operation]) -> None:
+    """As a parameter, which iree-compile imports and embeds."""
+    kind = types.tensor_type([pool.size // 4], F32)  # of integers, IREE would take seconds to find the range
+    declaration = f'util.global private @{pool.name} = #flow.parameter.named<""::"{pool.name}"> : {kind}'
+    ir.Operation.parse(declaration).operation.clone(ip=ir.InsertionPoint.at_block_begin(module.body))
+    attributes = {"global": ir.FlatSymbolRefAttr.get(pool.name), "is_immutable": ir.UnitAttr.get()}
     for op in launches:
-        with ir.InsertionPoint(op):
-            op.operands[_WEIGHTS] = _constant(resource)
+        load = ir.Operation.create("util.global.load", [kind], attributes=attributes, ip=ir.InsertionPoint(op))
+        op.operands[_WEIGHTS] = load.result
 
 
 def _resource(name: str, data: Array) -> ir.Attribute:

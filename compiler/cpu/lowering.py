@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -40,11 +40,12 @@ class Lowering:
 
     def __init__(self, options: Options, merge: bool, tuner: Tuner | None = None) -> None:
         self.launches: list[Launch] = []
+        self.pools: list[Pool] = []
         self._options, self._merge, self._tuner = options, merge, tuner
         self._library = Library(options.machine)
         self._values: dict[Tensor, ir.Value] = {}
         self._replaced: list[Op] = []
-        self._pools: list[tuple[Pool, list[ir.Operation]]] = []  # each with the dispatches that read it
+        self._readers: dict[Pool, list[ir.Operation]] = defaultdict(list)
 
     def lower_block(self, block: Block) -> None:
         old = block.ops
@@ -69,8 +70,8 @@ class Lowering:
     def finish(self, module: ir.Module) -> None:
         for tensor, value in self._values.items():
             tensor.mlir.replace_all_uses_with(value)
-        for pool, dispatches in self._pools:
-            flow.attach_weights(pool.fill(), dispatches)
+        for pool, readers in self._readers.items():
+            flow.attach_weights(module, pool, readers)
         _erase(self._replaced)
         if self._library:
             self._library.add_to(module)
@@ -102,14 +103,14 @@ class Lowering:
         inputs = [x for x in touched if x not in written or x in self._values]
         is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
         workers = min(self._options.threads, max(len(phase.tasks) for phase in phases)) if is_parallel else 1
-        if not self._pools or self._pools[-1][0].size > _POOL_BYTES:
-            self._pools.append((Pool(), []))
-        pool, readers = self._pools[-1]
+        if not self.pools or self.pools[-1].size > _POOL_BYTES:
+            self.pools.append(Pool(f"__tosakit_weights_{len(self.pools)}"))
+        pool = self.pools[-1]
         dispatch = build_dispatch(self._library, pool, phases, inputs, outputs, workers)
         locations = [op.mlir.location for stage in stages for op in stage.ops]
         with ir.Location.fused(locations) if locations else ir.Location.unknown():
             op, values = flow.launch(dispatch, [self._values.get(x) or x.mlir for x in inputs])
-        readers.append(op)
+        self._readers[pool].append(op)
         self._values.update(zip(outputs, values, strict=True))
         work = list(map(work_of, phases))
         self.launches.append(Launch(dispatch.symbol, [stage.name for stage in stages], workers, work))

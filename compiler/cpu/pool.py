@@ -1,9 +1,12 @@
-"""The packed weights of a whole module, each stored once and made only when its place is ready."""
+"""The packed weights of a whole module, each stored once. They go to IREE in a file, one array at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import json
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import BinaryIO
 
 import numpy as np
 
@@ -34,7 +37,8 @@ class Packing:
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.size = _ALIGNMENT  # IREE drops an empty tensor
         self._placed: dict[Hashable, tuple[int, Packing]] = {}
 
@@ -45,13 +49,21 @@ class Pool:
             self.size += packing.nbytes + -packing.nbytes % _ALIGNMENT
         return self._placed[packing.key][0]
 
-    def fill(self) -> Array:
-        """Each array is held twice for a moment, so the largest come first, while the rest takes no memory yet."""
-        data = np.zeros(self.size, np.uint8)
-        for offset, packing in sorted(self._placed.values(), key=lambda placed: -placed[1].nbytes):
-            _copy(packing.pack(), data[offset : offset + packing.nbytes].view(packing.dtype))
-        return data
+    def write(self, file: BinaryIO) -> None:
+        file.write(bytes(_ALIGNMENT))
+        for _, packing in self._placed.values():
+            file.write(np.ascontiguousarray(packing.pack(), packing.dtype).data)
+            file.write(bytes(-packing.nbytes % _ALIGNMENT))
 
 
-def _copy(array: Array, flat: Array) -> None:
-    flat.reshape(array.shape)[...] = array
+def write_safetensors(pools: Sequence[Pool], file: BinaryIO) -> None:
+    """The simplest format from which iree-compile imports parameters."""
+    ends = accumulate(pool.size for pool in pools)
+    entries = {
+        pool.name: {"dtype": "I8", "shape": [pool.size], "data_offsets": [end - pool.size, end]}
+        for pool, end in zip(pools, ends, strict=True)
+    }
+    header = json.dumps(entries).encode()
+    file.write(len(header).to_bytes(8, "little") + header)
+    for pool in pools:
+        pool.write(file)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import io
 import time
 from collections.abc import Mapping
 
@@ -29,9 +30,10 @@ class Stopwatch:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(frame.parameters) + 2))
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []
-        constants, pool = frame.constants.drain(), Pool()
+        constants, pool, written = frame.constants.drain(), Pool(stage.name), io.BytesIO()
         self._offsets = list(map(pool.place, frame.packings))
-        weights = pool.fill()
+        pool.write(written)
+        weights = np.frombuffer(written.getbuffer(), np.uint8)
         copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // weights.size, 1), 64)
         self._weights = [self._allocate(weights.size, weights) for _ in range(copies)]
         sizes = [frame.scratch_bytes, *(tensor.size * tensor.dtype.itemsize for tensor in stage.tensors)]
