@@ -25,7 +25,10 @@ MODELS = {
     "distilbert": ("distilbert/distilbert-base-uncased", AutoModelForMaskedLM),
     "vit": ("google/vit-base-patch16-224", AutoModelForImageClassification),
     "resnet-50": ("microsoft/resnet-50", AutoModelForImageClassification),
+    "resnet-50-v1": ("microsoft/resnet-50", AutoModelForImageClassification),
 }
+# Keras's ResNet-50 strides in a block's first convolution, where this one strides in the second and does more work.
+CHANGES = {"resnet-50-v1": {"downsample_in_bottleneck": True}}
 TOKENS, PADDING = 128, 28
 TOLERANCE = 1e-4
 SECONDS = 12.0  # for each row of timings
@@ -35,7 +38,7 @@ class Logits(torch.nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         repository, kind = MODELS[name]
-        self.model = kind.from_pretrained(repository)
+        self.model = kind.from_pretrained(repository, **CHANGES.get(name, {}))
         self.options = {"use_cache": False} if kind is AutoModelForCausalLM else {}
         self.kind = kind
         self.eval().requires_grad_(False)
@@ -79,7 +82,7 @@ def latency(names: Sequence[str]) -> bool:
             rivals = {"eager PyTorch": _bound(torch.inference_mode()(model), *inputs)}
             if name == "distilgpt2":
                 rivals["ONNX Runtime"] = _onnx_runtime(model, inputs[0], threads)
-            if name == "resnet-50":
+            if name.startswith("resnet-50"):
                 keras = tosakit.compile(keras_model("resnet50"), threads=threads)
                 rivals["tosakit, from Keras"] = _bound(keras, np.moveaxis(arrays[0], 1, -1).copy())
             ours, *theirs = interleave([_bound(executable, *arrays), *rivals.values()], SECONDS)
@@ -127,8 +130,8 @@ def compile_once(name: str) -> None:
 
 
 PARTS = {
-    "agreement": (agreement, list(MODELS)),
-    "latency": (latency, ["distilgpt2", "resnet-50"]),
+    "agreement": (agreement, [name for name in MODELS if name not in CHANGES]),
+    "latency": (latency, ["distilgpt2", "resnet-50", "resnet-50-v1"]),
     "compiling": (compiling, ["distilgpt2"]),
 }
 
