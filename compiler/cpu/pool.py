@@ -13,6 +13,8 @@ import numpy as np
 from tosakit.compiler.tosa.types import Array, DType
 
 _ALIGNMENT = 64
+# IREE would drop an empty pool, and turn one of equal elements into a fill, which it cannot schedule around a branch.
+_HEADER = b"weights".ljust(_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Packing:
 class Pool:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.size = _ALIGNMENT  # IREE drops an empty tensor
+        self.size = len(_HEADER)
         self._placed: dict[Hashable, tuple[int, Packing]] = {}
 
     def place(self, packing: Packing) -> int:
@@ -50,7 +52,7 @@ class Pool:
         return self._placed[packing.key][0]
 
     def write(self, file: BinaryIO) -> None:
-        file.write(bytes(_ALIGNMENT))
+        file.write(_HEADER)
         for _, packing in self._placed.values():
             file.write(np.ascontiguousarray(packing.pack(), packing.dtype).data)
             file.write(bytes(-packing.nbytes % _ALIGNMENT))

@@ -5,7 +5,8 @@ import pytest
 
 from tests.building import build, run
 from tests.compiler.cpu.stages import stage_names
-from tests.compiler.frontends.tflite.harness import rand
+from tests.compiler.frontends.tflite.harness import assert_agree, rand
+from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
 
 X, WEIGHT = rand((1, 9, 12)), rand((12, 12)) / 4
@@ -106,3 +107,28 @@ def test_a_loop_whose_results_nobody_reads():
         return x
 
     np.testing.assert_array_equal(run(build(body, X, ZERO), X, ZERO + 3)[0], X)
+
+
+@pytest.mark.parametrize("backend", ["tuned", "iree"])
+def test_threads_and_constants_around_and_inside_what_iree_controls(backend):
+    image, weight = rand((1, 40, 40, 32)), rand((32, 3, 3, 32)) / 12
+
+    def layer(x):
+        return tosa.tanh(tosa.conv2d(x, weight, pad="same"))
+
+    def body(x, trips):
+        zeros = tosa.full(x.shape, 0, x.dtype)
+        [y] = tosa.cond_if(trips > 1, lambda y, z: [layer(y) + z], lambda y, z: [z], [layer(x), zeros])
+        carried = [tosa.const(ZERO), trips, layer(y), zeros]
+        ends = tosa.while_loop(lambda i, n, *_: i < n, lambda i, n, y, z: [i + 1, n, layer(layer(y)) + z, y], carried)
+        return [layer(ends[2]) + ends[3], zeros]
+
+    def unrolled(x):
+        y, z = layer(layer(layer(x))), 0
+        for _ in range(2):
+            y, z = layer(layer(y)) + z, y
+        return layer(y) + z
+
+    got, zeros = run(build(body, image, ZERO), image, ZERO + 2, threads=2, backend=backend)
+    assert_agree(got, interpret(build(unrolled, image), image)[0], 1e-4)
+    assert not zeros.any()
