@@ -8,7 +8,7 @@ from typing import Any
 
 from tosakit.compiler import cpu, host
 from tosakit.compiler.backend import invocation
-from tosakit.compiler.backend.legalize import legalize
+from tosakit.compiler.backend.legalize import legalize, narrow_accumulators
 from tosakit.compiler.backend.parallelism import gains_from_threads
 from tosakit.compiler.backend.targets import GPU_TARGETS, gpu_for
 from tosakit.compiler.errors import UsageError
@@ -103,6 +103,7 @@ def prepare(module: Module, options: BuildOptions) -> Prepared:
         if options.target == "host":
             features |= {name for name, present in host.features().items() if present}
         if options.backend == "tuned":
+            narrow_accumulators(module)
             kernels, weights = cpu.lower(
                 module,
                 machine,

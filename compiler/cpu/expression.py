@@ -85,6 +85,11 @@ class Expression:
         self.root = self._operand(result, result.shape)
         self.nodes = in_order(self.root)
 
+    def extend(self, op: Op) -> None:
+        """Make the result of one more op the expression's result."""
+        self.root = self._nodes[op.result] = self._node_for(op)
+        self.nodes = in_order(self.root)
+
     @classmethod
     def reading(cls, view: View) -> Expression:
         """Just the elements of a view."""

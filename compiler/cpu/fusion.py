@@ -110,12 +110,12 @@ class _Fusion:
         seed = anchor.ops[-1].result
         ops: list[Op] = []
         best, narrowest = 0, seed.dtype.itemsize
-        pending = set(seed.users)
+        pending, expression = set(seed.users), Expression([], seed, anchor.shape, seed)
         while pending and len(ops) < _MAX_FUSED_OPS and all(self._is_free(op) for op in pending):
             op = min(pending, key=self._order.__getitem__)
             if not (op.name in ALIASES or is_elementwise(op)) or op.result.size != seed.size:
                 break
-            expression = Expression([*ops, op], op.result, anchor.shape, seed)
+            expression.extend(op)
             if not expression.fits(anchor.shape) or len(expression.inputs) > _MAX_STAGE_INPUTS // 2:
                 break
             ops.append(op)

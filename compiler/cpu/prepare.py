@@ -9,10 +9,13 @@ from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.cpu.frame import ceil_div
-from tosakit.compiler.cpu.value import F32, I8
+from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.cpu.value import F32, I8, I32
 from tosakit.compiler.cpu.views import View, is_view
 from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op, Tensor
+
+_EXACT_DEPTH = 256  # times 255 × 255 is less than 2 ** 24
 
 
 def prepare(module: Module) -> None:
@@ -80,6 +83,17 @@ def _conv3d(op: Op) -> Tensor | None:
     return y.reshape(op.result.shape)
 
 
+def _integer_matmul(op: Op) -> Tensor | None:
+    """Of two computed int8 matrices. Float32 holds every partial sum exactly, over a limited depth."""
+    left, right, left_zp, right_zp = op.operands
+    if left.dtype != I8 or Weights.of(op) or left_zp.constant is None or right_zp.constant is None:
+        return None
+    left, right = (tosa.cast(x, F32) - zp.numpy().item() for x, zp in ((left, left_zp), (right, right_zp)))
+    depths = (slice(start, start + _EXACT_DEPTH) for start in range(0, left.shape[2], _EXACT_DEPTH))
+    first, *rest = (tosa.cast(left[:, :, part] @ right[:, part], I32) for part in depths)
+    return sum(rest, first)
+
+
 def _depthwise_with_multiplier(op: Op) -> Tensor | None:
     """Repeating each input channel leaves a multiplier of one."""
     x, weights_hwcm, *others = op.operands
@@ -104,6 +118,7 @@ def _tile(op: Op) -> Tensor | None:
 _REWRITES: dict[str, Callable[[Op], Tensor | None]] = {
     "tosa.conv3d": _conv3d,
     "tosa.depthwise_conv2d": _depthwise_with_multiplier,
+    "tosa.matmul": _integer_matmul,
     "tosa.tile": _tile,
     "tosa.transpose_conv2d": _transposed_convolution,
 }

@@ -14,7 +14,7 @@ from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op, Tensor
 
-__all__ = ["legalize"]
+__all__ = ["legalize", "narrow_accumulators"]
 
 # A replacement may need legalizing in its turn, but never through this many steps.
 _MAX_SWEEPS = 8
@@ -30,6 +30,15 @@ def legalize(module: Module) -> None:
     for op in _candidates(module):
         if op.name == "tosa.custom":
             raise UnsupportedError(f"{op.origin}: the back end has no lowering for the custom op {_key(op)}")
+
+
+def narrow_accumulators(module: Module) -> None:
+    """The one legalization that gives our own kernels more to do: int16 products become int8 ones."""
+    _load_legalizations()
+    with module.mlir.context:
+        for op in _candidates(module):
+            if op.name == "tosa.rescale":
+                _rewrite(op)
 
 
 def _candidates(module: Module) -> Iterator[Op]:

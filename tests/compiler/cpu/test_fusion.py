@@ -90,6 +90,13 @@ def test_an_embedding_reads_the_packed_weights_that_it_is_tied_to(words):
     assert_agree(run(module, tokens)[0], table[tokens] @ table.T)
 
 
+def test_a_product_of_two_int8_inputs_is_exact_at_any_depth():
+    left, right = rand((2, 5, 700), "int8", 120, 127), rand((2, 700, 11), "int8", -128, -120)
+    module = build(lambda a, b: tosa.matmul(a, b, a_zp=-128, b_zp=127), left, right)
+    assert ("matmul",) in stage_names(module)
+    assert_agree(run(module, left, right)[0], (left.astype(np.int32) + 128) @ (right.astype(np.int32) - 127))
+
+
 def test_conv3d_runs_on_the_kernels_of_conv2d():
     def body(x, quantized):
         window = {"pad": (2, 1, 0, 1, 1, 1), "stride": (3, 1, 2), "dilation": (2, 1, 1)}
