@@ -11,7 +11,7 @@ from tosakit.compiler.cpu import launcher
 from tosakit.compiler.cpu.frame import CACHE_LINE, Blob, round_up
 from tosakit.compiler.cpu.launcher import ARENA, CONSTANTS, FIRST_TENSOR, SCRATCH, SLOT_BITS, SYNC, WEIGHTS
 from tosakit.compiler.cpu.library import Export, Library
-from tosakit.compiler.cpu.pool import Pool
+from tosakit.compiler.cpu.pool import Pool, choose_pool
 from tosakit.compiler.cpu.schedule import Phase
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
@@ -28,6 +28,7 @@ class Dispatch:
 
     symbol: str
     constants: Array
+    pool: Pool
     arena_bytes: int
     sync_bytes: int
     inputs: list[Tensor]
@@ -35,13 +36,24 @@ class Dispatch:
 
 
 def build_dispatch(
-    library: Library, pool: Pool, phases: Sequence[Phase], inputs: list[Tensor], outputs: list[Tensor], workers: int
+    library: Library,
+    pools: list[Pool],
+    phases: Sequence[Phase],
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    workers: int,
 ) -> Dispatch:
     tensors = list(dict.fromkeys([*inputs, *outputs]))
     places = {tensor: FIRST_TENSOR + i for i, tensor in enumerate(tensors)}
     offsets, shared_bytes = _allocate(phases, set(tensors))
     places |= {tensor: ARENA | offset << SLOT_BITS for tensor, offset in offsets.items()}
 
+    frames = {
+        stage: stage.write(program, phase.rings)
+        for phase in phases
+        for stage, program in zip(phase.stages, phase.programs, strict=True)
+    }
+    pool = choose_pool(pools, [packing for frame in frames.values() for packing in frame.packings])
     small = Blob()
     records: list[list[int]] = []
     steps: list[tuple[int, int, int]] = []
@@ -55,8 +67,8 @@ def build_dispatch(
             steps += [(len(records) + position, first, stop) for position, first, stop in task]
             task_starts.append(len(steps))
         phase_starts.append(len(task_starts) - 1)
-        for stage, program in zip(phase.stages, phase.programs, strict=True):
-            frame = stage.write(program, phase.rings)
+        for stage in phase.stages:
+            frame = frames.pop(stage)
             number = library.function(stage.name, frame)
             own = [small.extend(frame.constants), SCRATCH | ring_bytes << SLOT_BITS]
             packed = [WEIGHTS | pool.place(packing) << SLOT_BITS for packing in frame.packings]
@@ -74,7 +86,7 @@ def build_dispatch(
     operands = [CONSTANTS, WEIGHTS, *(places[x] for x in inputs), *[SYNC] * (workers > 1)]
     symbol = library.export(name, Export([*operands, *results], workers, stack_bytes))
     sync_bytes = launcher.sync_bytes(len(task_starts)) if workers > 1 else 0
-    return Dispatch(symbol, constants.drain(), arena_bytes - stack_bytes, sync_bytes, inputs, outputs)
+    return Dispatch(symbol, constants.drain(), pool, arena_bytes - stack_bytes, sync_bytes, inputs, outputs)
 
 
 def _table(

@@ -14,14 +14,13 @@ from tosakit.compiler.cpu.dispatch import build_dispatch
 from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
 from tosakit.compiler.cpu.kernels.gather import tie_embeddings
 from tosakit.compiler.cpu.library import Library
-from tosakit.compiler.cpu.pool import Pool
+from tosakit.compiler.cpu.pool import POOL_BYTES, Pool
 from tosakit.compiler.cpu.schedule import MAX_BINDINGS, Phase, schedule
 from tosakit.compiler.cpu.stage import Options, Stage
 from tosakit.compiler.cpu.tuning import Tuner
 from tosakit.compiler.tosa import Block, Op, Tensor
 from tosakit.compiler.work import Work
 
-_POOL_BYTES = 768 << 20  # after this much a new pool begins, so that none nears the 2 GiB that some devices allow
 _MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
 
 
@@ -87,7 +86,7 @@ class Lowering:
             added = sum(stage.weight_bytes for stage in phase.stages)
             written |= outputs
             bound = Counter({x: n for x, n in (bound + touched).items() if n < uses[x] or x not in written})
-            if batch and (not self._merge or len(bound) > MAX_BINDINGS or weight_bytes + added > _POOL_BYTES):
+            if batch and (not self._merge or len(bound) > MAX_BINDINGS or weight_bytes + added > POOL_BYTES):
                 yield batch
                 batch, bound, written, weight_bytes = [], touched, outputs, 0
             batch.append(phase)
@@ -103,14 +102,11 @@ class Lowering:
         inputs = [x for x in touched if x not in written or x in self._values]
         is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
         workers = min(self._options.threads, max(len(phase.tasks) for phase in phases)) if is_parallel else 1
-        if not self.pools or self.pools[-1].size > _POOL_BYTES:
-            self.pools.append(Pool(f"__tosakit_weights_{len(self.pools)}"))
-        pool = self.pools[-1]
-        dispatch = build_dispatch(self._library, pool, phases, inputs, outputs, workers)
+        dispatch = build_dispatch(self._library, self.pools, phases, inputs, outputs, workers)
         locations = [op.mlir.location for stage in stages for op in stage.ops]
         with ir.Location.fused(locations) if locations else ir.Location.unknown():
             op, values = flow.launch(dispatch, [self._values.get(x) or x.mlir for x in inputs])
-        self._readers[pool].append(op)
+        self._readers[dispatch.pool].append(op)
         self._values.update(zip(outputs, values, strict=True))
         work = list(map(work_of, phases))
         self.launches.append(Launch(dispatch.symbol, [stage.name for stage in stages], workers, work))

@@ -12,6 +12,7 @@ import numpy as np
 
 from tosakit.compiler.tosa.types import Array, DType
 
+POOL_BYTES = 128 << 20  # a usual size: IREE holds a pool twice while it imports it
 _ALIGNMENT = 64
 # IREE would drop an empty pool, and turn one of equal elements into a fill, which it cannot schedule around a branch.
 _HEADER = b"weights".ljust(_ALIGNMENT)
@@ -44,6 +45,9 @@ class Pool:
         self.size = len(_HEADER)
         self._placed: dict[Hashable, tuple[int, Packing]] = {}
 
+    def __contains__(self, packing: Packing) -> bool:
+        return packing.key in self._placed
+
     def place(self, packing: Packing) -> int:
         """Its offset in bytes."""
         if packing.key not in self._placed:
@@ -56,6 +60,17 @@ class Pool:
         for _, packing in self._placed.values():
             file.write(np.ascontiguousarray(packing.pack(), packing.dtype).data)
             file.write(bytes(-packing.nbytes % _ALIGNMENT))
+
+
+def choose_pool(pools: list[Pool], packings: Sequence[Packing]) -> Pool:
+    """For a dispatch, which reads just one: the pool that lacks least of what it needs, or else a new one."""
+    lacking = {pool: sum(packing.nbytes for packing in packings if packing not in pool) for pool in pools}
+    needed = sum(packing.nbytes for packing in packings)
+    fitting = [pool for pool, size in lacking.items() if 2 * size <= needed or pool.size + size <= POOL_BYTES]
+    if fitting:
+        return min(fitting, key=lacking.__getitem__)
+    pools.append(Pool(f"__tosakit_weights_{len(pools)}"))
+    return pools[-1]
 
 
 def write_safetensors(pools: Sequence[Pool], file: BinaryIO) -> None:

@@ -14,6 +14,8 @@ from tosakit.compiler.cpu.value import F32, I32, I64, Index, Value, unravel
 from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 
+_PREFETCHED_ELEMENTS = 512
+
 
 class _Samples:
     """For each output along one axis: the two inputs around it, and their weights."""
@@ -69,6 +71,7 @@ class Resize(Stage):
                 (line + start).store(above.multiply_add(upper_weight, below * lower_weight))
         for pixel in code.loop(0, self.domain[2]):
             columns, (left_weight, right_weight) = self.x.at(frame, pixel)
+            epilogue.prefetch((image, row, pixel + ceil_div(_PREFETCHED_ELEMENTS, channels), 0), channels)
             for channel, width in code.overlapping_spans(channels, lanes):
                 value = (line + columns[0] * channels + channel).load(width)
                 if not self.is_nearest:

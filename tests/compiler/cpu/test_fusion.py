@@ -8,8 +8,9 @@ from tests.compiler.cpu.graphs import RandomGraph
 from tests.compiler.cpu.stages import stage_names
 from tests.compiler.frontends.tflite.harness import assert_agree, rand
 from tests.passes.interpreter import interpret
-from tosakit.compiler import tosa
+from tosakit.compiler import cpu, tosa
 from tosakit.compiler.backend import compile_module
+from tosakit.compiler.cpu import lowering, pool
 
 X = rand((2, 37, 50))
 
@@ -88,6 +89,23 @@ def test_an_embedding_reads_the_packed_weights_that_it_is_tied_to(words):
     module = build(lambda at: tosa.take(tosa.const(table), at, 0) @ table.T, tokens)
     assert len(compile_module(module)) < 1.2 * table.nbytes
     assert_agree(run(module, tokens)[0], table[tokens] @ table.T)
+
+
+def test_weights_in_several_pools(monkeypatch):
+    for module in (pool, lowering):
+        monkeypatch.setattr(module, "POOL_BYTES", 500_000)
+    weights = [rand((300, 1, 1, 300), seed=seed) / 16 for seed in range(3)]
+
+    def body(x):
+        for number in (0, 1, 2, 0, 2):
+            x = tosa.conv2d(x, weights[number])
+        return x
+
+    x = rand((1, 1, 1, 300))
+    module = build(body, x)
+    _, pools = cpu.lower(module.clone(), cpu.machine_for("host"))
+    assert len(pools) == 3 and all(each.size < 1.1 * weights[0].nbytes for each in pools)
+    assert_agree(run(module, x)[0], interpret(module, x)[0])
 
 
 def test_a_product_of_two_int8_inputs_is_exact_at_any_depth():
