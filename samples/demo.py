@@ -43,9 +43,8 @@ def main() -> int:
 
     verification = tosakit.verify(MODEL, threads=1, inputs=images[:1])
     print(f"\n3. The check against LiteRT\n\n{verification}\n")
-    print(f"4. Timings of one image, much of which is the call from Python\n\n{tosakit.benchmark(MODEL, threads=1)}")
-    batch = tosakit.benchmark(MODEL, threads=1, input_shapes={"image": images.shape}, inputs=images)
-    print(f"\n   and of all {len(images)} at once\n\n{batch}\n")
+    print(f"4. Timings\n\n{tosakit.benchmark(MODEL, threads=1)}")
+    print("For so small a model, half of that is the call from Python. docs/performance.md has real models.\n")
 
     comparison = tosakit.compare(MODEL, backend=["iree", "tuned"], passes=["none", "default"], threads=1)
     comparison.save(folder / "report.html")

@@ -17,6 +17,8 @@ __all__ = ["CustomOp", "custom_op", "has_user_lowerings", "import_layers", "impo
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
+_FIXED_SIZE = "; if the model has the old input size built in, convert it again at the new size or with a dynamic one"
+
 
 def import_model(source: Source, options: ImportOptions) -> Module:
     """Each signature becomes a function, unless `options.signature` picks one."""
@@ -47,5 +49,6 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
         raise FileError(f"cannot read {subject}: {error.strerror or error}") from None
     except (FileError, UnsupportedError, BuildError) as error:
         kind = FileError if isinstance(error, FileError) else UnsupportedError
-        raise kind(f"cannot import {subject}: {error}") from error.__cause__
+        remedy = _FIXED_SIZE if options.input_shapes and isinstance(error.__cause__, BuildError) else ""
+        raise kind(f"cannot import {subject}: {error}{remedy}") from error.__cause__
     return importer.module, taps

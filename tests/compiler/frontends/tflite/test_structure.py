@@ -19,7 +19,7 @@ from tests.compiler.frontends.tflite.harness import (
 )
 from tosakit.compiler import limits
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.errors import UsageError
+from tosakit.compiler.errors import UnsupportedError, UsageError
 from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.frontends.tflite import import_layers
 from tosakit.runtime import Executable
@@ -283,6 +283,12 @@ def test_dynamic_batch_is_one_until_a_shape_is_given():
     assert load(model).signatures[0].outputs[0].shape == (1, 4, 5)
     shapes, batch = {"x": (3, 4, 6)}, rand((3, 4, 6))
     assert_agree(compiled(model, input_shapes=shapes)(batch)[0], LiteRTReference(model, input_shapes=shapes)(batch)[0])
+
+
+def test_another_input_size_for_a_model_that_has_its_own_built_in():
+    graph, _ = graph_of(Case("RESHAPE", [X, [1, 6]]))
+    with pytest.raises(UnsupportedError, match=r"RESHAPE.*convert it again at the new size"):
+        load(graph, input_shapes={"t0": (4, 3)})
 
 
 @pytest.mark.parametrize(
