@@ -286,7 +286,7 @@ def test_dynamic_batch_is_one_until_a_shape_is_given():
 
 
 def test_another_input_size_for_a_model_that_has_its_own_built_in():
-    graph, _ = graph_of(Case("RESHAPE", [X, [1, 6]]))
+    graph, _ = graph_of(Case("RESHAPE", [Input(X), [1, 6]]))
     with pytest.raises(UnsupportedError, match=r"RESHAPE.*convert it again at the new size"):
         load(graph, input_shapes={"t0": (4, 3)})
 
