@@ -156,6 +156,11 @@ for dtype in ("float32", "int32", "int8"):
     CASES[f"squared-difference-{dtype}"] = Case("SQUARED_DIFFERENCE", pair(dtype), [result(dtype, 0.3)])
 for op, dtype in zip(COMPARISONS, ("int8", "int64", "uint8", "float32", "int32", "int8"), strict=True):
     CASES[f"{op.lower()}-{dtype}"] = Case(op, pair(dtype), [Output("bool")])
+CASES["prelu-int16-slopes"] = Case(  # LiteRT reads these slopes as bytes
+    "PRELU",
+    [Input(np.int16([-1000, -1000, 700]), 2**-10), Const(np.int16([16384, -8192, 300]), 2**-15)],
+    expected=[np.int16([-500, 250, 700])],
+)
 for dtype in QUANTIZED:
     x = every_value(dtype)
     slopes = tensor((7, 1), "uint8" if dtype == "uint8" else "int8", 0.01, kind=Const)
