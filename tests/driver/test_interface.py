@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 import tosakit
 from tests import models
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
-from tests.environment import DIGIT, DIGITS
+from tests.environment import DIGIT, DIGITS, require_tool
 from tosakit.passes import rule, tosa
 
 
@@ -38,7 +38,10 @@ def test_positional_arguments_and_their_defaults(function, first, defaults):
     assert found == [(first, inspect.Parameter.empty), *defaults.items()]
 
 
-def test_the_whole_way_step_by_step(tmp_path):
+@pytest.mark.parametrize("suffixes", [(".mlir", ".mlirbc"), (".tosa",)], ids=" ".join)
+def test_the_whole_way_step_by_step(suffixes, tmp_path):
+    if ".tosa" in suffixes:
+        require_tool("tosa-opt")
     image = np.load(DIGIT)
     [expected] = models.litert(DIGITS.read_bytes())(image)
     literal = tosakit.load(str(DIGITS))
@@ -47,7 +50,7 @@ def test_the_whole_way_step_by_step(tmp_path):
 
     module = tosakit.optimize(literal, passes=["matmul-to-conv2d", drop_identity, "fold-reshapes"])
     assert str(module) == str(tosakit.optimize(literal, "matmul-to-conv2d,fold-reshapes")) != text
-    for suffix in (".mlir", ".mlirbc", ".tosa"):
+    for suffix in suffixes:
         module.save(tmp_path / f"m{suffix}")
         assert tosakit.load(tmp_path / f"m{suffix}").signatures[0].inputs[0].shape == image.shape
 
