@@ -16,7 +16,7 @@ from tosakit.compiler.cpu.schedule import Phase
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
 
-_MAX_STACK_BYTES = 32 << 10  # IREE's own limit for a kernel; a buffer instead costs 2 µs a call
+_MAX_STACK_BYTES = 32 << 10  # IREE's own limit for a kernel; a buffer instead is allocated for every call
 
 
 @dataclass(frozen=True)

@@ -45,18 +45,20 @@ class Complex:
         )
 
 
-def fourier(x: Complex, bins: int) -> Complex:
-    """The first `bins` frequencies of the last axis."""
-    *batch, length = x.real.shape
+def fourier(x: Complex, bins: int, length: int | None = None) -> Complex:
+    """The first `bins` frequencies of the last axis, which is cut or padded to `length`."""
+    *batch, size = x.real.shape
+    length = length or size
     rows = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
-    if length <= _DIRECT_LENGTH or rows == 1:
-        return x.times(*_roots(length, bins, length), tosa.matmul)
+    if length <= _DIRECT_LENGTH or rows == 1:  # zeros add nothing, so the padding is left out
+        return x.map(lambda part: part[..., :length]).times(*_roots(min(size, length), bins, length), tosa.matmul)
 
     def swapped(part: Tensor) -> Tensor:
         return part.transpose(0, 2, 1)
 
     # One step of Cooley-Tukey: transform the columns of a grid, twiddle, and transform its rows.
-    grid = x.map(lambda part: swapped(part.reshape(-1, rows, length // rows)))
+    padded = x.map(lambda part: tosa.pad(part.reshape(-1, size), [(0, 0), (0, length - size)]))
+    grid = padded.map(lambda part: swapped(part.reshape(-1, rows, length // rows)))
     twiddled = fourier(grid, rows).times(*_roots(length // rows, rows, length), tosa.mul)
     spectrum = fourier(twiddled.map(swapped), -(-bins // rows))
     return spectrum.map(lambda part: swapped(part).reshape(*batch, -1)[..., :bins])

@@ -42,7 +42,10 @@ def round_half_even(x: Tensor) -> Tensor:
 
 
 def minus_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`x - a * b` without the rounding of the product. Each partial product is exact, fused or not."""
+    """`x - a * b` without the rounding of the product. Each partial product is exact, fused or not.
+
+    NaN if a number is so large that splitting it overflows: within 4096 of the largest float32.
+    """
 
     def halves(value: Tensor) -> tuple[Tensor, Tensor]:
         spread = value * 2.0 ** math.ceil((np.finfo(x.dtype).nmant + 1) / 2) + value
@@ -56,8 +59,9 @@ def minus_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def exact_quotient(a: Tensor, b: Tensor) -> Tensor:
     """TOSA multiplies by the reciprocal, which makes 41 / 41 less than 1. One Newton step repairs that."""
-    estimate = a / b
-    correction = minus_product(a, estimate, b) / b
+    inverse = tosa.reciprocal(b)
+    estimate = a * inverse
+    correction = minus_product(a, estimate, b) * inverse
     return tosa.select(abs(correction) < math.inf, estimate + correction, estimate)
 
 

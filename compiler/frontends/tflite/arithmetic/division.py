@@ -1,55 +1,24 @@
-"""Float division to the last bit.
+"""Quotients that are rounded to integers, right to the last bit.
 
-TOSA divides by multiplying with a reciprocal, which can be one unit off. That matters where the
-quotient is then rounded to an integer. Each product that corrects it here is exact, so the results
-do not depend on whether the compiler fuses a multiplication with an addition.
+TOSA divides by multiplying with a reciprocal, which can be one unit off. Each product that corrects it
+here is exact, so the results do not depend on whether the compiler fuses a multiplication with an addition.
 """
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, real
 from tosakit.compiler.tosa.types import Array, DType
 
 _MANTISSA_BITS = 24
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Veltkamp's split into two numbers of 12 bits."""
-    grown = x * 4096 + x
-    high = grown - (grown - x)
-    return high, x - high
-
-
-def _remainder(a: Tensor, quotient: Tensor, b: Tensor) -> Tensor:
-    """`a - quotient * b` without rounding the product. NaN if a number is within 4096 of overflowing."""
-    for left, right in itertools.product(_halves(quotient), _halves(b)):
-        a = a - left * right
-    return a
-
-
-def exact_quotient(a: Tensor, b: Tensor) -> Tensor:
-    inverse = tosa.reciprocal(b)
-    estimate = a * inverse
-    correction = _remainder(a, estimate, b) * inverse
-    return tosa.select(abs(correction) < np.inf, estimate + correction, estimate)
-
-
-def round_half_even(x: Tensor) -> Tensor:
-    below = tosa.floor(x)
-    excess, half = x - below, below * 0.5
-    up = (excess > 0.5) | (tosa.equal(excess, 0.5) & (half > tosa.floor(half)))
-    return tosa.select(up, below + 1, below)
-
-
 def _nearest_multiple(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """An integer `n` close to `a / b`, and `a - n * b`."""
     count = tosa.floor(a / b + 0.5)
-    rest = _remainder(a, count, b)
+    rest = real.minus_product(a, count, b)
     return count, tosa.select(tosa.equal(count, 0), a, rest)
 
 

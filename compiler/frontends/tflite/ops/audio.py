@@ -7,9 +7,10 @@ import numpy as np
 from tosakit.compiler import limits, tosa
 from tosakit.compiler.errors import FileError
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.ops.spectral import fourier
+from tosakit.compiler.frontends.tflite.ops.spectral import spectrum
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.fourier import Complex
 from tosakit.compiler.tosa.types import Array
 
 _LEAST_ENERGY = 1e-12
@@ -23,8 +24,8 @@ def spectrogram(node: Node) -> Tensor:
     starts, length = np.arange(0, samples.shape[0] - width + 1, stride), 1 << (width - 1).bit_length()
     limits.check_table(starts.size * width)
     frames = tosa.take(samples.transpose(1, 0), tosa.const(starts[:, None] + np.arange(width), np.int32), 1)
-    z = fourier(frames * np.hanning(width + 1)[:-1], length, length // 2 + 1)
-    power = z.real * z.real + z.imag * z.imag
+    real, imag = spectrum(Complex(frames * np.hanning(width + 1)[:-1]), length, length // 2 + 1).parts
+    power = real * real + imag * imag
     return power if node.attributes.get("magnitude_squared") else tosa.sqrt(power)
 
 

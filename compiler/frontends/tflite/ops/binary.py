@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 
@@ -16,7 +15,7 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multipl
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import activate, affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, real
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
@@ -92,7 +91,7 @@ def mul(node: Node) -> Tensor:
 @lowering("DIV")
 def div(node: Node) -> Tensor:
     if node.output.dtype == np.float32:
-        return activate(node, division.exact_quotient(node.input(0), node.input(1)))
+        return activate(node, real.exact_quotient(node.input(0), node.input(1)))
     if not is_quantized(node.output):
         return activate(node, _on_plain_numbers(node, tosa.divide if node.output.dtype.kind == "f" else tosa.intdiv))
     first, second, target = _affines(node)
@@ -136,28 +135,9 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     return y
 
 
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    """Taylor's series, on an angle reduced to within an eighth of pi."""
-    small, large = tosa.minimum(abs(x), abs(y)), tosa.maximum(abs(x), abs(y))
-    slope = tosa.select(tosa.equal(small, large), tosa.cast(large > 0, x.dtype), small / large)
-    steep = slope > math.tan(math.pi / 8)
-    t = tosa.select(steep, (slope - 1) / (slope + 1), slope)
-    square, series = t * t, tosa.const(0, x.dtype)
-    for n in reversed(range(2 * x.dtype.itemsize + 2)):
-        series = series * square + (-1) ** n / (2 * n + 1)
-    angle = tosa.select(steep, t * series + math.pi / 4, t * series)
-    angle = tosa.select(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    angle = tosa.select(_has_sign_bit(x), math.pi - angle, angle)
-    return tosa.select(_has_sign_bit(y), -angle, angle)
-
-
-def _has_sign_bit(x: Tensor) -> Tensor:
-    return (x < 0) | (tosa.reciprocal(x) < 0)
-
-
 # LiteRT computes these on the stored numbers, whatever their quantization.
 _PLAIN: dict[str, Binary] = {
-    "ATAN2": _atan2,
+    "ATAN2": real.atan2,
     "BITWISE_XOR": operator.xor,
     "FLOOR_DIV": division.floor_divide,
     "FLOOR_MOD": division.floor_modulo,

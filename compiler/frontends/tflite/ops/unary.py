@@ -8,12 +8,12 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.frontends.tflite.arithmetic import division, fixed_point, tables
+from tosakit.compiler.frontends.tflite.arithmetic import fixed_point, tables
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, centred, multiply
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, real
 
 _RSQRT_BITS = 20
 
@@ -23,7 +23,7 @@ _UNQUANTIZED: dict[str, Callable[[Tensor], Tensor]] = {
     "COS": tosa.cos,
     "FLOOR": tosa.floor,
     "LOGICAL_NOT": tosa.logical_not,
-    "ROUND": division.round_half_even,
+    "ROUND": real.round_half_even,
     "SIGN": lambda x: tosa.cast(x > 0, x.dtype) - tosa.cast(x < 0, x.dtype),
     "SIN": tosa.sin,
     "SQUARE": lambda x: x * x,
