@@ -5,19 +5,18 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tosakit.compiler.errors import Error
+from tosakit.runtime.base.errors import Error
 
 if TYPE_CHECKING:
     from tosakit.benchmarking import benchmark
     from tosakit.comparing import compare
     from tosakit.compiler.frontends.tflite import custom_op
-    from tosakit.compiler.module import Module
+    from tosakit.compiler.tosa.module import Module
     from tosakit.compiling import compile
     from tosakit.costing import cost
     from tosakit.pipeline import optimize
     from tosakit.profiling import profile
-    from tosakit.runtime import Executable
-    from tosakit.runtime.executable import load_executable
+    from tosakit.runtime.executable import Executable, load_executable
     from tosakit.sources import load
     from tosakit.verifying import verify
 
@@ -39,8 +38,8 @@ __all__ = [
 
 # Each name is imported on first use, so that `tosakit --help` loads neither NumPy nor MLIR.
 _HOMES = {
-    "Executable": "runtime",
-    "Module": "compiler.module",
+    "Executable": "runtime.executable",
+    "Module": "compiler.tosa.module",
     "benchmark": "benchmarking",
     "compare": "comparing",
     "compile": "compiling",
@@ -56,7 +55,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return importlib.import_module("tosakit.compiler.versions").version_of("tosakit")
+        return importlib.import_module("tosakit.runtime.base.versions").version_of("tosakit")
     if name not in _HOMES:
         raise AttributeError(f"module 'tosakit' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"tosakit.{_HOMES[name]}"), name)

@@ -18,11 +18,11 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from tosakit import images
-from tosakit.compiler import sniff
-from tosakit.compiler.errors import FileError, UsageError
-from tosakit.compiler.files import atomic_write, open_file
-from tosakit.compiler.signature import TensorSpec, type_name
+from tosakit.runtime.abi.signature import TensorSpec, type_name
 from tosakit.runtime.arguments import conform
+from tosakit.runtime.base import sniff
+from tosakit.runtime.base.errors import FileError, UsageError
+from tosakit.runtime.base.files import atomic_write, open_file
 
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
 

@@ -17,13 +17,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import tosakit
-from tosakit import compiler, passes
-from tosakit.compiler import host
+from tosakit import compiler, passes, runtime
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.errors import FileError
-from tosakit.compiler.files import atomic_write, cache_folder
-from tosakit.compiler.module import Module
-from tosakit.compiler.versions import version_of
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.files import atomic_write, cache_folder
+from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.executable import Executable, open_executable
 from tosakit.sources import Source
 
@@ -109,7 +109,7 @@ def _key(options: BuildOptions, *parts: object) -> str:
 @functools.cache
 def _toolchain() -> str:
     """The source itself and not its version number, which stays the same while somebody edits a kernel."""
-    folders = [Path(package.__path__[0]) for package in (compiler, passes)]
+    folders = [Path(package.__path__[0]) for package in (compiler, passes, runtime)]
     files = [*Path(tosakit.__path__[0]).glob("*.py"), *(file for folder in folders for file in folder.rglob("*.py"))]
     return repr((_digest_of_files(files), list(map(version_of, _PACKAGES)), host.identity()))
 

@@ -12,17 +12,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tosakit import progress
 from tosakit.comparison import Comparison, Variant
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost.rows import total
-from tosakit.compiler.errors import UnsupportedError, UsageError
 from tosakit.compiling import Recipe
 from tosakit.examples import Arrays, Supplier, calls_for, supplier_of
 from tosakit.oracles import Oracle
 from tosakit.pipeline import Plugins, catalog_with, optimize
 from tosakit.pipeline_spec import Passes, resolve
 from tosakit.profiling import Build, Profile, ir_diff, profile_build
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.differences import difference
 from tosakit.runtime.executable import results_of
 from tosakit.runtime.significance import paired_ratio

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tosakit import cache, pipeline, progress
+from tosakit import cache, pipeline
 from tosakit.compiler.backend import BuildOptions, invocation, stage
-from tosakit.compiler.errors import UsageError
-from tosakit.compiler.files import cache_folder
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
 from tosakit.pipeline_spec import Passes
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.files import cache_folder
 from tosakit.runtime.executable import Entry, Executable, load_executable, manifest_of, open_executable
 from tosakit.sources import Source
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tosakit import progress
 from tosakit.compiler.cost.rows import Tally
 from tosakit.compiler.cost.traffic import Precision, Width
-from tosakit.compiler.errors import UsageError
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import UsageError
 from tosakit.sources import Source
 
 Dims: TypeAlias = Mapping[str, Sequence[Any] | Mapping[int, Any]]
@@ -33,7 +33,7 @@ class Dimensions:
     def exported_with(cls, source: Source) -> Dimensions:
         if source.kind != "torch" or isinstance(source.model, Path) or source.options.input_shapes:
             return cls()
-        from tosakit.compiler.torch_program.dimensions import named_dimensions
+        from tosakit.compiler.frameworks.torch.dimensions import named_dimensions
 
         return cls(*named_dimensions(source.model))
 

@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tosakit import progress
 from tosakit.compiler.backend import BuildOptions, invocation, prepare
 from tosakit.compiler.cost import launches, rows
 from tosakit.compiler.cost.program import Lowered, Program, program_of
 from tosakit.compiler.cost.rows import Row, Tally
 from tosakit.compiler.cost.traffic import Precision, Width
-from tosakit.compiler.errors import UnsupportedError, UsageError
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
 from tosakit.cost_formulas import Dimensions, Dims, count_as_formulas
 from tosakit.pipeline import optimize
 from tosakit.pipeline_spec import Passes
 from tosakit.report import Report
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Summary, Table
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.sources import Source
 
 _COUNTERS = {"source": rows.by_source, "layer": rows.by_layer, "op": rows.by_op}

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from tosakit.compiler.signature import TensorSpec
+from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.arguments import as_array, conform, in_order
 from tosakit.runtime.executable import Entry
 from tosakit.runtime.samples import random_inputs

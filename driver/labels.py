@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.compiler.errors import FileError, UsageError
-from tosakit.compiler.files import open_file
-from tosakit.compiler.signature import TensorSpec
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base.errors import FileError, UsageError
+from tosakit.runtime.base.files import open_file
 
 _NUMBERED = re.compile(r"(\d+)[:,\s]\s*(\S.*)")
 _SHOWN = 5

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.errors import UnsupportedError, UsageError
-from tosakit.compiler.signature import type_name
+from tosakit.compiler.frameworks import Reference
+from tosakit.compiler.frameworks.litert.arithmetic import Arithmetic, arithmetic_of
 from tosakit.compiling import Recipe
+from tosakit.runtime.abi.signature import type_name
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.differences import Difference, difference
 from tosakit.runtime.executable import results_of
-from tosakit.runtime.reference import Reference
-from tosakit.runtime.reference.arithmetic import Arithmetic, arithmetic_of
 from tosakit.sources import Source
 from tosakit.verification import Check, Verdict
 

@@ -11,13 +11,13 @@ from typing import TypeAlias
 
 from numpy.typing import ArrayLike
 
-from tosakit.compiler.errors import PassError, UsageError
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
 from tosakit.passes import Pass
 from tosakit.passes.engine.base import Decline, count_ops, describe, is_built_in, run_pass
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.passes.engine.structure import structure_of
 from tosakit.pipeline_spec import Passes, resolve
+from tosakit.runtime.base.errors import PassError, UsageError
 
 Plugins: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

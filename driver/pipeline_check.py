@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit import progress
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.errors import CompileError, MismatchError, PassError, RunError, UnsupportedError
-from tosakit.compiler.module import Module
-from tosakit.compiler.signature import TensorSpec
+from tosakit.compiler.tosa.module import Module
 from tosakit.examples import supplier_of
 from tosakit.passes import Pass
 from tosakit.passes.engine.base import describe
 from tosakit.passes.engine.structure import structure_of
-from tosakit.runtime import Executable
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import CompileError, MismatchError, PassError, RunError, UnsupportedError
 from tosakit.runtime.differences import difference
-from tosakit.runtime.executable import results_of
+from tosakit.runtime.executable import Executable, results_of
 from tosakit.runtime.samples import random_inputs
 
 # Calls follow one another, so they exercise a model's state too. The larger inputs reach bounds such as ReLU6's.

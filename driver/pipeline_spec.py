@@ -10,10 +10,10 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from tosakit.compiler.errors import UsageError
 from tosakit.passes import Pass, group
 from tosakit.passes.engine.catalog import RESERVED_NAMES, Catalog
 from tosakit.passes.engine.module_pass import MlirPass
+from tosakit.runtime.base.errors import UsageError
 
 Passes: TypeAlias = str | Pass | Iterable[str | Pass] | None
 

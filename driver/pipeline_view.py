@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from tosakit.compiler.errors import FileError, UsageError
-from tosakit.compiler.files import atomic_write
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
 from tosakit.ir_text import diff_lines, without_weights
 from tosakit.passes import Pass
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.pipeline import PassReport
-from tosakit.terminal import duration, printable, table
+from tosakit.runtime.base.errors import FileError, UsageError
+from tosakit.runtime.base.files import atomic_write
+from tosakit.runtime.base.terminal import duration, printable, table
 
 _PLACES_SHOWN = 10
 _COLOURS = {"-": "\x1b[31m", "+": "\x1b[32m", "@": "\x1b[36m"}

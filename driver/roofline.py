@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from iree.compiler import ir
 
-from tosakit import progress
-from tosakit.compiler import host
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cost import probes
 from tosakit.compiler.cost.rows import Row
-from tosakit.compiler.module import Module, new_context
+from tosakit.compiler.tosa.module import Module, new_context
 from tosakit.report.document import Point, Roofline
 from tosakit.report.rows import layers_of
-from tosakit.runtime import Executable, profiler
+from tosakit.runtime import profiler
+from tosakit.runtime.base import host, progress
+from tosakit.runtime.executable import Executable
 
 _CALLS = 8
 

@@ -15,16 +15,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from tosakit import progress
-from tosakit.compiler import formats, sniff
-from tosakit.compiler.errors import FileError, UnsupportedError, UsageError
-from tosakit.compiler.files import open_file
+from tosakit.compiler import formats
 from tosakit.compiler.frontends.options import ImportOptions
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base import progress, sniff
+from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
+from tosakit.runtime.base.files import open_file
 
 if TYPE_CHECKING:
+    from tosakit.compiler.frameworks import Reference
     from tosakit.compiler.frontends.options import Tap
-    from tosakit.runtime.reference import Reference
 
 Kind: TypeAlias = Literal["tflite", "keras", "torch", "tosa", "vmfb"]
 
@@ -114,15 +114,15 @@ class Source:
         options = self.options
         chosen: dict[str, Any] = {"input_shapes": options.input_shapes, "signature": options.signature}
         if self.kind == "tflite":
-            from tosakit.runtime.reference.litert import LiteRTReference
+            from tosakit.compiler.frameworks.litert.reference import LiteRTReference
 
             return LiteRTReference(self.tflite_bytes(), kernels=kernels, threads=threads, **chosen)
         with progress.step(f"Loading {self.name} in its framework"):
             if self.kind == "keras":
-                from tosakit.runtime.reference.keras import KerasReference
+                from tosakit.compiler.frameworks.keras.reference import KerasReference
 
                 return KerasReference(self.model, options.example_inputs, threads=threads, **chosen)
-            from tosakit.runtime.reference.torch import TorchReference
+            from tosakit.compiler.frameworks.torch.reference import TorchReference
 
             return TorchReference(self.model, options.example_inputs, gradients=options.gradients, threads=threads)
 

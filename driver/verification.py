@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from tosakit.terminal import printable, table
+from tosakit.runtime.base.terminal import printable, table
 
 Verdict: TypeAlias = Literal["match", "close", "differs"]
 VERDICTS: tuple[Verdict, ...] = ("match", "close", "differs")

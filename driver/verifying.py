@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tosakit import progress
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.errors import UnsupportedError, UsageError
+from tosakit.compiler.frameworks import Reference
 from tosakit.compiling import Recipe
 from tosakit.examples import Arrays, Supplier, calls_for, supplier_of
 from tosakit.oracles import Array, Oracle
 from tosakit.pipeline_spec import Passes
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.executable import manifest_of, results_of
-from tosakit.runtime.reference import Reference
 from tosakit.sources import Source
 from tosakit.verification import VERDICTS, Check, Verification
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.compiler.errors import UsageError
-from tosakit.compiler.signature import TensorSpec, type_name
+from tosakit.runtime.abi.signature import TensorSpec, type_name
+from tosakit.runtime.base.errors import UsageError
 
 
 def in_order(

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tosakit.compiler import mailbox
+from tosakit.runtime.abi import mailbox
 from tosakit.runtime.memory import aligned_bytes
 
 Serve: TypeAlias = Callable[[int, int, int], None]  # the mailbox's address, the helper's number, the epoch

@@ -6,7 +6,7 @@ import ctypes
 import os
 import threading
 
-from tosakit.compiler.errors import UnsupportedError
+from tosakit.runtime.base.errors import UnsupportedError
 from tosakit.runtime.binding import rt
 
 _lock = threading.Lock()

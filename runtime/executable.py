@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler import host
-from tosakit.compiler.errors import FileError, RunError, UnsupportedError
-from tosakit.compiler.files import atomic_write, read_file
-from tosakit.compiler.manifest import Manifest
-from tosakit.compiler.signature import Signature, TensorSpec
-from tosakit.compiler.versions import version_of
 from tosakit.runtime import arguments, devices
+from tosakit.runtime.abi.manifest import Manifest
+from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import FileError, RunError, UnsupportedError
+from tosakit.runtime.base.files import atomic_write, read_file
+from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import crew_for
 from tosakit.runtime.memory import aligned_bytes

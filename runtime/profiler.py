@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tosakit.compiler.errors import FileError, RunError
 from tosakit.compiler.tosa.types import Array, element_name
+from tosakit.runtime.base.errors import FileError, RunError
 from tosakit.runtime.executable import Executable, check_runnable, manifest_of
 
 END = ""  # stands for the end of a command buffer, which may follow its last dispatch by a fill or a copy

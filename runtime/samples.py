@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.compiler.signature import TensorSpec
+from tosakit.runtime.abi.signature import TensorSpec
 
 
 class _Takes(Protocol):

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.compiler import mailbox
-from tosakit.compiler.manifest import Manifest
-from tosakit.compiler.signature import Signature, TensorSpec
+from tosakit.runtime.abi import mailbox
+from tosakit.runtime.abi.manifest import Manifest
+from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import Crew
 from tosakit.runtime.memory import aligned_bytes

@@ -1,8 +1,8 @@
 """Build a module from a Python function of tensors, and run it."""
 
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.module import build
-from tosakit.runtime import Executable
+from tosakit.compiler.tosa.module import build
+from tosakit.runtime.executable import Executable
 
 __all__ = ["build", "run"]
 

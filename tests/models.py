@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tests.compiler.frontends.tflite.flatbuffer import Const, Graph, Input, Output
-from tosakit.runtime.reference.litert import LiteRTReference
+from tosakit.compiler.frameworks.litert.reference import LiteRTReference
 
 
 def uniform(*shape, seed=0):

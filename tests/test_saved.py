@@ -9,7 +9,7 @@ import tosakit
 from tests import models
 from tests.commands import as_json
 from tests.environment import DIGIT, DIGITS, ROOT, SAMPLES
-from tosakit.compiler import host
+from tosakit.runtime.base import host
 
 SAVED = ROOT / "tests" / "saved"
 COMMANDS = {

@@ -6,16 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tosakit.compiler import cpu, host
+from tosakit.compiler import cpu
 from tosakit.compiler.backend import invocation
 from tosakit.compiler.backend.legalize import legalize, narrow_accumulators
 from tosakit.compiler.backend.parallelism import gains_from_threads
 from tosakit.compiler.backend.targets import GPU_TARGETS, gpu_for
-from tosakit.compiler.errors import UsageError
-from tosakit.compiler.manifest import Manifest
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Block
-from tosakit.compiler.versions import version_of
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.abi.manifest import Manifest
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.versions import version_of
 
 _BACKENDS = ("tuned", "iree")
 _FLAGS = (

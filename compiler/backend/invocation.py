@@ -16,10 +16,10 @@ from typing import BinaryIO
 
 from iree.compiler.tools.binaries import find_tool
 
-from tosakit.compiler.errors import CompileError, FileError
-from tosakit.compiler.manifest import Manifest
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.abi.manifest import Manifest
+from tosakit.runtime.base.errors import CompileError, FileError
 
 _INPUT, _OUTPUT, _LOG = "input.mlirbc", "output.vmfb", "log.txt"
 _PARAMETERS = "parameters.safetensors"

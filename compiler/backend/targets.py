@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from tosakit.compiler.errors import UsageError
+from tosakit.runtime.base.errors import UsageError
 
 
 @dataclass(frozen=True)

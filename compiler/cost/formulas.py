@@ -16,7 +16,7 @@ from typing import Any
 import sympy
 
 from tosakit.compiler.cost.rows import COUNTS, Row, Tally
-from tosakit.compiler.errors import UnsupportedError
+from tosakit.runtime.base.errors import UnsupportedError
 
 _MAX_DEGREE = 3
 _CHECKS = 2

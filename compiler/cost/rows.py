@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from tosakit.compiler.cost import arithmetic
 from tosakit.compiler.cost.schedule import Schedule, schedule_of
 from tosakit.compiler.cost.traffic import Precision, Traffic, parameter_bytes, peak_activation_bytes, traffic_of
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.module import Module
 
 Item = TypeVar("Item")
 COUNTS = ("flops", "multiply_adds", "weight_bytes_read", "activation_bytes_read", "bytes_written")

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tosakit.compiler.cost import arithmetic
-from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.module import Function, Module
 from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa.module import Function, Module
+from tosakit.runtime.base.errors import UnsupportedError
 
 _NOT_WORK = frozenset({"tosa.const", "tosa.const_shape", "tosa.yield", "func.return"})
 

@@ -14,9 +14,9 @@ from iree.compiler import ir
 
 from tosakit.compiler.cost.arithmetic import PRODUCTS, VIEWS, has_bias
 from tosakit.compiler.cost.schedule import Schedule, behind_regions, behind_views
-from tosakit.compiler.errors import UsageError
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import DType
+from tosakit.runtime.base.errors import UsageError
 
 Bytes = int | Fraction
 Width = float | str | None  # the bytes of one element as the user gives them: a number, a name, or its own

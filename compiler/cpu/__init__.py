@@ -11,7 +11,7 @@ from tosakit.compiler.cpu.prepare import prepare
 from tosakit.compiler.cpu.stage import Options
 from tosakit.compiler.cpu.tabulate import tabulate
 from tosakit.compiler.cpu.tuning import Tuner
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
 
 __all__ = ["TARGETS", "Launch", "Machine", "Pool", "lower", "machine_for", "write_safetensors"]
 

@@ -6,9 +6,9 @@ workgroups run one after another, so the first does the whole job with whichever
 
 from __future__ import annotations
 
-from tosakit.compiler import mailbox
 from tosakit.compiler.cpu import launcher
 from tosakit.compiler.cpu.machine import Machine
+from tosakit.runtime.abi import mailbox
 
 SHARE, ATTACH = "tosakit_share", "tosakit_attach"  # both take the launcher's parameters
 ATTACH_EXPORT = "attach"

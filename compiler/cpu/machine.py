@@ -6,8 +6,8 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from tosakit.compiler import host
-from tosakit.compiler.errors import UsageError
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from tosakit.compiler.cpu.frame import ceil_div
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.value import F32, I8, I32
 from tosakit.compiler.cpu.views import View, is_view
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.module import Module
 
 _EXACT_DEPTH = 256  # times 255 × 255 is less than 2 ** 24
 

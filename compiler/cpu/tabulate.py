@@ -11,9 +11,9 @@ from tosakit.compiler import tosa
 from tosakit.compiler.cpu.elementwise import COSTS
 from tosakit.compiler.cpu.expression import data_operands, is_elementwise
 from tosakit.compiler.cpu.value import I8
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.evaluate import EVALUATORS
+from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.types import Array
 
 _EVERY_VALUE = np.arange(-128, 128).astype(I8)

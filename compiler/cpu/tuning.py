@@ -11,12 +11,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tosakit.compiler import host
 from tosakit.compiler.cpu.schedule import Phase
 from tosakit.compiler.cpu.stage import Program, Stage
 from tosakit.compiler.cpu.stopwatch import Stopwatch
-from tosakit.compiler.errors import FileError
-from tosakit.compiler.files import atomic_write, cache_folder
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.files import atomic_write, cache_folder
 
 _ROUNDS = 9
 _MARGIN = 0.98  # a smaller gain than this is noise, and the estimate's choice stays

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 
 from iree.compiler import ir
 
-from tosakit.compiler import sniff
-from tosakit.compiler.errors import BuildError, Error, FileError, UsageError
-from tosakit.compiler.files import atomic_write
 from tosakit.compiler.formats import bytecode, flatbuffer, importer, parsing, stamp
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base import sniff
+from tosakit.runtime.base.errors import BuildError, Error, FileError, UsageError
+from tosakit.runtime.base.files import atomic_write
 
 if TYPE_CHECKING:
     from tosakit.compiler.frontends.options import ImportOptions

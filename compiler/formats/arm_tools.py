@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tosakit.compiler.errors import FileError, UsageError
+from tosakit.runtime.base.errors import FileError, UsageError
 
 LOCATION_VARIABLE = "TOSAKIT_TOSA_TOOLS"
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.formats import arm_tools, bytecode, parsing, syntax
-from tosakit.compiler.module import Function, Module
 from tosakit.compiler.tosa import Block, Op
 from tosakit.compiler.tosa.emit import create
+from tosakit.compiler.tosa.module import Function, Module
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 IDENTIFIER = b"TOSA"
 

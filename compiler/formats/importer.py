@@ -15,17 +15,18 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import BuildError, Error, FileError, UnsupportedError, UsageError
+from tosakit.compiler import tosa
 from tosakit.compiler.formats import interface, stamp, upgrade
 from tosakit.compiler.formats.interface import SourceFunction
 from tosakit.compiler.formats.parsing import PARSED_FILE
 from tosakit.compiler.formats.syntax import OPAQUE_DIALECT
 from tosakit.compiler.formats.values import Constants, Declared, to_python
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Block, Op, Tensor, Variable, types
 from tosakit.compiler.tosa.control import captured_by
 from tosakit.compiler.tosa.emit import create
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import BuildError, Error, FileError, UnsupportedError, UsageError
 
 Scope = dict[ir.Value, Tensor]
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler import limits
-from tosakit.compiler.errors import FileError, UsageError
 from tosakit.compiler.formats.values import Declared, to_python
-from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa.types import Shape
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError, UsageError
 
 _NAME_KEYS = ("tosakit.name", "ml_program.identifier", "iree.identifier", "tosa.tensor_name")
 

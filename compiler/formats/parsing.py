@@ -9,10 +9,10 @@ import subprocess
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
-from tosakit.compiler.errors import FileError
 from tosakit.compiler.formats import bytecode, syntax
-from tosakit.compiler.module import Module, new_context
-from tosakit.compiler.versions import version_of
+from tosakit.compiler.tosa.module import Module, new_context
+from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.versions import version_of
 
 PARSED_FILE = "<stdin>"  # the file in the location of an op that brought no location of its own
 

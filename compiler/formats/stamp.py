@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import re
 
-from tosakit.compiler.errors import FileError
-from tosakit.compiler.versions import version_of
+from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.versions import version_of
 
 FORMAT = 1
 ATTRIBUTE = "tosakit.saved"

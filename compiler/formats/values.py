@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.types import Array, DType, Shape
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 _INTEGER = re.compile(r"(?:!quant\.\w+<)?(ui|u|si|i)(\d+)\b")
 _PER_TENSOR = re.compile(r"!quant\.uniform<[^,]*:b?f\d+, ([-+.\w]+)(?::(-?\d+))?>")

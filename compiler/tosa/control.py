@@ -11,11 +11,11 @@ import numpy as np
 from iree.compiler import ir
 from numpy.typing import DTypeLike
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.emit import create
 from tosakit.compiler.tosa.graph import Op, Tensor
 from tosakit.compiler.tosa.types import DType, Shape
+from tosakit.runtime.base.errors import BuildError
 
 Body = Callable[..., Sequence[Tensor]]
 CUSTOM_DOMAIN = "tosakit"

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.emit import as_tensor, const, emit, scalar_operand
 from tosakit.compiler.tosa.graph import Tensor, TensorLike
 from tosakit.compiler.tosa.layout import reshape
 from tosakit.compiler.tosa.types import Shape
+from tosakit.runtime.base.errors import BuildError
 
 _BOOL, _INT8, _INT32 = np.dtype(np.bool_), np.dtype(np.int8), np.dtype(np.int32)
 _KINDS = {"b": "bool", "i": "integer", "f": "float"}

@@ -10,11 +10,11 @@ import numpy as np
 from iree.compiler import ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa import shapes, types
 from tosakit.compiler.tosa.evaluate import EVALUATORS
 from tosakit.compiler.tosa.graph import Op, Tensor, TensorLike, require_place
 from tosakit.compiler.tosa.types import DType
+from tosakit.runtime.base.errors import BuildError
 
 # Folding may grow a constant to this many elements. Beyond it, the op stays and runs instead.
 _FOLD_GROWTH_LIMIT = 1 << 22

@@ -7,12 +7,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa import layout
 from tosakit.compiler.tosa.control import custom
 from tosakit.compiler.tosa.elementwise import cast, clamp, require_kind, widened
 from tosakit.compiler.tosa.emit import const, full, normalize_axis
 from tosakit.compiler.tosa.graph import Tensor
+from tosakit.runtime.base.errors import BuildError
 
 Combiner: TypeAlias = Literal["replace", "add", "mul", "max", "min"]
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler import limits, tosa
+from tosakit.compiler import tosa
 from tosakit.compiler.tosa.graph import Tensor, TensorLike
 from tosakit.compiler.tosa.types import Array
+from tosakit.runtime.base import limits
 
 # Up to this length one matrix product beats the transposes of a factored transform, and its matrix is small.
 _DIRECT_LENGTH = 512

@@ -17,10 +17,10 @@ from iree.compiler import ir
 from numpy.typing import DTypeLike
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import BuildError, UnsupportedError
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.origin import Origin
 from tosakit.compiler.tosa.types import Array, DType, Shape
+from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 _borrowed: ContextVar[list[Tensor | Op] | None] = ContextVar("borrowed", default=None)
 

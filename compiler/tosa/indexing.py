@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa.elementwise import cast, clamp, require_kind, widened
 from tosakit.compiler.tosa.emit import as_tensor, emit, normalize_axis
 from tosakit.compiler.tosa.graph import Tensor, TensorLike
 from tosakit.compiler.tosa.layout import broadcast_to, reshape
+from tosakit.runtime.base.errors import BuildError
 
 
 def gather(values: TensorLike, indices: TensorLike) -> Tensor:

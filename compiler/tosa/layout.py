@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa.emit import as_tensor, emit, full, normalize_axis, scalar_operand, shape_operand
 from tosakit.compiler.tosa.graph import Tensor, TensorLike
+from tosakit.runtime.base.errors import BuildError
 
 _MAX_CONCAT_OPERANDS = 64  # MAX_TENSOR_LIST_SIZE at TOSA's 8K level
 

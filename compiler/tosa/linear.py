@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa import layout
 from tosakit.compiler.tosa.elementwise import pair
 from tosakit.compiler.tosa.emit import as_tensor, const, emit, full, scalar_operand
 from tosakit.compiler.tosa.graph import Tensor, TensorLike
 from tosakit.compiler.tosa.types import INT48, DType
 from tosakit.compiler.tosa.window import Padding, Sizes, fit_window, per_axis
+from tosakit.runtime.base.errors import BuildError
 
 
 def _accumulator(x: Tensor) -> DType:

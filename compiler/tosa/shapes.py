@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa.graph import Tensor
 from tosakit.compiler.tosa.types import Shape
+from tosakit.runtime.base.errors import BuildError
 
 Rule = Callable[..., Sequence[Shape]]
 Sizes = Sequence[int]

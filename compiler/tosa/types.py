@@ -10,7 +10,7 @@ import numpy as np
 from iree.compiler import ir
 from numpy.typing import DTypeLike, NDArray
 
-from tosakit.compiler.errors import BuildError, UnsupportedError
+from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.tosa import layout
 from tosakit.compiler.tosa.emit import emit, scalar_operand, shape_operand
 from tosakit.compiler.tosa.graph import Tensor
 from tosakit.compiler.tosa.types import INT48
+from tosakit.runtime.base.errors import BuildError
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = Literal["same"] | int | Sequence[int]

@@ -23,9 +23,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from tosakit import progress
-from tosakit.compiler.errors import Error, MismatchError
-from tosakit.terminal import printable_lines
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import Error, MismatchError
+from tosakit.runtime.base.terminal import printable_lines
 
 EXIT_MISMATCH = 1
 EXIT_REFUSED = 2
@@ -119,7 +119,7 @@ def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
-        from tosakit.compiler.versions import version_of
+        from tosakit.runtime.base.versions import version_of
 
         for package in ("tosakit", "iree-base-compiler", "iree-base-runtime", "ai-edge-litert"):
             print(package, version_of(package))

@@ -8,9 +8,9 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from tosakit import terminal
 from tosakit.cli import flags, pipeline_flags
-from tosakit.compiler.errors import UnsupportedError
+from tosakit.runtime.base import terminal
+from tosakit.runtime.base.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from tosakit.compiler.formats.conformance import Violation

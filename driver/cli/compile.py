@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from tosakit.cli import flags
-from tosakit.compiler.errors import UsageError
-from tosakit.terminal import duration, printable, size
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.terminal import duration, printable, size
 
 _TUNE_SECONDS = 60.0
 

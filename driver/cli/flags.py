@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import pipeline_flags
-from tosakit.compiler.errors import FileError, UsageError
+from tosakit.runtime.base.errors import FileError, UsageError
 
 if TYPE_CHECKING:
     from tosakit.compiling import Recipe

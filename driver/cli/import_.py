@@ -6,8 +6,8 @@ import argparse
 import os
 
 from tosakit.cli import flags, pipeline_flags
-from tosakit.compiler.errors import UsageError
-from tosakit.terminal import printable, size
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.terminal import printable, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tosakit.compiler.errors import FileError
-from tosakit.terminal import printable
+from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.terminal import printable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tosakit.compiler.signature import TensorSpec
     from tosakit.examples import Supplier
+    from tosakit.runtime.abi.signature import TensorSpec
 
 
 def add_inputs(parser: argparse.ArgumentParser, otherwise: str = "") -> None:

@@ -6,7 +6,7 @@ import argparse
 
 from tosakit.cli import flags
 from tosakit.cli.pipeline_flags import add_plugin_flag, load_plugins
-from tosakit.terminal import table
+from tosakit.runtime.base.terminal import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import flags
 from tosakit.cli.pipeline_flags import add_plugin_flag
-from tosakit.compiler.errors import UsageError
-from tosakit.terminal import printable_lines, table
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.terminal import printable_lines, table
 
 if TYPE_CHECKING:
     from tosakit.passes.engine.catalog import Entry

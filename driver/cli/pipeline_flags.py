@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tosakit.cli import input_flags
 
 if TYPE_CHECKING:
-    from tosakit.compiler.module import Module
+    from tosakit.compiler.tosa.module import Module
     from tosakit.passes.engine.catalog import Catalog
 
 

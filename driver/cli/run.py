@@ -7,12 +7,12 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import flags, input_flags
-from tosakit.terminal import printable, table
+from tosakit.runtime.base.terminal import printable, table
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tosakit.compiler.signature import TensorSpec
+    from tosakit.runtime.abi.signature import TensorSpec
 
 _SHOWN_IN_FULL = 64
 

@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from tosakit.compiler.errors import UsageError
-from tosakit.compiler.files import atomic_write
 from tosakit.report import html, text
 from tosakit.report.document import Document
-from tosakit.terminal import printable
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.files import atomic_write
+from tosakit.runtime.base.terminal import printable
 
 
 class Report(ABC):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from html import escape
 
-from tosakit.terminal import printable
+from tosakit.runtime.base.terminal import printable
 
 
 class Markup(str):

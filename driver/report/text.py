@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tosakit import terminal
 from tosakit.report.document import Document, Notes, Summary, Table
+from tosakit.runtime.base import terminal
 
 _WIDEST_NAME = 48
 

@@ -1,6 +1,6 @@
 """Quantities in three significant digits."""
 
-from tosakit.terminal import duration, size
+from tosakit.runtime.base.terminal import duration, size
 
 __all__ = ["counted", "duration", "flop_rate", "flops", "number", "percent", "size", "size_rate"]
 

@@ -15,10 +15,10 @@ from typing import Any, Self
 
 from iree.compiler import ir
 
-from tosakit.compiler import errors
-from tosakit.compiler.errors import PassError, UsageError
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base import errors
+from tosakit.runtime.base.errors import PassError, UsageError
 
 
 @dataclass(frozen=True)

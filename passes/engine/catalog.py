@@ -16,8 +16,8 @@ from pathlib import Path
 from types import ModuleType
 
 from tosakit import passes
-from tosakit.compiler.errors import FileError, PassError
 from tosakit.passes.engine.base import Pass, line_of, summarize
+from tosakit.runtime.base.errors import FileError, PassError
 
 ENTRY_POINT_GROUP = "tosakit.passes"
 BUILT_IN = "built in"

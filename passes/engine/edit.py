@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler.errors import PassError, UnsupportedError
 from tosakit.compiler.tosa import Op, Tensor, const
 from tosakit.compiler.tosa.graph import borrowed_handles
 from tosakit.passes.engine.base import definition_of, file_of, is_ours, line_of, summarize
+from tosakit.runtime.base.errors import PassError, UnsupportedError
 
 
 class _Declined(Exception):

@@ -10,10 +10,9 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
-from tosakit.compiler.errors import PassError, UsageError
-from tosakit.compiler.module import Module, new_context
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.graph import borrowed_handles
+from tosakit.compiler.tosa.module import Module, new_context
 from tosakit.passes.engine.base import (
     Decline,
     Outcome,
@@ -27,6 +26,7 @@ from tosakit.passes.engine.base import (
 )
 from tosakit.passes.engine.edit import Editor
 from tosakit.passes.engine.rules import Rule, apply_rules
+from tosakit.runtime.base.errors import PassError, UsageError
 
 
 @dataclass

@@ -11,11 +11,11 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler import rewrite as greedy
 
-from tosakit.compiler.errors import PassError
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op, Origin
+from tosakit.compiler.tosa.module import Module
 from tosakit.passes.engine.base import Decline, Outcome, Pass, count_ops, definition_of, name_of, options_of
 from tosakit.passes.engine.edit import Edit, Editor
+from tosakit.runtime.base.errors import PassError
 
 # Rules that go past these will never stop. The second keeps them from filling memory with weights on the way.
 _SPARE_REWRITES, _REWRITES_PER_OP = 1000, 8

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
 
 
 def structure_of(module: Module) -> int:

@@ -14,8 +14,8 @@ from tests import models
 from tests.commands import as_json
 from tests.commands import tosakit as command
 from tosakit import cache, compiler, passes
-from tosakit.compiler import host
 from tosakit.compiler.backend import BuildOptions, invocation
+from tosakit.runtime.base import host
 from tosakit.sources import Source
 
 pytestmark = pytest.mark.usefixtures("forget_lowerings")

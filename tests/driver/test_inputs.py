@@ -13,8 +13,8 @@ import tosakit
 from tests.commands import as_json, refusal
 from tests.environment import DIGIT, DIGITS, SAMPLES
 from tosakit.array_files import InputReader, write_outputs
-from tosakit.compiler.signature import TensorSpec
 from tosakit.labels import best_guesses, read_labels
+from tosakit.runtime.abi.signature import TensorSpec
 
 A, B = np.arange(6, dtype=np.float32).reshape(1, 2, 3), np.arange(4, dtype=np.int32)
 SPECS = [TensorSpec("a", A.shape, A.dtype), TensorSpec("b=c", B.shape, B.dtype)]

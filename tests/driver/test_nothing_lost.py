@@ -21,9 +21,9 @@ from tests.commands import refusal
 from tests.commands import tosakit as command
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input, Output
 from tests.environment import DIGIT, DIGITS, eventually
-from tosakit.compiler import host
 from tosakit.compiler.backend import invocation
-from tosakit.compiler.files import atomic_write
+from tosakit.runtime.base import host
+from tosakit.runtime.base.files import atomic_write
 
 OLD = b"the old output"
 # The command, with ./compiler in place of iree-compile.

@@ -13,11 +13,11 @@ from tests.building import build
 from tests.environment import DIGITS, SAMPLES
 from tests.passes.harness import floats, ints, optimize
 from tosakit.cli import main
-from tosakit.compiler.errors import MismatchError
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
 from tosakit.passes import rule, tosa
 from tosakit.pipeline import is_builtin
 from tosakit.pipeline_spec import DEFAULT_PIPELINE
+from tosakit.runtime.base.errors import MismatchError
 
 SCALE = '''
 from tosakit.passes import rule, tosa

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tosakit
-from tosakit.compiler.keras_source import framework
+from tosakit.compiler.frameworks.keras import framework
 
 
 def computed(module):

@@ -9,8 +9,8 @@ import pytest
 import tosakit
 from tests.building import build
 from tests.passes.harness import fires, floats, ops_of, optimize
-from tosakit.compiler.errors import PassError, UsageError
 from tosakit.passes import Op, decline, group, module_pass, rewrite, rule, tosa
+from tosakit.runtime.base.errors import PassError, UsageError
 
 X = floats(2, 3)
 

@@ -11,7 +11,7 @@ import pytest
 
 import tosakit
 from tests import models
-from tosakit.compiler import mailbox
+from tosakit.runtime.abi import mailbox
 from tosakit.runtime.crew import crew_for
 
 X = models.uniform(1, 24, 24, 32)

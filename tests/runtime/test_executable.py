@@ -21,8 +21,9 @@ import tosakit
 from tests import models
 from tests.building import build
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input, Output
-from tosakit.compiler import host, tosa
-from tosakit.compiler.manifest import Manifest
+from tosakit.compiler import tosa
+from tosakit.runtime.abi.manifest import Manifest
+from tosakit.runtime.base import host
 
 A, N = models.uniform(2, 3), np.arange(6, dtype=np.int32).reshape(2, 3)
 BIG, TABLE = models.uniform(100, 100, seed=1), models.uniform(100, 100, seed=2)

@@ -10,9 +10,9 @@ from functools import cache
 from iree.compiler import ir
 
 from tosakit.compiler.backend.legalize.registry import LEGALIZATIONS
-from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base.errors import UnsupportedError
 
 __all__ = ["legalize", "narrow_accumulators"]
 

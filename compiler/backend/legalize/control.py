@@ -5,9 +5,9 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from tosakit.compiler.backend.legalize.registry import legalizes
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.tosa import Block, Op, Tensor, Variable
 from tosakit.compiler.tosa.emit import create
+from tosakit.runtime.base.errors import UnsupportedError
 
 _ACCESSES = ("tosa.variable_read", "tosa.variable_write")
 _BARRIER = "util.optimization_barrier"

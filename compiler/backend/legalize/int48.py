@@ -6,10 +6,10 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.backend.legalize.registry import legalizes
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.emit import emit, scalar_operand
 from tosakit.compiler.tosa.types import is_int48
+from tosakit.runtime.base.errors import UnsupportedError
 
 _INT8, _INT32, _INT64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
 _CONVOLUTIONS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.transpose_conv2d")

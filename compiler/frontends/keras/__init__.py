@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tosakit.compiler.errors import FileError, UnsupportedError, UsageError
+from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable
 from tosakit.compiler.frontends import tflite
 from tosakit.compiler.frontends.keras.converter import MissingOps, to_tflite
 from tosakit.compiler.frontends.options import ImportOptions, Tap
-from tosakit.compiler.keras_source.tracing import Trace, Traceable
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
 
 
 def import_model(source: Any, options: ImportOptions) -> Module:

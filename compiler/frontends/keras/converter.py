@@ -7,9 +7,9 @@ from collections import Counter
 
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.keras_source import framework
-from tosakit.compiler.keras_source.tracing import Trace
+from tosakit.compiler.frameworks.keras import framework
+from tosakit.compiler.frameworks.keras.tracing import Trace
+from tosakit.runtime.base.errors import UnsupportedError
 
 _UNCONVERTED = re.compile(r"error: (?:loc\(.*\): )?'tf\.(\w+)' op is neither a custom op nor a flex op")
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tosakit.compiler.keras_source import framework
+from tosakit.compiler.frameworks.keras import framework
 
 tf, _ = framework.load()
 

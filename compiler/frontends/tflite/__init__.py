@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tosakit.compiler.errors import BuildError, FileError, UnsupportedError, UsageError
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.frontends.tflite.custom import CustomOp, custom_op, has_user_lowerings
 from tosakit.compiler.frontends.tflite.entry_points import entry_points
 from tosakit.compiler.frontends.tflite.importer import Importer
 from tosakit.compiler.frontends.tflite.reader import read_model
-from tosakit.compiler.module import Module
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError, UsageError
 
 __all__ = ["CustomOp", "custom_op", "has_user_lowerings", "import_layers", "import_model"]
 

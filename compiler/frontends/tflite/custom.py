@@ -6,12 +6,12 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tosakit.compiler.errors import Error, UnsupportedError, UsageError
 from tosakit.compiler.frontends.tflite import registry
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
 
 _registered: set[str] = set()
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tosakit.compiler import limits
-from tosakit.compiler.errors import UsageError
 from tosakit.compiler.frontends.tflite.model import Model, SignatureDef, TensorInfo
 from tosakit.compiler.tosa.types import Shape
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import UsageError
 
 
 @dataclass(frozen=True)

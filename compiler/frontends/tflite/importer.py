@@ -8,8 +8,6 @@ from itertools import count
 
 import numpy as np
 
-from tosakit.compiler import limits
-from tosakit.compiler.errors import BuildError, Error, FileError, UnsupportedError
 from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.tflite import registry, values
 from tosakit.compiler.frontends.tflite.entry_points import EntryPoint
@@ -18,9 +16,11 @@ from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.structure import reachable
 from tosakit.compiler.frontends.tflite.values import Complex, Ragged, Resource, Value
-from tosakit.compiler.module import Module
-from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa import Origin, Tensor
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import BuildError, Error, FileError, UnsupportedError
 
 _NOT_NUMERIC = ("uint16", "uint32", "uint64", "complex64", "complex128", "resource")
 # How Python reports the ranks, counts and sizes that a lowering takes for granted, when a file has others.

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 from flatbuffers import flexbuffers
 
-from tosakit.compiler import limits
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.model import Operator, Subgraph, TensorInfo
 from tosakit.compiler.frontends.tflite.op_options import Options
 from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.values import Operand, Ragged, Value
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 
 class Scope(Protocol):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.model import Operator
+from tosakit.runtime.base.errors import UnsupportedError
 
 # The options tables whose names do not follow from their op's.
 _OPTIONS_TABLES = {

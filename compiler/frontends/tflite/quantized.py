@@ -8,7 +8,6 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType as Activation
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic import tables
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import (
     Affine,
@@ -22,6 +21,7 @@ from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array, Shape
+from tosakit.runtime.base.errors import UnsupportedError
 
 _RANGES = {
     Activation.NONE: (-math.inf, math.inf),

@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler import limits, sniff
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite import constants
 from tosakit.compiler.frontends.tflite.model import (
     UINT8_OFFSET,
@@ -26,6 +24,8 @@ from tosakit.compiler.frontends.tflite.model import (
 from tosakit.compiler.frontends.tflite.op_options import default_options
 from tosakit.compiler.frontends.tflite.structure import check_structure
 from tosakit.compiler.tosa.types import Array, Shape
+from tosakit.runtime.base import limits, sniff
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 Item = TypeVar("Item")
 

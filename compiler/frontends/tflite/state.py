@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.values import Resource
-from tosakit.compiler.module import Module
 from tosakit.compiler.tosa import Tensor, Variable
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 class State:

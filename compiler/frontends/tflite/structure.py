@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tosakit.compiler import limits
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.model import Model, Subgraph
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 
 def check_structure(model: Model) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tosakit.compiler.errors import UsageError
+from tosakit.compiler.frameworks.torch import Program, open_model, trace
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.frontends.torch.importer import import_program
-from tosakit.compiler.module import Module
-from tosakit.compiler.torch_program import Program, open_model, trace
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.base.errors import UsageError
 
 
 def import_model(source: Any, options: ImportOptions) -> Module:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.torch.values import Traced, stored, torch_view
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from tosakit.compiler.frontends.torch.interpreter import Interpreter

@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from tosakit.compiler.torch_program.gradients import portable_kernels
+from tosakit.compiler.frameworks.torch.gradients import portable_kernels
 
 
 def decompositions_of(op: torch._ops.OpOverload) -> list[Callable[..., Any]]:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from tosakit.compiler.errors import BuildError, UnsupportedError
+from tosakit.compiler.frameworks.torch.program import Program, quiet, source_line, tap_keys
 from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
 from tosakit.compiler.frontends.torch.values import Traced, is_complex, spec_of, stored
-from tosakit.compiler.module import Function, Module
-from tosakit.compiler.torch_program.program import Program, quiet, source_line, tap_keys
 from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.module import Function, Module
+from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 _PLACES_SHOWN = 3
 _RANDOM = "it draws random numbers; call model.eval() to switch dropout off, or pass the noise as an input"

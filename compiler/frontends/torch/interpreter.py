@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils import _pytree as pytree
 
 import tosakit.compiler.frontends.torch.ops  # noqa: F401  (fills the registry)
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import BuildError, UnsupportedError
+from tosakit.compiler import tosa
+from tosakit.compiler.frameworks.torch.program import first_line
 from tosakit.compiler.frontends.torch.control import CONTROL_FLOW
 from tosakit.compiler.frontends.torch.decompositions import decompositions_of, trace_decomposition
 from tosakit.compiler.frontends.torch.registry import Call, lowering_for
@@ -28,8 +28,9 @@ from tosakit.compiler.frontends.torch.values import (
     torch_view,
     widened,
 )
-from tosakit.compiler.torch_program.program import first_line
 from tosakit.compiler.tosa.fourier import Complex
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 aten = torch.ops.aten
 

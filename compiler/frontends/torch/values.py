@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.fourier import Complex
 from tosakit.compiler.tosa.types import DType
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base.errors import UnsupportedError
 
 _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float16", "float32", "float64")
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}

@@ -11,7 +11,7 @@ from tests.building import run
 from tests.compiler.frontends.tflite.flatbuffer import Const, Graph, Input, Output
 from tests.compiler.frontends.tflite.harness import assert_agree, load, rand
 from tosakit import optimize
-from tosakit.runtime.reference.litert import LiteRTReference
+from tosakit.compiler.frameworks.litert.reference import LiteRTReference
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 CHANNELS = (1, 2, 3, 5, 7, 8, 9, 13, 16, 17, 24, 31, 32, 40, 50, 67)

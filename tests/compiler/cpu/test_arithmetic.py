@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.building import build, run
-from tosakit.compiler import host, tosa
+from tosakit.compiler import tosa
+from tosakit.runtime.base import host
 
 FUNCTIONS = {
     "exp": np.exp,

@@ -9,11 +9,12 @@ import pytest
 
 from tests.compiler.cpu.networks import deep, single_layers
 from tests.environment import require_tool, unavailable
-from tosakit.compiler import cpu, host
+from tosakit.compiler import cpu
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cpu.kernels import convolution
 from tosakit.compiler.cpu.kernels.gemm import choose_dot
-from tosakit.compiler.errors import UsageError
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import UsageError
 
 
 def network_of(dtype):

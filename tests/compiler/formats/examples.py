@@ -3,9 +3,9 @@
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.module import Module
-from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.abi.signature import TensorSpec
 
 AWKWARD_NAME = 'tosa.add %0 "é" \\22 // {,}\n'
 

@@ -13,14 +13,14 @@ from tests.compiler.formats.arm import rejections
 from tests.environment import DIGITS
 from tosakit.cli import main
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import BuildError
 from tosakit.compiler.formats import profiles
 from tosakit.compiler.formats.conformance import check
-from tosakit.compiler.module import Module, new_context
-from tosakit.compiler.signature import TensorSpec
 from tosakit.compiler.tosa import Origin, shapes
 from tosakit.compiler.tosa.emit import create, emit
+from tosakit.compiler.tosa.module import Module, new_context
 from tosakit.compiler.tosa.types import element_name
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base.errors import BuildError
 
 DTYPES = [np.dtype(name) for name in ("bool", "int8", "int16", "int32", "int64", "float16", "float32", "float64")]
 PROFILES = [profiles.INT, profiles.FP]

@@ -11,7 +11,7 @@ from tests.building import run
 from tests.compiler.formats.examples import AWKWARD_NAME
 from tests.environment import ROOT, require_tool
 from tests.passes.harness import assert_agree, ops_of
-from tosakit.compiler.signature import TensorSpec
+from tosakit.runtime.abi.signature import TensorSpec
 
 SAVED = ROOT / "tests" / "saved" / "tosa-format-1"
 

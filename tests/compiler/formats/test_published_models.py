@@ -9,10 +9,10 @@ import tosakit
 from tests.building import run
 from tests.compiler.formats.arm import reference_outputs, rejections
 from tests.environment import require_tool
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.formats.conformance import check
+from tosakit.compiler.frameworks.litert.reference import LiteRTReference
+from tosakit.runtime.base.errors import UnsupportedError
 from tosakit.runtime.differences import difference
-from tosakit.runtime.reference.litert import LiteRTReference
 from tosakit.runtime.samples import random_inputs
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 import tosakit
 from tests.building import run
 from tests.compiler.formats.examples import OLD_DENSE_LAYER, varied_module
-from tosakit.compiler.signature import TensorSpec
+from tosakit.runtime.abi.signature import TensorSpec
 
 
 def test_the_old_listing(load_text):

@@ -13,8 +13,8 @@ from tests.compiler.formats.examples import OLD_DENSE_LAYER, varied_inputs, vari
 from tests.environment import require_tool
 from tosakit.compiler import tosa
 from tosakit.compiler.formats import SUFFIXES, arm_tools, bytecode, parsing, stamp
-from tosakit.compiler.signature import TensorSpec
-from tosakit.compiler.versions import version_of
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base.versions import version_of
 
 
 @pytest.fixture(params=SUFFIXES)

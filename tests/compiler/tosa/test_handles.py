@@ -8,8 +8,8 @@ import pytest
 from tests.building import build
 from tests.passes.harness import floats, ops_of
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import BuildError, Error
 from tosakit.compiler.tosa import Op, Origin
+from tosakit.runtime.base.errors import BuildError, Error
 
 IMAGE = floats(1, 6, 6, 2)
 

@@ -9,7 +9,6 @@ from functools import cache
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic import fixed_point, tables
 from tosakit.compiler.frontends.tflite.arithmetic.fixed_point import Q16, rounding_shift
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, centred, multiply, saturate
@@ -17,6 +16,7 @@ from tosakit.compiler.frontends.tflite.quantized import affine, float_weights
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
+from tosakit.runtime.base.errors import UnsupportedError
 
 _NORM_EPSILON = 1e-8
 _GATE_INTEGER_BITS = 3

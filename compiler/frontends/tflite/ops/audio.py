@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import FileError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.ops.spectral import spectrum
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.fourier import Complex
 from tosakit.compiler.tosa.types import Array
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError
 
 _LEAST_ENERGY = 1e-12
 

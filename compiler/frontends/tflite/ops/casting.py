@@ -7,12 +7,12 @@ from functools import reduce
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Complex, Operand, flip_unsigned
 from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 def _number(x: Operand) -> Tensor:

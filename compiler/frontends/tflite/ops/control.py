@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from iree.compiler import ir
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import BuildError, FileError, UnsupportedError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Resource, Value
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
 
 
 class _Closure:

@@ -11,7 +11,6 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import (
@@ -26,6 +25,7 @@ from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
 from tosakit.compiler.tosa.window import Padding
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 # It takes the input, the weights, the bias and the two zero points, and returns the accumulator.
 Convolve = Callable[..., Tensor]

@@ -6,14 +6,15 @@ import math
 
 import numpy as np
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import FileError, UnsupportedError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.symbolic import sums
 from tosakit.compiler.frontends.tflite.values import Ragged
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 
 @lowering("FILL", types="moved")

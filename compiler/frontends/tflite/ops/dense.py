@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic import precise
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, multiply
 from tosakit.compiler.frontends.tflite.model import TensorInfo
@@ -23,6 +22,7 @@ from tosakit.compiler.frontends.tflite.quantized import (
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 @lowering("FULLY_CONNECTED", ignores=["asymmetric_quantize_inputs", "quantized_bias_type"])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import FileError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError
 
 _DETECTIONS_PER_CLASS = 100  # LiteRT's default
 

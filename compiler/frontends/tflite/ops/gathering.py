@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
 from tosakit.compiler.tosa import Tensor, extensions
 from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 _CLAMPED = "an index out of range is clamped"
 

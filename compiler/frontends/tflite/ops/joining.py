@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.ops.slicing import splice
 from tosakit.compiler.frontends.tflite.quantized import concat_requantize
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 @lowering("CONCATENATION", types="moved")

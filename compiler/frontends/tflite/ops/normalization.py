@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic import fixed_point
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import centred, saturate
 from tosakit.compiler.frontends.tflite.arithmetic.softmax import log_softmax_int8, softmax_int8, softmax_int16
@@ -13,6 +12,7 @@ from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import affine
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base.errors import UnsupportedError
 
 _MIN_NORM = 1e-6
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import FileError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError
 
 
 def _amounts(node: Node) -> list[list[int]]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import FileError, UnsupportedError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic import resampling
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET
 from tosakit.compiler.frontends.tflite.node import Node
@@ -13,6 +12,8 @@ from tosakit.compiler.frontends.tflite.ops.convolution import window_padding
 from tosakit.compiler.frontends.tflite.quantized import activate
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 
 def _window(node: Node) -> dict[str, Any]:

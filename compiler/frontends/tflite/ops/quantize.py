@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import FileError
 from tosakit.compiler.frontends.tflite import quantized
 from tosakit.compiler.frontends.tflite.arithmetic import division
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import requantize, round_half_away
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base.errors import FileError
 
 _NARROW_RANGES = {"int2": (-2, 1), "int4": (-8, 7), "uint4": (0, 15)}
 

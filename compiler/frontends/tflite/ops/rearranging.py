@@ -6,12 +6,13 @@ import math
 
 import numpy as np
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import FileError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError
 
 
 @lowering("TRANSPOSE", types="moved")

@@ -9,7 +9,6 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType as Activation
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic.lstm import FloatLstm, Gate, IntegerLstm, Weights
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, centred, multiply
 from tosakit.compiler.frontends.tflite.node import Node
@@ -17,6 +16,7 @@ from tosakit.compiler.frontends.tflite.quantized import activation_range, affine
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.scan import scan
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base.errors import UnsupportedError
 
 Step = Callable[..., Sequence[Tensor]]
 

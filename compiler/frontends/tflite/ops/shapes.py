@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import FileError
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.runtime.base.errors import FileError
 
 
 @lowering("RESHAPE", ignores=["new_shape"], types="moved")

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import FileError, UnsupportedError
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.symbolic import Sum, sums
 from tosakit.compiler.frontends.tflite.values import Ragged
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 
 def _clamped(start: Tensor, room: int) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import FileError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Complex
 from tosakit.compiler.tosa import Tensor, fourier
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import FileError
 
 
 def spectrum(x: fourier.Complex, length: int, bins: int) -> fourier.Complex:

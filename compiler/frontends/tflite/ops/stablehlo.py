@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler import limits, tosa
-from tosakit.compiler.errors import UnsupportedError
+from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.ops.gathering import flat_positions
 from tosakit.compiler.frontends.tflite.ops.padding import pad_with, spread
@@ -18,6 +17,8 @@ from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.extensions import Combiner
 from tosakit.compiler.tosa.reduction import Reduction
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import UnsupportedError
 
 _COMBINERS: dict[str, Combiner] = {
     "STABLEHLO_ADD": "add",

@@ -7,13 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.tflite.arithmetic import fixed_point, tables
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, centred, multiply
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor, real
+from tosakit.runtime.base.errors import UnsupportedError
 
 _RSQRT_BITS = 20
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.torch.ops.layout import channels_first, channels_last
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor, patches
 from tosakit.compiler.tosa.patches import Windows
 from tosakit.compiler.tosa.types import Array
 from tosakit.compiler.tosa.window import per_axis
+from tosakit.runtime.base.errors import UnsupportedError
 
 Sizes = Sequence[int]
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor, patches
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor, emit
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

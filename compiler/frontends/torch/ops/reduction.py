@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.errors import UnsupportedError
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.tosa import Tensor, extensions, real
+from tosakit.runtime.base.errors import UnsupportedError
 
 Axes = int | Sequence[int] | None
 

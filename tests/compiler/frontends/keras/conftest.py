@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from tests.environment import unavailable
-from tosakit.compiler.keras_source import framework
+from tosakit.compiler.frameworks.keras import framework
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ import pytest
 
 import tosakit
 from tests.compiler.frontends.keras.agreement import assert_close, names, random, signature
+from tosakit.compiler.frameworks.keras.reference import KerasReference
 from tosakit.compiler.frontends.keras import import_layers
 from tosakit.compiler.frontends.options import ImportOptions
-from tosakit.runtime.reference.keras import KerasReference
 
 OUTPUTS = [f"y{letter}" for letter in "lkjihgfedcba"]  # against the alphabet, and past output_9
 

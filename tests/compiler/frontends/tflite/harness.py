@@ -13,11 +13,11 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tests.compiler.frontends.tflite.flatbuffer import Const, Graph, Input, Output, State, as_array
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.errors import Error
+from tosakit.compiler.frameworks.litert.reference import LiteRTReference
 from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.frontends.tflite import import_model
-from tosakit.runtime import Executable
-from tosakit.runtime.reference.litert import LiteRTReference
+from tosakit.runtime.base.errors import Error
+from tosakit.runtime.executable import Executable
 
 __all__ = ["Case", "Const", "FoldedSuite", "Graph", "Input", "Output", "State", "Suite", "load", "rand", "refusal"]
 

@@ -16,7 +16,7 @@ import tosakit
 from tests.compiler.frontends.tflite.harness import Case, Graph, Input, Output, graph_of, rand, refusal
 from tests.environment import DIGITS, ROOT
 from tosakit.cli import main
-from tosakit.compiler import limits
+from tosakit.runtime.base import limits
 
 SOUND = DIGITS.read_bytes()
 X = rand((2, 3))

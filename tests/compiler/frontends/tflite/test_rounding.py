@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from tests.compiler.frontends.tflite.harness import Case, Const, Input, Output, assert_agree, graph_of, load
 from tests.compiler.frontends.tflite.quantizing import EIGHT_BIT, QUANTIZED, VALID
 from tests.passes.interpreter import interpret
-from tosakit.runtime.reference.litert import LiteRTReference
+from tosakit.compiler.frameworks.litert.reference import LiteRTReference
 
 TRIALS = 6
 

@@ -17,13 +17,13 @@ from tests.compiler.frontends.tflite.harness import (
     rand,
     refusal,
 )
-from tosakit.compiler import limits
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.errors import UnsupportedError, UsageError
+from tosakit.compiler.frameworks.litert.reference import LiteRTReference
 from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.frontends.tflite import import_layers
-from tosakit.runtime import Executable
-from tosakit.runtime.reference.litert import LiteRTReference
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
+from tosakit.runtime.executable import Executable
 
 INT, ZERO, ONE = Output("int32"), np.int32(0), np.int32(1)
 X = rand((2, 3))

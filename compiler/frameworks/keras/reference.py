@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.keras_source import framework
-from tosakit.compiler.keras_source.tracing import Trace, Traceable
+from tosakit.compiler.frameworks.keras import framework
+from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 class KerasReference:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
 
-from tosakit.terminal import printable
+from tosakit.runtime.base.terminal import printable
 
 _PATIENCE_SECONDS = 0.5  # a step that ends sooner is never mentioned
 _stream: ContextVar[TextIO | None] = ContextVar("progress stream", default=None)

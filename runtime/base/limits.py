@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tosakit.compiler.errors import UnsupportedError
+from tosakit.runtime.base.errors import UnsupportedError
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**31 - 1  # in one tensor: TOSA indexes with int32

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from tosakit.compiler.errors import FileError, UsageError
+from tosakit.runtime.base.errors import FileError, UsageError
 
 Buffer = TypeVar("Buffer")
 

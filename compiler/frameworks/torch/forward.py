@@ -12,8 +12,8 @@ from torch._export.utils import _compiling_state_context
 from torch.fx import traceback as fx_traceback
 from torch.utils import _pytree as pytree
 
-from tosakit.compiler.errors import UnsupportedError
-from tosakit.compiler.torch_program.models import ExportedModel, Model, PythonModel
+from tosakit.compiler.frameworks.torch.models import ExportedModel, Model, PythonModel
+from tosakit.runtime.base.errors import UnsupportedError
 
 
 def run_forward(model: Model, values: Sequence[Any]) -> list[torch.Tensor]:

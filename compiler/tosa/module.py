@@ -12,10 +12,10 @@ import numpy as np
 from iree.compiler import ir
 from numpy.typing import ArrayLike
 
-from tosakit.compiler.errors import BuildError
-from tosakit.compiler.signature import Signature, TensorSpec
 from tosakit.compiler.tosa import Block, Op, Origin, Tensor, Variable, types
 from tosakit.compiler.tosa.types import Array
+from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.base.errors import BuildError
 
 
 def new_context() -> ir.Context:

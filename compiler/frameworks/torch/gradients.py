@@ -12,10 +12,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
-from tosakit.compiler.torch_program import trees
-from tosakit.compiler.torch_program.forward import run_forward
-from tosakit.compiler.torch_program.models import Model
-from tosakit.compiler.torch_program.program import Argument, Program, tracing
+from tosakit.compiler.frameworks.torch import trees
+from tosakit.compiler.frameworks.torch.forward import run_forward
+from tosakit.compiler.frameworks.torch.models import Model
+from tosakit.compiler.frameworks.torch.program import Argument, Program, tracing
 
 
 def backpropagate(

@@ -13,9 +13,9 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from tosakit.compiler import sniff
-from tosakit.compiler.errors import FileError
-from tosakit.compiler.signature import Signature, TensorSpec
+from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.base import sniff
+from tosakit.runtime.base.errors import FileError
 
 _FORMAT = 1
 _MAGIC = b"tosakit\0"

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler import limits
-from tosakit.compiler.errors import UnsupportedError, UsageError
-from tosakit.compiler.keras_source import framework
-from tosakit.compiler.signature import TensorSpec
+from tosakit.compiler.frameworks.keras import framework
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base import limits
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
-from tosakit.compiler.errors import UsageError
+from tosakit.runtime.base.errors import UsageError
 
 _STREAMS_LOCK = threading.RLock()  # the process has one stderr
 

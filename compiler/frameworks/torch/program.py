@@ -16,7 +16,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tosakit.compiler.errors import Error, UnsupportedError
+from tosakit.runtime.base.errors import Error, UnsupportedError
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _KINDS: dict[Any, Kind] = {InputKind.PARAMETER: "parameter", InputKind.BUFFER: "buffer"}

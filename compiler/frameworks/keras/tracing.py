@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tosakit.compiler.errors import Error, UnsupportedError, UsageError
-from tosakit.compiler.keras_source import calling, framework, loading
-from tosakit.compiler.signature import TensorSpec
+from tosakit.compiler.frameworks.keras import calling, framework, loading
+from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
 
 _WRITES = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"}
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from tosakit.compiler.errors import UsageError
-from tosakit.compiler.torch_program import Program, open_model, trace
-from tosakit.compiler.torch_program.examples import to_tensor
-from tosakit.compiler.torch_program.gradients import backpropagate
-from tosakit.compiler.torch_program.program import first_line, tap_keys
+from tosakit.compiler.frameworks.torch import Program, open_model, trace
+from tosakit.compiler.frameworks.torch.examples import to_tensor
+from tosakit.compiler.frameworks.torch.gradients import backpropagate
+from tosakit.compiler.frameworks.torch.program import first_line, tap_keys
+from tosakit.runtime.base.errors import UsageError
 
 
 class TorchReference:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tosakit.compiler.errors import UsageError
-from tosakit.compiler.torch_program import trees
+from tosakit.compiler.frameworks.torch import trees
+from tosakit.runtime.base.errors import UsageError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

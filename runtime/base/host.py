@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from importlib import util
 from pathlib import Path
 
-from tosakit.compiler.errors import UsageError
+from tosakit.runtime.base.errors import UsageError
 
 MOST_THREADS = 256  # IREE's limit
 

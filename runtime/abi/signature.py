@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tosakit.compiler.errors import UsageError
+from tosakit.runtime.base.errors import UsageError
 
 
 def type_name(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:

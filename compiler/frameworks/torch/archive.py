@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tosakit.compiler.errors import Error, FileError
-from tosakit.compiler.torch_program.program import first_line, quiet
+from tosakit.compiler.frameworks.torch.program import first_line, quiet
+from tosakit.runtime.base.errors import Error, FileError
 
 _GRAPH, _EXAMPLES = "models/model.json", "data/sample_inputs/model.pt"
 _TABLES = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from tosakit.compiler.torch_program.archive import read_archive
-from tosakit.compiler.torch_program.gradients import with_gradients
-from tosakit.compiler.torch_program.models import ExportedModel, Model, PythonModel
-from tosakit.compiler.torch_program.program import Program
+from tosakit.compiler.frameworks.torch.archive import read_archive
+from tosakit.compiler.frameworks.torch.gradients import with_gradients
+from tosakit.compiler.frameworks.torch.models import ExportedModel, Model, PythonModel
+from tosakit.compiler.frameworks.torch.program import Program
 
 __all__ = ["Model", "Program", "open_model", "trace"]
 

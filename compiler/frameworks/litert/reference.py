@@ -13,8 +13,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
-from tosakit.compiler.errors import UnsupportedError, UsageError
-from tosakit.compiler.keras_source.framework import quiet
+from tosakit.compiler.frameworks.keras.framework import quiet
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 _RESOLVERS = {
     "reference": OpResolverType.BUILTIN_REF,

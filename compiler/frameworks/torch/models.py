@@ -15,9 +15,9 @@ from torch.export import ExportedProgram
 from torch.fx.traceback import annotate_fn
 from torch.utils import _pytree as pytree
 
-from tosakit.compiler.errors import UnsupportedError, UsageError
-from tosakit.compiler.torch_program import examples, trees
-from tosakit.compiler.torch_program.program import Program, first_line, require_dense_on_cpu, tracing
+from tosakit.compiler.frameworks.torch import examples, trees
+from tosakit.compiler.frameworks.torch.program import Program, first_line, require_dense_on_cpu, tracing
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 Shapes = Mapping[str, Sequence[int]]
 Tensors = dict[str, torch.Tensor]

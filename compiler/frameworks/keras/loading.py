@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from tosakit.compiler.errors import FileError, UnsupportedError
-from tosakit.compiler.keras_source import framework
+from tosakit.compiler.frameworks.keras import framework
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 _LOAD_IT_YOURSELF = "If you trust the file, load it yourself with keras.saving.load_model and give tosakit the model"
 

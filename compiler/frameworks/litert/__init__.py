@@ -1,0 +1,1 @@
+"""A .tflite in LiteRT."""

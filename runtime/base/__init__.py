@@ -1,0 +1,1 @@
+"""Errors, files, the host, limits and text for people. Nothing here knows MLIR."""
