@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tosakit import cache, pipeline
-from tosakit.compiler.backend import BuildOptions, invocation, stage
+from tosakit.compiler.backend import BuildOptions, stage
+from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.tosa.module import Module
 from tosakit.pipeline_spec import Passes
 from tosakit.runtime.base import progress

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tosakit.compiler.backend import BuildOptions, invocation, prepare
+from tosakit.compiler.backend import BuildOptions, prepare
+from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.cost import launches, rows
 from tosakit.compiler.cost.program import Lowered, Program, program_of
 from tosakit.compiler.cost.rows import Row, Tally

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tosakit.compiler import cpu
-from tosakit.compiler.backend import invocation
+from tosakit.compiler.backend.iree import invocation
+from tosakit.compiler.backend.iree.parallelism import gains_from_threads
+from tosakit.compiler.backend.iree.targets import GPU_TARGETS, gpu_for
 from tosakit.compiler.backend.legalize import legalize, narrow_accumulators
-from tosakit.compiler.backend.parallelism import gains_from_threads
-from tosakit.compiler.backend.targets import GPU_TARGETS, gpu_for
 from tosakit.compiler.tosa import Block
 from tosakit.compiler.tosa.module import Module
 from tosakit.runtime.abi.manifest import Manifest

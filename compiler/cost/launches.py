@@ -16,8 +16,8 @@ from iree.compiler import ir
 
 from tosakit.compiler.cost.sizes import Sizes
 from tosakit.compiler.cost.traffic import Traffic
+from tosakit.compiler.cpu.plan.work import Work
 from tosakit.compiler.tosa import Block, Op, Origin
-from tosakit.compiler.work import Work
 
 PHASES = ("dispatch-creation", "stream")
 FLAGS = ("--mlir-print-debuginfo", "--mlir-elide-elementsattrs-if-larger=8")

@@ -13,9 +13,9 @@ from tosakit.compiler.cost.launches import Launch, read_launches
 from tosakit.compiler.cost.rows import Row, Tally, row_of
 from tosakit.compiler.cost.schedule import Schedule, schedule_of
 from tosakit.compiler.cost.traffic import Precision, traffic_of
+from tosakit.compiler.cpu.plan.work import Work
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.module import Module, new_context
-from tosakit.compiler.work import Work
 
 _MOVERS = arithmetic.VIEWS | arithmetic.REARRANGEMENTS
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from tosakit.compiler.cpu.lowering import Launch, Lowering
+from tosakit.compiler.cpu.codegen.pool import Pool, write_safetensors
+from tosakit.compiler.cpu.fusion.prepare import prepare
+from tosakit.compiler.cpu.fusion.tabulate import tabulate
+from tosakit.compiler.cpu.kernels.stage import Options
 from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
-from tosakit.compiler.cpu.pool import Pool, write_safetensors
-from tosakit.compiler.cpu.prepare import prepare
-from tosakit.compiler.cpu.stage import Options
-from tosakit.compiler.cpu.tabulate import tabulate
-from tosakit.compiler.cpu.tuning import Tuner
+from tosakit.compiler.cpu.plan.lowering import Launch, Lowering
+from tosakit.compiler.cpu.plan.tuning import Tuner
 from tosakit.compiler.tosa.module import Module
 
 __all__ = ["TARGETS", "Launch", "Machine", "Pool", "lower", "machine_for", "write_safetensors"]

@@ -14,7 +14,8 @@ from tests import models
 from tests.commands import as_json
 from tests.commands import tosakit as command
 from tosakit import cache, compiler, passes
-from tosakit.compiler.backend import BuildOptions, invocation
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.backend.iree import invocation
 from tosakit.runtime.base import host
 from tosakit.sources import Source
 

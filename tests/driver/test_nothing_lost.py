@@ -21,7 +21,7 @@ from tests.commands import refusal
 from tests.commands import tosakit as command
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input, Output
 from tests.environment import DIGIT, DIGITS, eventually
-from tosakit.compiler.backend import invocation
+from tosakit.compiler.backend.iree import invocation
 from tosakit.runtime.base import host
 from tosakit.runtime.base.files import atomic_write
 

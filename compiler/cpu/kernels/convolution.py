@@ -6,15 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tosakit.compiler.cpu.expression import Expression, reshaped
-from tosakit.compiler.cpu.frame import ceil_div, round_up
+from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
+from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.nest import Nest
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 
 _CANDIDATE_TILES = 4

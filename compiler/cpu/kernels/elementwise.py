@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS
-from tosakit.compiler.cpu.expression import Evaluator, Expression, Node, in_order
-from tosakit.compiler.cpu.frame import Frame, ceil_div
-from tosakit.compiler.cpu.stage import Options, Program, Stage
-from tosakit.compiler.cpu.value import Index, Pointer, Value, lesser, share, unravel
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.codegen.elementwise import COSTS, REDUCTIONS
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node, in_order
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.value import Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Stage
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
 

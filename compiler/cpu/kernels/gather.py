@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from tosakit.compiler.cpu.expression import Evaluator, Expression
-from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.value import F32, I64, Index, Value, share, unravel
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.nest import Nest
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import F32, I64, Index, Value, share, unravel
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
 _ITEM_ELEMENTS = 4096

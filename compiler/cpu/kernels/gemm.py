@@ -9,10 +9,10 @@ from itertools import product
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import Code
-from tosakit.compiler.cpu.frame import ceil_div, round_up
+from tosakit.compiler.cpu.codegen.code import Code
+from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
+from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser
 from tosakit.compiler.cpu.machine import Machine
-from tosakit.compiler.cpu.value import F32, I8, I16, I32, Index, Pointer, Value, lesser
 from tosakit.compiler.tosa.types import Array, DType
 
 _PAIR_INTRINSICS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}

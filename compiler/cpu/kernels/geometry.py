@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tosakit.compiler.cpu.value import Index
+from tosakit.compiler.cpu.codegen.value import Index
 from tosakit.compiler.tosa import Op
 
 

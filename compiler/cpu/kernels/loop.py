@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tosakit.compiler.cpu.expression import Expression, is_supported
-from tosakit.compiler.cpu.frame import Frame
+from tosakit.compiler.cpu.codegen.expression import Expression, is_supported
+from tosakit.compiler.cpu.codegen.frame import Frame
+from tosakit.compiler.cpu.codegen.value import Index
+from tosakit.compiler.cpu.codegen.views import ALIASES, View
 from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import Index
-from tosakit.compiler.cpu.views import ALIASES, View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
 _FREE = (*ALIASES, "tosa.const", "tosa.const_shape", "tosa.yield")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tosakit.compiler.cpu.expression import Evaluator, Expression
-from tosakit.compiler.cpu.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.value import F32, Index, unravel
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import choose_dot, ranked_tiles
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import F32, Index, unravel
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import Code
-from tosakit.compiler.cpu.expression import Evaluator
-from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.code import Code
+from tosakit.compiler.cpu.codegen.expression import Evaluator
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.pool import Packing
+from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile
 from tosakit.compiler.cpu.kernels.geometry import Axis
-from tosakit.compiler.cpu.pool import Packing
-from tosakit.compiler.cpu.stage import Program
-from tosakit.compiler.cpu.value import I8, Index, Pointer, Value, lesser, share, unravel
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.tosa.types import Array
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tosakit.compiler.cpu.elementwise import REDUCTIONS
-from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
-from tosakit.compiler.cpu.frame import Frame, ceil_div
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import I32, Index, Value, lesser, unravel
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.codegen.elementwise import REDUCTIONS
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, reshaped
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.value import I32, Index, Value, lesser, unravel
+from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
 _ROWS_PER_ITEM = 64

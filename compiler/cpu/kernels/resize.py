@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.cpu.expression import Evaluator, Expression
-from tosakit.compiler.cpu.frame import Frame, ceil_div
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import F32, I32, I64, Index, Value, unravel
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.value import F32, I32, I64, Index, Value, unravel
+from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
 _PREFETCHED_ELEMENTS = 512

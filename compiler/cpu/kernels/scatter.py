@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from tosakit.compiler.cpu.expression import Evaluator, Expression
-from tosakit.compiler.cpu.frame import Frame
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import I64, Index
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
+from tosakit.compiler.cpu.codegen.frame import Frame
+from tosakit.compiler.cpu.codegen.value import I64, Index
+from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.cpu.rescale import Range
-from tosakit.compiler.cpu.value import F32, I8
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.codegen.rescale import Range
+from tosakit.compiler.cpu.codegen.value import F32, I8
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.types import Array
 

@@ -10,14 +10,14 @@ from functools import partial
 
 import numpy as np
 
-from tosakit.compiler.cpu.elementwise import maximum
-from tosakit.compiler.cpu.expression import Evaluator, Expression, reshaped
-from tosakit.compiler.cpu.frame import CACHE_LINE, Frame, ceil_div
+from tosakit.compiler.cpu.codegen.elementwise import maximum
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, reshaped
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div
+from tosakit.compiler.cpu.codegen.value import F32, I32, I64, Index, Pointer, Value, unravel
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.value import F32, I32, I64, Index, Pointer, Value, unravel
-from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 
 _INLINE_EPILOGUE_COST = 5

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.cpu.expression import Evaluator
-from tosakit.compiler.cpu.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.expression import Evaluator
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.pool import Packing
+from tosakit.compiler.cpu.codegen.value import F32, I8, Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis
+from tosakit.compiler.cpu.kernels.stage import Program, Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.cpu.pool import Packing
-from tosakit.compiler.cpu.stage import Program, Stage
-from tosakit.compiler.cpu.value import F32, I8, Index, Pointer, Value, lesser, share, unravel
-from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa.types import Array
 
 # The points of interpolation are 0, infinity, and plus and minus each of these. Points near 1 keep

@@ -10,7 +10,8 @@ from tests.compiler.frontends.tflite.harness import assert_agree, rand
 from tests.passes.interpreter import interpret
 from tosakit.compiler import cpu, tosa
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.cpu import lowering, pool
+from tosakit.compiler.cpu.codegen import pool
+from tosakit.compiler.cpu.plan import lowering
 
 X = rand((2, 37, 50))
 

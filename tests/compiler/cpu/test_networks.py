@@ -5,7 +5,7 @@ import pytest
 
 from tests.compiler.cpu.networks import SAME, VALID, Network, deep, single_layers
 from tests.compiler.cpu.stages import stage_names
-from tosakit.compiler.cpu.tabulate import tabulate
+from tosakit.compiler.cpu.fusion.tabulate import tabulate
 
 DTYPES = ("float32", "int8", "uint8")
 

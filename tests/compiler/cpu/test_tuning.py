@@ -4,7 +4,7 @@ import pytest
 
 from tests.compiler.cpu.networks import SAME, Network
 from tosakit.compiler import cpu
-from tosakit.compiler.cpu import tuning
+from tosakit.compiler.cpu.plan import tuning
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tosakit.compiler.cpu.schedule import Phase
-from tosakit.compiler.cpu.stage import Program, Stage
-from tosakit.compiler.cpu.stopwatch import Stopwatch
+from tosakit.compiler.cpu.kernels.stage import Program, Stage
+from tosakit.compiler.cpu.plan.schedule import Phase
+from tosakit.compiler.cpu.plan.stopwatch import Stopwatch
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.files import atomic_write, cache_folder

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gather import Gather
 from tosakit.compiler.cpu.kernels.loop import Loop
-from tosakit.compiler.cpu.schedule import Phase
-from tosakit.compiler.cpu.stage import Stage
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.kernels.stage import Stage
+from tosakit.compiler.cpu.plan.schedule import Phase
+from tosakit.compiler.cpu.plan.work import Work
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.work import Work
 
 
 def work_of(phase: Phase) -> Work:

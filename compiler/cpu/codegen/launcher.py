@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tosakit.compiler.cpu.code import Code
-from tosakit.compiler.cpu.frame import CACHE_LINE
+from tosakit.compiler.cpu.codegen.code import Code
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE
+from tosakit.compiler.cpu.codegen.value import I8, I32, I64, Pointer, Value
 from tosakit.compiler.cpu.machine import Machine
-from tosakit.compiler.cpu.value import I8, I32, I64, Pointer, Value
 
 SLOT_BITS = 8
 

@@ -14,7 +14,7 @@ import numpy as np
 from tosakit.compiler.tosa.types import DType
 
 if TYPE_CHECKING:
-    from tosakit.compiler.cpu.code import Code
+    from tosakit.compiler.cpu.codegen.code import Code
 
 BOOL, I8, I16, I32, I64, F32 = (np.dtype(name) for name in ("bool", "int8", "int16", "int32", "int64", "float32"))
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tosakit.compiler.cpu.anchors import Anchor, find_anchor, is_row_reduction
-from tosakit.compiler.cpu.expression import Expression, data_operands, is_elementwise, is_supported
+from tosakit.compiler.cpu.codegen.expression import Expression, data_operands, is_elementwise, is_supported
+from tosakit.compiler.cpu.codegen.views import ALIASES, View, is_view
+from tosakit.compiler.cpu.fusion.anchors import Anchor, find_anchor, is_row_reduction
 from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
 from tosakit.compiler.cpu.kernels.loop import Loop
 from tosakit.compiler.cpu.kernels.reduction import Reduction
 from tosakit.compiler.cpu.kernels.scatter import Scatter
-from tosakit.compiler.cpu.stage import Options, Stage
-from tosakit.compiler.cpu.views import ALIASES, View, is_view
+from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.tosa import Block, Op, Tensor
 from tosakit.compiler.tosa.types import Shape
 

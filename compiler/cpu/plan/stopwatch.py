@@ -11,10 +11,10 @@ from collections.abc import Mapping
 import numpy as np
 from llvmlite import binding as llvm
 
-from tosakit.compiler.cpu.frame import CACHE_LINE, Ring, round_up
-from tosakit.compiler.cpu.library import definition
-from tosakit.compiler.cpu.pool import Pool
-from tosakit.compiler.cpu.stage import Program, Stage
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
+from tosakit.compiler.cpu.codegen.library import definition
+from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.kernels.stage import Program, Stage
 from tosakit.compiler.tosa import Tensor
 
 _MOST_WEIGHT_BYTES = 64 << 20

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.cpu import launcher
-from tosakit.compiler.cpu.frame import CACHE_LINE, Blob, round_up
-from tosakit.compiler.cpu.launcher import ARENA, CONSTANTS, FIRST_TENSOR, SCRATCH, SLOT_BITS, SYNC, WEIGHTS
-from tosakit.compiler.cpu.library import Export, Library
-from tosakit.compiler.cpu.pool import Pool, choose_pool
-from tosakit.compiler.cpu.schedule import Phase
+from tosakit.compiler.cpu.codegen import launcher
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Blob, round_up
+from tosakit.compiler.cpu.codegen.launcher import ARENA, CONSTANTS, FIRST_TENSOR, SCRATCH, SLOT_BITS, SYNC, WEIGHTS
+from tosakit.compiler.cpu.codegen.library import Export, Library
+from tosakit.compiler.cpu.codegen.pool import Pool, choose_pool
+from tosakit.compiler.cpu.plan.schedule import Phase
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
 

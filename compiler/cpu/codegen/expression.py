@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.cpu.elementwise import COSTS, REDUCTIONS, RULES
-from tosakit.compiler.cpu.frame import CACHE_LINE, Frame
-from tosakit.compiler.cpu.rescale import Range, Rescale
-from tosakit.compiler.cpu.tables import look_up
-from tosakit.compiler.cpu.value import I32, Index, Value
-from tosakit.compiler.cpu.views import ALIASES, View
+from tosakit.compiler.cpu.codegen.elementwise import COSTS, REDUCTIONS, RULES
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame
+from tosakit.compiler.cpu.codegen.rescale import Range, Rescale
+from tosakit.compiler.cpu.codegen.tables import look_up
+from tosakit.compiler.cpu.codegen.value import I32, Index, Value
+from tosakit.compiler.cpu.codegen.views import ALIASES, View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Array, DType, Shape, element_name
 

@@ -8,10 +8,10 @@ import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler import tosa
-from tosakit.compiler.cpu.frame import ceil_div
+from tosakit.compiler.cpu.codegen.frame import ceil_div
+from tosakit.compiler.cpu.codegen.value import F32, I8, I32
+from tosakit.compiler.cpu.codegen.views import View, is_view
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.cpu.value import F32, I8, I32
-from tosakit.compiler.cpu.views import View, is_view
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.module import Module
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tosakit.compiler.cpu.value import F32, I32, Value
+from tosakit.compiler.cpu.codegen.value import F32, I32, Value
 
 _EXP = (1, 1, 0.499999934, 0.166665206, 0.041668388, 0.0083687156, 0.00138145989)  # on ±ln(2)/2
 _TANH = (  # tanh(x)/x as a ratio of polynomials in x², on ±9

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from tosakit.compiler.cpu import flow
-from tosakit.compiler.cpu.accounting import work_of
-from tosakit.compiler.cpu.dispatch import build_dispatch
-from tosakit.compiler.cpu.fusion import fuse, has_effects, operands_within
+from tosakit.compiler.cpu.codegen.library import Library
+from tosakit.compiler.cpu.codegen.pool import POOL_BYTES, Pool
+from tosakit.compiler.cpu.fusion.stages import fuse, has_effects, operands_within
 from tosakit.compiler.cpu.kernels.gather import tie_embeddings
-from tosakit.compiler.cpu.library import Library
-from tosakit.compiler.cpu.pool import POOL_BYTES, Pool
-from tosakit.compiler.cpu.schedule import MAX_BINDINGS, Phase, schedule
-from tosakit.compiler.cpu.stage import Options, Stage
-from tosakit.compiler.cpu.tuning import Tuner
+from tosakit.compiler.cpu.kernels.stage import Options, Stage
+from tosakit.compiler.cpu.plan import flow
+from tosakit.compiler.cpu.plan.accounting import work_of
+from tosakit.compiler.cpu.plan.dispatch import build_dispatch
+from tosakit.compiler.cpu.plan.schedule import MAX_BINDINGS, Phase, schedule
+from tosakit.compiler.cpu.plan.tuning import Tuner
+from tosakit.compiler.cpu.plan.work import Work
 from tosakit.compiler.tosa import Block, Op, Tensor
-from tosakit.compiler.work import Work
 
 _MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
 

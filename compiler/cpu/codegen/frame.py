@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tosakit.compiler.cpu.code import Code
+from tosakit.compiler.cpu.codegen.code import Code
+from tosakit.compiler.cpu.codegen.pool import Packing
+from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value
+from tosakit.compiler.cpu.codegen.views import View, dense_strides
 from tosakit.compiler.cpu.machine import Machine
-from tosakit.compiler.cpu.pool import Packing
-from tosakit.compiler.cpu.value import I8, Index, Pointer, Value
-from tosakit.compiler.cpu.views import View, dense_strides
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array, DType
 

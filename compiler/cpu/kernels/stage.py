@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from tosakit.compiler.cpu.expression import Expression, reshaped
-from tosakit.compiler.cpu.frame import Frame, Ring
+from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
+from tosakit.compiler.cpu.codegen.frame import Frame, Ring
+from tosakit.compiler.cpu.codegen.value import I64, Index, Value
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.machine import Machine
-from tosakit.compiler.cpu.value import I64, Index, Value
-from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.cpu.value import BOOL, I64, Index, Value, lesser, type_name
+from tosakit.compiler.cpu.codegen.value import BOOL, I64, Index, Value, lesser, type_name
 from tosakit.compiler.tosa.types import DType
 
 

@@ -11,10 +11,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tosakit.compiler.cpu.expression import reshaped
-from tosakit.compiler.cpu.frame import Ring
-from tosakit.compiler.cpu.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.views import View
+from tosakit.compiler.cpu.codegen.expression import reshaped
+from tosakit.compiler.cpu.codegen.frame import Ring
+from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Tensor
 
 MAX_BINDINGS = 26  # tensors that enter or leave a dispatch; IREE allows 32 buffers, and we need a few

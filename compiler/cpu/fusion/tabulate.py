@@ -8,9 +8,9 @@ import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler import tosa
-from tosakit.compiler.cpu.elementwise import COSTS
-from tosakit.compiler.cpu.expression import data_operands, is_elementwise
-from tosakit.compiler.cpu.value import I8
+from tosakit.compiler.cpu.codegen.elementwise import COSTS
+from tosakit.compiler.cpu.codegen.expression import data_operands, is_elementwise
+from tosakit.compiler.cpu.codegen.value import I8
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.evaluate import EVALUATORS
 from tosakit.compiler.tosa.module import Module

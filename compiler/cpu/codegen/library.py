@@ -9,9 +9,9 @@ import numpy as np
 from iree.compiler import ir
 from llvmlite import binding as llvm
 
-from tosakit.compiler.cpu import crew, launcher
-from tosakit.compiler.cpu.frame import CACHE_LINE, Frame
-from tosakit.compiler.cpu.launcher import Callee
+from tosakit.compiler.cpu.codegen import crew, launcher
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame
+from tosakit.compiler.cpu.codegen.launcher import Callee
 from tosakit.compiler.cpu.machine import Machine
 
 _NO_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"

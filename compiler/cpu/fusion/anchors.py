@@ -8,19 +8,19 @@ from functools import partial
 
 import numpy as np
 
-from tosakit.compiler.cpu.elementwise import REDUCTIONS
-from tosakit.compiler.cpu.expression import Expression, is_supported
+from tosakit.compiler.cpu.codegen.elementwise import REDUCTIONS
+from tosakit.compiler.cpu.codegen.expression import Expression, is_supported
+from tosakit.compiler.cpu.codegen.rescale import Range
+from tosakit.compiler.cpu.codegen.value import F32, I8
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.gather import Gather
 from tosakit.compiler.cpu.kernels.matmul import Matmul
 from tosakit.compiler.cpu.kernels.reduction import reduction_shape
 from tosakit.compiler.cpu.kernels.resize import Resize
+from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.window import AveragePool, Depthwise, MaxPool
-from tosakit.compiler.cpu.rescale import Range
-from tosakit.compiler.cpu.stage import Options, Stage
-from tosakit.compiler.cpu.value import F32, I8
-from tosakit.compiler.cpu.views import View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
 

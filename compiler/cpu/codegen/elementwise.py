@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.cpu import functions
-from tosakit.compiler.cpu.value import BOOL, F32, I32, I64, Value
+from tosakit.compiler.cpu.codegen import functions
+from tosakit.compiler.cpu.codegen.value import BOOL, F32, I32, I64, Value
 from tosakit.compiler.tosa.types import DType
 
 Rule = Callable[..., Value]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from tosakit.compiler.cpu.dispatch import Dispatch
-from tosakit.compiler.cpu.library import Library
-from tosakit.compiler.cpu.pool import Pool
-from tosakit.compiler.cpu.value import F32, I8
+from tosakit.compiler.cpu.codegen.library import Library
+from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.codegen.value import F32, I8
+from tosakit.compiler.cpu.plan.dispatch import Dispatch
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.types import Array
 

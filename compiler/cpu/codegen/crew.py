@@ -6,7 +6,7 @@ workgroups run one after another, so the first does the whole job with whichever
 
 from __future__ import annotations
 
-from tosakit.compiler.cpu import launcher
+from tosakit.compiler.cpu.codegen import launcher
 from tosakit.compiler.cpu.machine import Machine
 from tosakit.runtime.abi import mailbox
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tosakit.compiler.cpu.frame import Frame
-from tosakit.compiler.cpu.value import I8, I32, I64, Pointer, Value
+from tosakit.compiler.cpu.codegen.frame import Frame
+from tosakit.compiler.cpu.codegen.value import I8, I32, I64, Pointer, Value
 from tosakit.compiler.tosa.types import Array
 
 _ROW = 16

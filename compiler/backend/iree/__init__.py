@@ -1,0 +1,1 @@
+"""Emitting an IREE module."""

@@ -1,0 +1,1 @@
+"""Writing LLVM IR: values, addresses, formulas and the functions around the kernels."""

@@ -1,0 +1,1 @@
+"""From TOSA ops to stages."""

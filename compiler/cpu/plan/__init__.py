@@ -1,0 +1,1 @@
+"""From stages to phases, tasks and places in memory."""
