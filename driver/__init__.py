@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 from tosakit.runtime.base.errors import Error
 
 if TYPE_CHECKING:
-    from tosakit.benchmarking import benchmark
-    from tosakit.comparing import compare
+    from tosakit.analysis.benchmark import benchmark
+    from tosakit.analysis.compare import compare
+    from tosakit.analysis.cost import cost
+    from tosakit.analysis.profile import profile
+    from tosakit.analysis.verify import verify
+    from tosakit.building.compile import compile
+    from tosakit.building.load import load
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.tosa.module import Module
-    from tosakit.compiling import compile
-    from tosakit.costing import cost
-    from tosakit.pipeline import optimize
-    from tosakit.profiling import profile
+    from tosakit.pipeline.optimize import optimize
     from tosakit.runtime.executable import Executable, load_executable
-    from tosakit.sources import load
-    from tosakit.verifying import verify
 
 __all__ = [
     "Error",
@@ -40,16 +40,16 @@ __all__ = [
 _HOMES = {
     "Executable": "runtime.executable",
     "Module": "compiler.tosa.module",
-    "benchmark": "benchmarking",
-    "compare": "comparing",
-    "compile": "compiling",
-    "cost": "costing",
+    "benchmark": "analysis.benchmark",
+    "compare": "analysis.compare",
+    "compile": "building.compile",
+    "cost": "analysis.cost",
     "custom_op": "compiler.frontends.tflite",
-    "load": "sources",
+    "load": "building.load",
     "load_executable": "runtime.executable",
-    "optimize": "pipeline",
-    "profile": "profiling",
-    "verify": "verifying",
+    "optimize": "pipeline.optimize",
+    "profile": "analysis.profile",
+    "verify": "analysis.verify",
 }
 
 

@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.tosa.types import Array, element_name
 from tosakit.runtime.base.errors import FileError, RunError
 from tosakit.runtime.executable import Executable, check_runnable, manifest_of
+from tosakit.runtime.session import Array
 
 END = ""  # stands for the end of a command buffer, which may follow its last dispatch by a fill or a copy
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
@@ -66,7 +67,7 @@ def trace(executable: Executable, arrays: Sequence[Array], *, calls: int, thread
             executable.save(folder / "module.vmfb")
             for position, array in enumerate(arrays):
                 np.ascontiguousarray(array).tofile(folder / f"{position}.bin")
-                kind = "x".join([*map(str, array.shape), element_name(array.dtype)])
+                kind = "x".join([*map(str, array.shape), _element_name(array.dtype)])
                 flags.append(f"--input={kind}=@{position}.bin")
             runs = json.loads(_tool("iree-benchmark-module", flags, folder))["benchmarks"]
             events = _tool("iree-profile", ["export", "--format=ireeperf-jsonl", "trace"], folder)
@@ -103,3 +104,7 @@ def _read_events(lines: bytes) -> tuple[dict[str, list[float]], dict[str, list[f
             waits[name].append(max(start - idle_since, 0) * 1e-9)
         idle_since = max(idle_since, end)
     return durations, waits
+
+
+def _element_name(dtype: np.dtype[Any]) -> str:
+    return "i1" if dtype.kind == "b" else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"

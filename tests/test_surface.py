@@ -47,7 +47,7 @@ def members(kind):
 def python_surface():
     """The exported names, and the members of every class that they lead to."""
     from tosakit.compiler.frontends.tflite import CustomOp
-    from tosakit.pipeline import PassReport
+    from tosakit.pipeline.optimize import PassReport
 
     pending, seen = [CustomOp, PassReport], set()  # these are handed to callbacks
     for prefix, module in (("tosakit", tosakit), ("tosakit.passes", passes), ("tosakit.passes.tosa", passes.tosa)):

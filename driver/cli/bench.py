@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from tosakit.cli import flags, input_flags, report_flags
 
 if TYPE_CHECKING:
-    from tosakit.examples import Supplier
-    from tosakit.sources import Source
+    from tosakit.inputs.examples import Supplier
+    from tosakit.inputs.sources import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tosakit.benchmarking import benchmark_entry
+    from tosakit.analysis.benchmark import benchmark_entry
 
     source = flags.source(args)
     supplier = input_flags.supplier(args)
@@ -40,9 +40,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _profile(args: argparse.Namespace, source: Source, supplier: Supplier | None) -> None:
-    from tosakit.benchmarking import benchmark_entry
-    from tosakit.examples import calls_for
-    from tosakit.profiling import Build, profile_build, with_latencies
+    from tosakit.analysis.benchmark import benchmark_entry
+    from tosakit.analysis.profile import Build, profile_build, with_latencies
+    from tosakit.inputs.examples import calls_for
 
     report_flags.check(args)
     recipe = flags.recipe(args)

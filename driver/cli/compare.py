@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tosakit.comparing import compare_sources
+    from tosakit.analysis.compare import compare_sources
     from tosakit.compiler.backend import BuildOptions
 
     report_flags.check(args)

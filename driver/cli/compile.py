@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tosakit.inputs.sources import KINDS
     from tosakit.runtime.executable import manifest_of
-    from tosakit.sources import KINDS
 
     start = time.perf_counter()
     source = flags.source(args)

@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tosakit.analysis.cost import count, default_passes
     from tosakit.compiler.backend import BuildOptions
-    from tosakit.costing import count, default_passes
 
     report_flags.check(args)
     args.passes = default_passes(args.by) if args.passes is None else args.passes

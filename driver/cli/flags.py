@@ -14,8 +14,8 @@ from tosakit.cli import pipeline_flags
 from tosakit.runtime.base.errors import FileError, UsageError
 
 if TYPE_CHECKING:
-    from tosakit.compiling import Recipe
-    from tosakit.sources import Source
+    from tosakit.building.compile import Recipe
+    from tosakit.inputs.sources import Source
 
 SCHEMA_VERSION = 1
 
@@ -63,14 +63,14 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def source(args: argparse.Namespace, model: str | None = None) -> Source:
     """The model that `add_model`'s flags name. `model` picks one where the command takes several."""
-    from tosakit.sources import Source
+    from tosakit.inputs.sources import Source
 
     return Source.of(model or args.model, input_shapes=dict(args.input_shape), signature=args.signature)
 
 
 def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
+    from tosakit.building.compile import Recipe
     from tosakit.compiler.backend import BuildOptions
-    from tosakit.compiling import Recipe
 
     options = BuildOptions(args.target, args.backend, args.threads, tune_seconds, winograd=not args.no_winograd)
     pipeline_flags.load_plugins(args)  # before the model is imported, since a plugin may lower a custom op

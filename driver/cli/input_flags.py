@@ -15,7 +15,7 @@ from tosakit.runtime.base.terminal import printable
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tosakit.examples import Supplier
+    from tosakit.inputs.examples import Supplier
     from tosakit.runtime.abi.signature import TensorSpec
 
 
@@ -51,7 +51,7 @@ def paths_in(argument: str) -> list[str]:
 
 
 def read_inputs(args: argparse.Namespace, specs: Sequence[TensorSpec]) -> list[NDArray[Any]]:
-    from tosakit.array_files import InputReader
+    from tosakit.inputs.array_files import InputReader
 
     reader = InputReader(specs, args.normalize, args.quantize, lambda note: print(printable(note), file=sys.stderr))
     return reader.read(args.input)

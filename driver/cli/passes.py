@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.passes.engine.catalog import Catalog
-    from tosakit.pipeline_spec import DEFAULT_PIPELINE
+    from tosakit.pipeline.spec import DEFAULT_PIPELINE
 
     entries = Catalog(args.plugin).entries()
     if unknown := [name for name in args.names if name not in entries]:

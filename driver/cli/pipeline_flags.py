@@ -52,7 +52,7 @@ def load_plugins(args: argparse.Namespace) -> Catalog:
 
 def is_plain(args: argparse.Namespace) -> bool:
     """Whether a cached result will do: the passes are all built in, and nobody is watching them."""
-    from tosakit.pipeline import is_builtin
+    from tosakit.pipeline.optimize import is_builtin
 
     watched = args.verify_each or args.stats or args.explain or args.dump_ir is not None or args.diff
     return not watched and not args.plugin and is_builtin(args.passes)
@@ -60,9 +60,9 @@ def is_plain(args: argparse.Namespace) -> bool:
 
 def optimized(module: Module, args: argparse.Namespace) -> Module:
     """A new module, with what the flags ask to see on stderr. `--verify-each` uses `--input`, or random data."""
-    from tosakit.pipeline import run_steps
-    from tosakit.pipeline_spec import resolve
-    from tosakit.pipeline_view import Viewer, explained_passes, unused_plugins
+    from tosakit.pipeline.optimize import run_steps
+    from tosakit.pipeline.spec import resolve
+    from tosakit.pipeline.view import Viewer, explained_passes, unused_plugins
 
     catalog = load_plugins(args)
     steps = resolve(args.passes, catalog)

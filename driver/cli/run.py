@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tosakit.array_files import check_output_name, write_outputs
-    from tosakit.labels import best_guesses, read_labels
+    from tosakit.inputs.array_files import check_output_name, write_outputs
+    from tosakit.inputs.labels import best_guesses, read_labels
     from tosakit.runtime.executable import results_of
 
     source = flags.source(args)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tosakit.verifying import verify_source
+    from tosakit.analysis.verify import verify_source
 
     supplier = input_flags.supplier(args)
     result = verify_source(

@@ -6,12 +6,12 @@ import pytest
 import tosakit
 from tests.building import build
 from tests.environment import DIGITS
+from tosakit.analysis.cost import compiled_program
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost.program import DispatchRow, Step
 from tosakit.compiler.cost.timeline import seconds_by_step
 from tosakit.compiler.tosa import Origin
-from tosakit.costing import compiled_program
 
 BACKENDS = ["tuned", "iree"]
 

@@ -16,23 +16,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 
-import tosakit
-from tosakit import compiler, passes, runtime
+from tosakit import building, compiler, inputs, passes, pipeline, runtime
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.tosa.module import Module
+from tosakit.inputs.sources import Source
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.files import atomic_write, cache_folder
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.executable import Executable, open_executable
-from tosakit.sources import Source
 
 MOST_BYTES = 2 << 30
 _PACKAGES = ("iree-base-compiler", "llvmlite", "numpy")
 _FRAMEWORKS = {"tflite": ("ai-edge-litert",), "keras": ("keras", "tensorflow"), "torch": ("torch",), "tosa": ()}
 
 
-def key_of_source(source: Source, pipeline: str, options: BuildOptions) -> str | None:
+def key_of_source(source: Source, builtin_passes: str, options: BuildOptions) -> str | None:
     """A key that needs no import, or None where the user's own code could change what the import gives."""
     frameworks = _FRAMEWORKS[source.kind]
     frontend = sys.modules.get("tosakit.compiler.frontends.tflite")
@@ -51,7 +50,7 @@ def key_of_source(source: Source, pipeline: str, options: BuildOptions) -> str |
         contents = hashlib.sha256(source.model).hexdigest()
     else:
         return None
-    return _key(options, contents, source.kind, source.options, pipeline, list(map(version_of, frameworks)))
+    return _key(options, contents, source.kind, source.options, builtin_passes, list(map(version_of, frameworks)))
 
 
 def key_of_module(module: Module, options: BuildOptions) -> str:
@@ -109,8 +108,8 @@ def _key(options: BuildOptions, *parts: object) -> str:
 @functools.cache
 def _toolchain() -> str:
     """The source itself and not its version number, which stays the same while somebody edits a kernel."""
-    folders = [Path(package.__path__[0]) for package in (compiler, passes, runtime)]
-    files = [*Path(tosakit.__path__[0]).glob("*.py"), *(file for folder in folders for file in folder.rglob("*.py"))]
+    packages = (building, inputs, pipeline, compiler, passes, runtime)
+    files = [file for package in packages for file in Path(package.__path__[0]).rglob("*.py")]
     return repr((_digest_of_files(files), list(map(version_of, _PACKAGES)), host.identity()))
 
 

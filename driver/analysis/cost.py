@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tosakit.analysis.cost_formulas import Dimensions, Dims, count_as_formulas
 from tosakit.compiler.backend import BuildOptions, prepare
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.cost import launches, rows
@@ -13,15 +14,14 @@ from tosakit.compiler.cost.program import Lowered, Program, program_of
 from tosakit.compiler.cost.rows import Row, Tally
 from tosakit.compiler.cost.traffic import Precision, Width
 from tosakit.compiler.tosa.module import Module
-from tosakit.cost_formulas import Dimensions, Dims, count_as_formulas
-from tosakit.pipeline import optimize
-from tosakit.pipeline_spec import Passes
+from tosakit.inputs.sources import Source
+from tosakit.pipeline.optimize import optimize
+from tosakit.pipeline.spec import Passes
 from tosakit.report import Report
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Summary, Table
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
-from tosakit.sources import Source
 
 _COUNTERS = {"source": rows.by_source, "layer": rows.by_layer, "op": rows.by_op}
 _HEADINGS = {"source": "source op", "layer": "layer", "op": "TOSA op", "dispatch": "dispatch"}
@@ -83,7 +83,7 @@ class Cost(Report):
         """Nothing has run, so the charts show the least time that this machine's roofline allows."""
         if not self._is_numeric:
             return self._document()
-        from tosakit.roofline import measure_peaks, roofline_chart
+        from tosakit.analysis.roofline import measure_peaks, roofline_chart
 
         peaks = measure_peaks(1)
         timed = [(row, peaks.least_seconds(row)) for row in self.rows]

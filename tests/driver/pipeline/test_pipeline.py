@@ -15,8 +15,8 @@ from tests.passes.harness import floats, ints, optimize
 from tosakit.cli import main
 from tosakit.compiler.tosa.module import Module
 from tosakit.passes import rule, tosa
-from tosakit.pipeline import is_builtin
-from tosakit.pipeline_spec import DEFAULT_PIPELINE
+from tosakit.pipeline.optimize import is_builtin
+from tosakit.pipeline.spec import DEFAULT_PIPELINE
 from tosakit.runtime.base.errors import MismatchError
 
 SCALE = '''

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TextIO
 
 from tosakit.compiler.tosa.module import Module
-from tosakit.ir_text import diff_lines, without_weights
 from tosakit.passes import Pass
 from tosakit.passes.engine.catalog import Catalog
-from tosakit.pipeline import PassReport
+from tosakit.pipeline.ir_text import diff_lines, without_weights
+from tosakit.pipeline.optimize import PassReport
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import atomic_write
 from tosakit.runtime.base.terminal import duration, printable, table

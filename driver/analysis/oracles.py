@@ -5,26 +5,45 @@ from __future__ import annotations
 import functools
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
 
+from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
 from tosakit.compiler.frameworks.litert.arithmetic import Arithmetic, arithmetic_of
-from tosakit.compiling import Recipe
+from tosakit.inputs.sources import Source
 from tosakit.runtime.abi.signature import type_name
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.differences import Difference, difference
 from tosakit.runtime.executable import results_of
-from tosakit.sources import Source
-from tosakit.verification import Check, Verdict
 
 Array: TypeAlias = NDArray[Any]
 Question: TypeAlias = Callable[[Reference], dict[Any, Array]]
 
 LITERT_KERNELS = ("reference", "optimized", "xnnpack")
 _MIXED_SHARE = 0.03  # of the extent: LiteRT quantizes activations on the fly where we compute in float
+
+Verdict: TypeAlias = Literal["match", "close", "differs"]
+VERDICTS: tuple[Verdict, ...] = ("match", "close", "differs")
+
+
+@dataclass(frozen=True)
+class Check:
+    """One output or inner tensor, in the call where it fared worst. `op` is empty for an output.
+
+    `error` is the largest absolute difference, and `extent` the largest magnitude that the reference gave.
+    """
+
+    name: str
+    op: str
+    type: str
+    error: float
+    extent: float
+    tolerance: float
+    verdict: Verdict
 
 
 class Oracle:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.tosa.module import Module
-from tosakit.examples import supplier_of
+from tosakit.inputs.examples import supplier_of
 from tosakit.passes import Pass
 from tosakit.passes.engine.base import describe
 from tosakit.passes.engine.structure import structure_of

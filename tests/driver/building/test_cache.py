@@ -13,11 +13,12 @@ import tosakit
 from tests import models
 from tests.commands import as_json
 from tests.commands import tosakit as command
-from tosakit import cache, compiler, passes
+from tosakit import compiler, passes
+from tosakit.building import cache
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.backend.iree import invocation
+from tosakit.inputs.sources import Source
 from tosakit.runtime.base import host
-from tosakit.sources import Source
 
 pytestmark = pytest.mark.usefixtures("forget_lowerings")
 

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tosakit import cache, pipeline
+from tosakit.building import cache
 from tosakit.compiler.backend import BuildOptions, stage
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.tosa.module import Module
-from tosakit.pipeline_spec import Passes
+from tosakit.inputs.sources import Source
+from tosakit.pipeline.optimize import is_builtin, optimize
+from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.files import cache_folder
 from tosakit.runtime.executable import Entry, Executable, load_executable, manifest_of, open_executable
-from tosakit.sources import Source
 
 
 def compile(
@@ -50,8 +51,8 @@ class Recipe:
 
     @classmethod
     def of(cls, passes: Passes, options: BuildOptions) -> Recipe:
-        builtin = str(passes) if pipeline.is_builtin(passes) else None
-        return cls(lambda module: pipeline.optimize(module, passes), builtin, options)
+        builtin = str(passes) if is_builtin(passes) else None
+        return cls(lambda module: optimize(module, passes), builtin, options)
 
     def entry(self, source: Source) -> Entry:
         """The signature that `source` names, where the source may be a .vmfb already."""

@@ -86,7 +86,7 @@ def test_equal_programs_show_no_measurable_difference(monkeypatch):
     def never_fires(op):
         return None
 
-    monkeypatch.setattr("tosakit.comparing.interleave", interleave)
+    monkeypatch.setattr("tosakit.analysis.compare.interleave", interleave)
     module = build(lambda x: tosa.exp(x.reshape(24)), np.zeros((4, 6), np.float32))
     text = str(tosakit.compare(module, passes=["none", [never_fires]], threads=1))
     assert "the same bits as 'none'; no measurable difference from 'none'" in text

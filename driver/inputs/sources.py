@@ -43,21 +43,6 @@ _EXTRAS = {"keras": ("keras", "tensorflow"), "torch": ("torch",)}
 _FOLDER_MARKERS = ("saved_model.pb", "saved_model.pbtxt", "model.weights.h5")
 
 
-def load(
-    source: Any,
-    example_inputs: Any = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-    signature: str | None = None,
-    gradients: bool = False,
-) -> Module:
-    """Import a model to TOSA, running no passes.
-
-    `source` is a path, .tflite bytes, a Keras model, a torch module, a function of torch tensors or an
-    `ExportedProgram`. `example_inputs` give the shapes and dtypes that a Python model is traced with.
-    """
-    return Source.of(source, example_inputs, input_shapes, signature, gradients).load()
-
-
 @dataclass(frozen=True)
 class Source:
     """A model as the user gave it, with how to import it."""

@@ -10,17 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
-from tosakit.compiling import Recipe
-from tosakit.examples import Arrays, Supplier, calls_for, supplier_of
-from tosakit.pipeline_spec import Passes
+from tosakit.inputs.examples import Arrays, Supplier, calls_for, supplier_of
+from tosakit.inputs.sources import Source
+from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base import host, progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.base.terminal import duration, table
 from tosakit.runtime.executable import Entry
 from tosakit.runtime.timing import interleave
-from tosakit.sources import Source
 
 
 @dataclass(frozen=True)

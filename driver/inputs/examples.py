@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from tosakit.inputs.sources import Source, leaves
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.arguments import as_array, conform, in_order
 from tosakit.runtime.executable import Entry
 from tosakit.runtime.samples import random_inputs
-from tosakit.sources import Source, leaves
 
 Arrays: TypeAlias = list[NDArray[Any]]
 Supplier: TypeAlias = Callable[[Sequence[TensorSpec]], Arrays]

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 from tosakit.compiler.cost.rows import Tally
 from tosakit.compiler.cost.traffic import Precision, Width
 from tosakit.compiler.tosa.module import Module
+from tosakit.inputs.sources import Source
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
-from tosakit.sources import Source
 
 Dims: TypeAlias = Mapping[str, Sequence[Any] | Mapping[int, Any]]
 

@@ -8,27 +8,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from tosakit.benchmarking import Benchmark
+from tosakit.analysis.benchmark import Benchmark
+from tosakit.analysis.cost import compiled_program
+from tosakit.analysis.roofline import Peaks, measure_peaks, roofline_chart
+from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost.program import DispatchRow, Program, Step
 from tosakit.compiler.cost.rows import total
 from tosakit.compiler.cost.timeline import seconds_by_step
 from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.types import Array
-from tosakit.compiling import Recipe
-from tosakit.costing import compiled_program
-from tosakit.examples import calls_for, supplier_of
-from tosakit.ir_text import diff_lines, without_weights
-from tosakit.pipeline_spec import Passes
+from tosakit.inputs.examples import calls_for, supplier_of
+from tosakit.inputs.sources import Source
+from tosakit.pipeline.ir_text import diff_lines, without_weights
+from tosakit.pipeline.spec import Passes
 from tosakit.report import Report, units
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Diff, Document, Fact, Notes, Summary, Table
-from tosakit.roofline import Peaks, measure_peaks, roofline_chart
 from tosakit.runtime import profiler
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable, manifest_of
-from tosakit.sources import Source
 
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 1.0, 12, 200
 _MOST_DIFF_LINES = 3000

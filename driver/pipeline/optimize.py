@@ -16,7 +16,7 @@ from tosakit.passes import Pass
 from tosakit.passes.engine.base import Decline, count_ops, describe, is_built_in, run_pass
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.passes.engine.structure import structure_of
-from tosakit.pipeline_spec import Passes, resolve
+from tosakit.pipeline.spec import Passes, resolve
 from tosakit.runtime.base.errors import PassError, UsageError
 
 Plugins: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -76,7 +76,7 @@ def run_steps(
     """Change `module` in place, with a report after each pass."""
     checker, has_inputs = None, hasattr(verify_each, "__len__")
     if has_inputs or verify_each:
-        from tosakit.pipeline_check import NumericsChecker  # the runtime and the back end are slow to import
+        from tosakit.pipeline.check import NumericsChecker  # the runtime and the back end are slow to import
 
         checker = NumericsChecker(module, verify_each if has_inputs else None)
     undoing = _UndoDetector(module, steps)

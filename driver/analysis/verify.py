@@ -4,23 +4,85 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tosakit.analysis.oracles import VERDICTS, Array, Check, Oracle, Verdict
+from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
-from tosakit.compiling import Recipe
-from tosakit.examples import Arrays, Supplier, calls_for, supplier_of
-from tosakit.oracles import Array, Oracle
-from tosakit.pipeline_spec import Passes
+from tosakit.inputs.examples import Arrays, Supplier, calls_for, supplier_of
+from tosakit.inputs.sources import Source
+from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
+from tosakit.runtime.base.terminal import printable, table
 from tosakit.runtime.executable import manifest_of, results_of
-from tosakit.sources import Source
-from tosakit.verification import VERDICTS, Check, Verification
 
 _CALLS = 3  # in a row, so that state counts
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if the compiled model agrees with `reference`."""
+
+    reference: str
+    calls: int
+    outputs: tuple[Check, ...]
+    layers: tuple[Check, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        return max((check.verdict for check in self.outputs + self.layers), key=VERDICTS.index, default="match")
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict != "differs"
+
+    @property
+    def first_divergence(self) -> Check | None:
+        return next((check for check in self.layers if check.verdict == "differs"), None)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        parts = [_table("Output", self.outputs), self._conclusion()]
+        return "\n\n".join([_table("Layer", self.layers), *parts] if self.layers else parts)
+
+    def _conclusion(self) -> str:
+        against = f"{self.reference} over {self.calls} call{'s' * (self.calls > 1)}"
+        if self.verdict == "match":
+            return f"Matches {against}."
+        if self.verdict == "close":
+            return f"Close to {against}: further off than rounding, but no further than LiteRT's own kernels may be."
+        if first := self.first_divergence:
+            return printable(f"Differs from {against}. The first to diverge is {first.op} in layer {first.name!r}.")
+        hint = "Each layer agrees when it is computed apart, so suspect a fusion or the state: try --backend iree."
+        return f"Differs from {against}. {hint if self.layers else '--layers finds where it starts.'}"
+
+
+def _table(title: str, checks: tuple[Check, ...]) -> str:
+    rows = [
+        (
+            _shortened(c.name),
+            f"{c.op} {c.type}".strip(),
+            f"{c.error:.3g}",
+            f"{c.tolerance:.3g}",
+            f"{c.extent:.3g}",
+            c.verdict,
+        )
+        for c in checks
+    ]
+    return table([title, "Value", "Error", "Tolerance", "Extent", "Verdict"], rows, "<<>>>")
+
+
+def _shortened(name: str, limit: int = 48) -> str:
+    """A converter names a fused layer after every op in it."""
+    return name if len(name) <= limit else f"...{name[3 - limit :]}"
 
 
 def verify(

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from tosakit import images
+from tosakit.inputs import images
 from tosakit.runtime.abi.signature import TensorSpec, type_name
 from tosakit.runtime.arguments import conform
 from tosakit.runtime.base import sniff

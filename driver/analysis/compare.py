@@ -1,0 +1,359 @@
+"""Compiling, checking and timing several pipelines, back ends or models side by side."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from tosakit.analysis.oracles import Check, Oracle
+from tosakit.analysis.profile import Build, Profile, assumptions, charts, dispatch_table, ir_diff, profile_build
+from tosakit.building.compile import Recipe
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.cost.program import Movement
+from tosakit.compiler.cost.rows import grouped, total
+from tosakit.compiler.tosa.origin import short_name
+from tosakit.inputs.examples import Arrays, Supplier, calls_for, supplier_of
+from tosakit.inputs.sources import Source
+from tosakit.pipeline.optimize import Plugins, catalog_with, optimize
+from tosakit.pipeline.spec import Passes, resolve
+from tosakit.report import Report, units
+from tosakit.report import rows as show
+from tosakit.report.document import Block, Column, Diff, Document, Fact, Notes, Summary, Table
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
+from tosakit.runtime.differences import difference
+from tosakit.runtime.executable import results_of
+from tosakit.runtime.significance import CONFIDENCE, paired_ratio
+from tosakit.runtime.timing import interleave
+
+_CALLS_CHECKED = 3
+_SITTINGS = 3  # each has at least three rounds, and a confidence interval needs six
+_VERDICTS = ("match", "close", "differs")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One model, pipeline and back end. FLOPs, bytes and memory are those of the compiled program.
+
+    `verdict` and `error`, the largest absolute one, are against `reference`. `identical` says whether the results
+    equal, bit for bit, those of the same model's first variant. `ratio` is the latency over the first variant's,
+    with its 95% confidence interval, and `speed` is "faster", "slower" or "no measurable difference".
+    """
+
+    name: str
+    model: str
+    passes: str
+    backend: str
+    reference: str | None
+    verdict: str | None
+    error: float | None
+    identical: bool | None
+    op_counts: dict[str, int]
+    flops: int | None
+    bytes_read: int
+    bytes_written: int
+    kernels: int
+    dispatches: int
+    parameter_bytes: int
+    peak_activation_bytes: int
+    compile_seconds: float
+    threads: int
+    seconds: float
+    ratio: float | None
+    ratio_interval: tuple[float, float] | None
+    speed: str | None
+    movements: tuple[Movement, ...] = field(repr=False)
+
+
+_MEASURES: dict[str, Callable[[Variant], object]] = {
+    "result": lambda v: v.verdict or "unchecked",
+    "largest error": lambda v: "" if v.error is None else f"{v.error:.2g}",
+    "TOSA ops": lambda v: sum(v.op_counts.values()),
+    "FLOPs": lambda v: show.FLOPS.show(v.flops),
+    "read": lambda v: units.size(v.bytes_read),
+    "written": lambda v: units.size(v.bytes_written),
+    "kernels": lambda v: v.kernels,
+    "dispatches": lambda v: v.dispatches,
+    "parameters": lambda v: units.size(v.parameter_bytes),
+    "peak activations": lambda v: units.size(v.peak_activation_bytes),
+    "compile time": lambda v: units.duration(v.compile_seconds),
+    "threads": lambda v: v.threads,
+    "latency": lambda v: units.duration(v.seconds),
+    "ratio": lambda v: f"{v.ratio or 1:.2f}",
+    f"{CONFIDENCE:.0%} interval": lambda v: "{:.2f} to {:.2f}".format(*v.ratio_interval) if v.ratio_interval else "",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """The first variant is the baseline."""
+
+    variants: tuple[Variant, ...]
+    _diffs: tuple[Diff, ...]
+    _profiles: Callable[[], dict[str, Profile]]  # which take seconds, and only the page shows
+
+    @property
+    def ok(self) -> bool:
+        """Whether every variant agrees with its reference."""
+        return all(variant.verdict != "differs" for variant in self.variants)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, "variants": list(map(asdict, self.variants))}
+
+    def _records(self) -> list[dict[str, Any]]:
+        def record(variant: Variant) -> dict[str, Any]:
+            low, high = variant.ratio_interval or (None, None)
+            moved = sum(movement.bytes_moved for movement in variant.movements)
+            sums = {"ratio_low": low, "ratio_high": high, "ops": sum(variant.op_counts.values()), "bytes_moved": moved}
+            return {name: getattr(variant, name) for name in flat} | sums
+
+        nested = ("op_counts", "ratio_interval", "movements")
+        flat = [each.name for each in fields(Variant) if each.name not in nested]
+        return list(map(record, self.variants))
+
+    def _document(self, charts: Sequence[Block] = ()) -> Document:
+        variants = self.variants
+        columns = [Column(""), *(Column(variant.name, str) for variant in variants)]
+        measures = [[label, *(str(measure(v)) for v in variants)] for label, measure in _MEASURES.items()]
+        blocks = [
+            Notes([_findings(variant, variants) for variant in variants], "Findings"),
+            *charts,
+            Table("Side by side", columns, measures, ordered=True, narrow=True),
+            self._op_counts(),
+            *map(_movement_table, variants),
+            *self._diffs,
+        ]
+        models = ", ".join(dict.fromkeys(variant.model for variant in variants))
+        return Document(models, f"{len(variants)} variants side by side", blocks)
+
+    def _page(self) -> Document:
+        profiles = self._profiles()
+        page = self._document(charts(profiles) if profiles else [])
+        cards = [Fact(v.name, units.duration(v.seconds), _speed(v) or "the baseline") for v in self.variants]
+        tables = [dispatch_table(f"Dispatches: {name}", profile, details=True) for name, profile in profiles.items()]
+        notes = dict.fromkeys(line for profile in profiles.values() for line in assumptions(profile))
+        return replace(page, blocks=[Summary(cards), *page.blocks, *tables, Notes(list(notes), "Assumptions")])
+
+    def _op_counts(self) -> Table:
+        """The ops whose number is not the same in every variant."""
+        names = sorted({name for variant in self.variants for name in variant.op_counts})
+        counts = {name: [variant.op_counts.get(name, 0) for variant in self.variants] for name in names}
+        columns = [Column("op"), *(Column(variant.name, str) for variant in self.variants)]
+        rows = [[name, *row] for name, row in counts.items() if len(set(row)) > 1]
+        return Table("Op counts that differ", columns, rows, narrow=True)
+
+
+def _speed(variant: Variant) -> str:
+    if variant.ratio is None or variant.speed not in ("faster", "slower"):
+        return variant.speed or ""
+    return f"{max(variant.ratio, 1 / variant.ratio):.2f} times as {'fast' if variant.ratio < 1 else 'slow'}"
+
+
+def _findings(variant: Variant, variants: Sequence[Variant]) -> str:
+    parts = []
+    if variant.verdict:
+        relation = {"match": "matches", "close": "is close to", "differs": "DIFFERS from"}[variant.verdict]
+        parts.append(f"{relation} {variant.reference}")
+    if variant.identical is not None:
+        first = next(other for other in variants if other.model == variant.model)
+        parts.append(f"{'the same' if variant.identical else 'not the same'} bits as {first.name!r}")
+    if variant.speed:
+        parts.append(
+            f"{_speed(variant)} {'as' if variant.speed in ('faster', 'slower') else 'from'} {variants[0].name!r}"
+        )
+    parts += map(_movement_summary, grouped(variant.movements, lambda each: each.op))
+    return f"{variant.name}: {'; '.join(parts) or 'the baseline'}."
+
+
+def _movement_summary(movements: list[Movement]) -> str:
+    kind = movements[0].op.removeprefix("tosa.")
+    subject = (
+        f"{len(movements)} other {'copy' if len(movements) == 1 else 'copies'}"
+        if kind == "copy"
+        else units.counted(len(movements), kind)
+    )
+    moving = [movement.bytes_moved for movement in movements if movement.bytes_moved]
+    if not moving:
+        return f"{subject}, {'free' if len(movements) == 1 else 'all free'}"
+    which = "" if len(moving) == len(movements) else f", of which {len(moving)}"
+    return f"{subject}{which} moved {units.size(sum(moving))}"
+
+
+def _movement_table(variant: Variant) -> Table:
+    columns = [
+        Column("layer"),
+        Column("op"),
+        Column("output"),
+        Column("moved", lambda n: units.size(n) if n else "free"),
+    ]
+    rows = [
+        [short_name(m.layer), m.op, m.output, m.bytes_moved]
+        for m in sorted(variant.movements, key=lambda each: -each.bytes_moved)
+    ]
+    return Table(f"Reshapes, transposes and copies: {variant.name}", columns, rows, details=True)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A variant that is compiled and checked, but not yet timed."""
+
+    source: Source
+    passes: str
+    backend: str
+    build: Build
+    arrays: Arrays
+    reference: str | None
+    checks: Sequence[Check]
+    same_as_first: bool | None
+
+
+def compare(
+    source: Any,
+    example_inputs: Any = None,
+    passes: Sequence[Passes] | None = None,
+    target: str = "host",
+    backend: str | Sequence[str] = "tuned",
+    threads: int | None = None,
+    *,
+    inputs: Any = None,
+    seconds: float = 3.0,
+) -> Comparison:
+    """Compile each model with each pipeline and back end, and set them beside the first.
+
+    `source` and `backend` are one or a list. `passes` is a list of pipelines, such as `["none", "default"]`,
+    which is also what is compared when nothing else varies.
+    """
+    sources = [Source.of(each, example_inputs) for each in _listed(source)]
+    pipelines = [] if passes is None else _listed(passes)
+    builds = [BuildOptions(target, each, threads) for each in _listed(backend)]
+    return compare_sources(sources, pipelines, builds, supplier_of(inputs), seconds)
+
+
+def compare_sources(
+    sources: Sequence[Source],
+    pipelines: Sequence[Passes],
+    builds: Sequence[BuildOptions],
+    supplier: Supplier | None,
+    seconds: float,
+    plugins: Plugins = (),
+) -> Comparison:
+    pipelines = pipelines or (["none", "default"] if len(sources) == len(builds) == 1 else ["default"])
+    if len(sources) * len(pipelines) * len(builds) < 2:
+        raise UsageError("there is nothing to compare: give two or more pipelines, back ends or models")
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"the time to measure for must be a positive number of seconds, not {seconds!r}")
+    catalog = catalog_with(plugins)
+    spelled = [",".join(map(str, resolve(passes, catalog))) or "none" for passes in pipelines]  # which checks them
+    named = [
+        (passes if isinstance(passes, str) else text, passes) for passes, text in zip(pipelines, spelled, strict=True)
+    ]
+    candidates = [c for source in sources for c in _candidates(source, named, builds, supplier, plugins)]
+
+    calls = [functools.partial(candidate.build.executable, *candidate.arrays) for candidate in candidates]
+    with progress.step("Timing"):
+        sittings = [interleave(calls, seconds / _SITTINGS) for _ in range(_SITTINGS)]
+    rounds = [[each for timing in timings for each in timing.rounds] for timings in zip(*sittings, strict=True)]
+
+    variants = tuple(map(_variant, _names(candidates), candidates, rounds, itertools.repeat(rounds[0])))
+    diffs = [
+        ir_diff(f"IR, from {variants[0].name} to {variant.name}", candidates[0].build.optimized, other.build.optimized)
+        for variant, other in zip(variants, candidates, strict=True)
+        if (other.source.name, other.passes) != (candidates[0].source.name, candidates[0].passes)
+    ]
+
+    @functools.cache
+    def profiles() -> dict[str, Profile]:
+        pairs = zip(variants, candidates, strict=True)
+        return {v.name: profile_build(v.name, c.build, c.arrays) for v, c in pairs if c.build.is_on_cpu}
+
+    return Comparison(variants, tuple(diffs), profiles)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _candidates(
+    source: Source,
+    pipelines: Sequence[tuple[str, Passes]],
+    builds: Sequence[BuildOptions],
+    supplier: Supplier | None,
+    plugins: Plugins,
+) -> list[_Candidate]:
+    imported, settings = source.load(), list(itertools.product(pipelines, builds))
+    recipes = [
+        Recipe(functools.partial(optimize, passes=passes, plugins=plugins), None, options, cached=False)
+        for (_, passes), options in settings
+    ]
+    built = [Build.of(imported, recipe) for recipe in recipes]
+    calls = calls_for(source, built[0].executable, supplier, _CALLS_CHECKED)
+
+    def answers(run: Any) -> dict[Any, Any]:
+        return {(call, position): y for call, arrays in enumerate(calls) for position, y in enumerate(run(*arrays))}
+
+    try:
+        oracle = Oracle(source, recipes[0], None, answers)
+    except UnsupportedError as error:
+        warnings.warn(str(error), stacklevel=4)
+        oracle = None
+    candidates = []
+    first: dict[Any, Any] = {}
+    for ((passes, _), options), build in zip(settings, built, strict=True):
+        results = answers(functools.partial(_results, build))
+        checks = [oracle.judge(key, y, "", "", None) for key, y in results.items()] if oracle else []
+        same = all(difference(y, first[key]).error == 0 for key, y in results.items()) if first else None
+        first = first or results
+        reference = oracle.name if oracle else None
+        candidates.append(_Candidate(source, passes, options.backend, build, calls[0], reference, checks, same))
+    return candidates
+
+
+def _results(build: Build, *arrays: Any) -> Sequence[Any]:
+    return results_of(build.executable, arrays)
+
+
+def _names(candidates: Sequence[_Candidate]) -> list[str]:
+    """What sets each apart from the others, and a number where nothing does."""
+    traits = [(candidate.source.name, candidate.passes, candidate.backend) for candidate in candidates]
+    varying = [len(set(column)) > 1 for column in zip(*traits, strict=True)]
+    names = [" / ".join(itertools.compress(each, varying)) or each[1] for each in traits]
+    return [f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
+
+
+def _variant(name: str, candidate: _Candidate, rounds: Sequence[float], baseline: Sequence[float]) -> Variant:
+    build, checks = candidate.build, candidate.checks
+    tally, whole = build.program.tally, total(build.program.tally.rows)
+    ratio = None if rounds is baseline else paired_ratio(rounds, baseline)
+    ops = Counter(op.name for op in build.optimized.walk() if op.name.startswith("tosa.") and "const" not in op.name)
+    return Variant(
+        name=name,
+        model=candidate.source.name,
+        passes=candidate.passes,
+        backend=candidate.backend,
+        reference=candidate.reference,
+        verdict=max((check.verdict for check in checks), key=_VERDICTS.index, default=None),
+        error=max((check.error for check in checks), default=None),
+        identical=candidate.same_as_first,
+        op_counts=dict(sorted(ops.items())),
+        flops=whole.flops,
+        bytes_read=whole.bytes_read,
+        bytes_written=whole.bytes_written,
+        kernels=build.program.kernels,
+        dispatches=build.program.dispatches,
+        parameter_bytes=tally.parameter_bytes,
+        peak_activation_bytes=tally.peak_activation_bytes,
+        compile_seconds=build.seconds,
+        threads=build.executable.threads,
+        seconds=statistics.median(rounds),
+        ratio=ratio.median if ratio else None,
+        ratio_interval=(ratio.low, ratio.high) if ratio else None,
+        speed=ratio.verdict if ratio else None,
+        movements=build.program.movements,
+    )

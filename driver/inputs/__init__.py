@@ -1,0 +1,1 @@
+"""What users hand over: models, arrays, images and labels."""

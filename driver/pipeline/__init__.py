@@ -1,0 +1,1 @@
+"""Naming, running, checking and showing passes."""
