@@ -34,5 +34,5 @@ def fold_constants(op: Op, *, large_views: bool = True) -> Tensor:
             return decline("the constant is large and has other users, so it would be stored twice")
     value = tosa.rebuild(op, [tosa.const(weights_of(x)) if x.constant is None else x for x in operands])
     if value.constant is None:
-        return decline("the value is far larger than the operands")
+        return decline("the value is far larger than the operands, or is compact weights as floats")
     return value

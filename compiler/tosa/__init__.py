@@ -3,7 +3,7 @@
     y = tosa.clamp(x @ weights + bias, 0, 6)
 
 Ops are written wherever the caller is building: in a rule, in `build`, or in `with module.function(...)`.
-An op whose operands are all constants is evaluated instead.
+An op whose operands are all constants is evaluated instead, unless it would widen int8 or float16 weights to floats.
 """
 
 from tosakit.compiler.tosa.control import Variable, cond_if, custom, while_loop

@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from tosakit.compiler.tosa import shapes, types
 from tosakit.compiler.tosa.evaluate import EVALUATORS
 from tosakit.compiler.tosa.graph import Op, Tensor, TensorLike, require_place
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.tosa.types import Array, DType, Shape
 from tosakit.runtime.base.errors import BuildError
 
 # Folding may grow a constant to this many elements. Beyond it, the op stays and runs instead.
 _FOLD_GROWTH_LIMIT = 1 << 22
+_FEWEST_WEIGHTS, _LONGEST_BIAS = 64, 1 << 16
 _ENUMS = {  # by attribute: the dialect's name for the kind, then its values
     "rounding_mode": ("rounding_mode", "SINGLE_ROUND", "DOUBLE_ROUND", "INEXACT_ROUND"),
     "mode": ("resize_mode", "BILINEAR", "NEAREST_NEIGHBOR"),
@@ -68,11 +69,27 @@ def emit(name: str, operands: Sequence[Tensor], shape: Sequence[int], dtype: DTy
         return Tensor(np.zeros(shape, dtype))
     if name in EVALUATORS and all(operand.constant is not None for operand in operands):
         arrays = [operand.numpy() for operand in operands]
-        if math.prod(shape) <= max(_FOLD_GROWTH_LIMIT, 2 * sum(array.size for array in arrays)):
-            with np.errstate(all="ignore"):
-                value = EVALUATORS[name](*arrays, dtype=dtype, **attrs)
-                return Tensor(np.asarray(value).astype(dtype, copy=False).view(dtype).reshape(shape))
+        is_small = math.prod(shape) <= max(_FOLD_GROWTH_LIMIT, 2 * sum(array.size for array in arrays))
+        if is_small and not _widens_weights(name, arrays[0], shape, dtype):
+            return Tensor(evaluate(name, arrays, shape, dtype, **attrs))
     return create(name, operands, [(shape, dtype)], **attrs).result
+
+
+def evaluate(name: str, arrays: Sequence[Array], shape: Shape, dtype: DType, /, **attrs: Any) -> Array:
+    """The value of `tosa.<name>` on constants."""
+    with np.errstate(all="ignore"):
+        value = EVALUATORS[name](*arrays, dtype=dtype, **attrs)
+        return np.asarray(value).astype(dtype, copy=False).view(dtype).reshape(shape)
+
+
+def _widens_weights(name: str, array: Array, shape: Shape, dtype: DType) -> bool:
+    """Whether the op is a step from compact weights to floats. Biases, shapes and splats are not weights."""
+    if array.dtype not in (np.int8, np.float16) or not any(array.strides):
+        return False
+    if name == "logical_left_shift":  # which parts the two int4 in each byte
+        return math.prod(shape) == 2 * array.size >= _FEWEST_WEIGHTS
+    is_wider = name == "cast" and dtype.kind == "f" and dtype.itemsize > array.itemsize
+    return is_wider and array.size >= (_FEWEST_WEIGHTS if array.size > max(shape, default=1) else _LONGEST_BIAS)
 
 
 def create(
