@@ -29,6 +29,7 @@ class Options:
     machine: Machine
     threads: int = 1
     winograd: bool = True
+    small: bool = False  # memory matters more than speed: derive no weights, and keep scratch small
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from tosakit.runtime.base.files import atomic_write
 OLD = b"the old output"
 # The command, with ./compiler in place of iree-compile.
 WITH_STAND_IN = (
-    "import os, signal, sys; from tosakit.compiler.backend import invocation; from tosakit.cli import main;"
+    "import os, signal, sys; from tosakit.compiler.backend.iree import invocation; from tosakit.cli import main;"
     "signal.signal(signal.SIGINT, signal.default_int_handler); signal.signal(signal.SIGHUP, signal.SIG_DFL);"
     "invocation.find_tool = lambda _: os.path.abspath('../compiler'); sys.exit(main())"
 )
