@@ -12,13 +12,14 @@ from tosakit.compiler.cpu.codegen.frame import ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, I8, I32
 from tosakit.compiler.cpu.codegen.views import View, is_view
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa import Op, Tensor, compact
 from tosakit.compiler.tosa.module import Module
 
 _EXACT_DEPTH = 256  # times 255 × 255 is less than 2 ** 24
 
 
 def prepare(module: Module) -> None:
+    compact.expand_all(module)
     for op in [op for op in module.walk() if op.name in _REWRITES]:
         with ir.InsertionPoint(op.mlir), op.mlir.location:
             replacement = _REWRITES[op.name](op)
