@@ -28,8 +28,6 @@ def corpus():
 @pytest.fixture
 def forget_lowerings(monkeypatch):
     """The custom ops that a test registers do not outlast it."""
-    from tosakit.compiler.frontends.tflite import custom, registry
+    from tosakit.compiler.frontends import custom_ops
 
-    registry.load_ops()
-    monkeypatch.setattr(registry, "_LOWERINGS", dict(registry._LOWERINGS))
-    monkeypatch.setattr(custom, "_registered", set())
+    monkeypatch.setattr(custom_ops, "_declared", {})

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tosakit.compiler.frontends.tflite.registry import lowerings
+    from tosakit.compiler.frontends.tflite.custom import lowerings
 
     load_plugins(args)
     rows = [{"name": op.name, "kind": "custom" if op.is_custom else "builtin", "note": op.note} for op in lowerings()]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from tosakit.compiler.frontends.custom_ops import custom_op, declared_custom_ops
 from tosakit.compiler.frontends.options import ImportOptions, Tap
-from tosakit.compiler.frontends.tflite.custom import CustomOp, custom_op, has_user_lowerings
+from tosakit.compiler.frontends.tflite.custom import CustomOp, lowerings_with
 from tosakit.compiler.frontends.tflite.entry_points import entry_points
 from tosakit.compiler.frontends.tflite.importer import Importer
 from tosakit.compiler.frontends.tflite.reader import read_model
@@ -18,6 +19,10 @@ __all__ = ["CustomOp", "custom_op", "has_user_lowerings", "import_layers", "impo
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _FIXED_SIZE = "; if the model has the old input size built in, convert it again at the new size or with a dynamic one"
+
+
+def has_user_lowerings() -> bool:
+    return bool(declared_custom_ops())
 
 
 def import_model(source: Source, options: ImportOptions) -> Module:
@@ -39,7 +44,7 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
         first, *others = entry_points(model, options.signature, options.input_shapes)
         if not any(entry.output_names for entry in (first, *others)):
             raise UnsupportedError("it has no output, so there is nothing to compute")
-        importer = Importer(model)
+        importer = Importer(model, lowerings_with(declared_custom_ops()))
         importer.refuse_unknown_ops([first, *others])
         taps = importer.export(first, tapped=tapped)
         for entry in [] if tapped else others:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
+from tosakit.compiler.frontends.custom_ops import CustomOps, declared_custom_ops
 from tosakit.compiler.frontends.tflite import registry
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.registry import Lowering, Lowerings
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.abi.signature import TensorSpec
-from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
-
-_registered: set[str] = set()
+from tosakit.runtime.base.errors import Error, UnsupportedError
 
 
 class CustomOp:
@@ -51,45 +51,33 @@ class CustomOp:
         return self._node.custom_options
 
 
-Function = TypeVar("Function", bound=Callable[[CustomOp], Tensor | Sequence[Tensor]])
+def lowerings_with(custom_ops: CustomOps) -> Lowerings:
+    """tosakit's own, and the user's in place of any of the same name."""
+    return registry.built_in() | {(name, True): _lowering(name, function) for name, function in custom_ops.items()}
 
 
-def custom_op(name: str) -> Callable[[Function], Function]:
-    """Register a function that lowers the TFLite custom op `name`, in place of any earlier one.
+def _lowering(name: str, function: Callable[[CustomOp], Any]) -> Lowering:
+    label = getattr(function, "__name__", repr(function))
 
-    It takes a `CustomOp`, and returns a tensor of the builder for each output.
-    """
-    if not isinstance(name, str):
-        raise UsageError('custom_op needs the name of the op, as in @tosakit.custom_op("Swish")')
+    def lower(node: Node) -> Sequence[Tensor]:
+        try:
+            returned = function(CustomOp(node))
+        except Exception as error:
+            raise UnsupportedError(f"its lowering {label} failed: {_describe(error)}") from error
+        results: Sequence[Any] = returned if isinstance(returned, list | tuple) else [returned]
+        if len(results) != len(node.outputs) or not all(isinstance(result, Tensor) for result in results):
+            raise UnsupportedError(
+                f"its lowering {label} must return a tensor for each of {len(node.outputs)} outputs,"
+                f" but returns {returned!r}"
+            )
+        return results
 
-    def register(function: Function) -> Function:
-        label = getattr(function, "__name__", repr(function))
-
-        def lower(node: Node) -> Sequence[Tensor]:
-            try:
-                returned = function(CustomOp(node))
-            except Exception as error:
-                raise UnsupportedError(f"its lowering {label} failed: {_describe(error)}") from error
-            results: Sequence[Any] = returned if isinstance(returned, list | tuple) else [returned]
-            if len(results) != len(node.outputs) or not all(isinstance(result, Tensor) for result in results):
-                raise UnsupportedError(
-                    f"its lowering {label} must return a tensor for each of {len(node.outputs)} outputs,"
-                    f" but returns {returned!r}"
-                )
-            return results
-
-        registry.load_ops()  # first, so that tosakit's own lowering does not displace this one
-        registry.lowering(name, custom=True, types="any", note=f"yours: {label}")(lower)
-        _registered.add(name)
-        vars(function)["lowers_custom_op"] = name  # so that a plugin that holds nothing else is not taken for empty
-        return function
-
-    return register
+    return Lowering(name, True, lower, (), "any", f"yours: {label}")
 
 
-def has_user_lowerings() -> bool:
-    """Whether an import may depend on code outside this package."""
-    return bool(_registered)
+def lowerings() -> list[Lowering]:
+    """What an import would use now: the builtin ops by name, then the custom ones."""
+    return sorted(lowerings_with(declared_custom_ops()).values(), key=lambda entry: (entry.is_custom, entry.name))
 
 
 def _spec(info: TensorInfo, shape: tuple[int, ...]) -> TensorSpec:

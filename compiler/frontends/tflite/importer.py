@@ -9,10 +9,11 @@ from itertools import count
 import numpy as np
 
 from tosakit.compiler.frontends.options import Tap
-from tosakit.compiler.frontends.tflite import registry, values
+from tosakit.compiler.frontends.tflite import values
 from tosakit.compiler.frontends.tflite.entry_points import EntryPoint
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Model, Operator, Subgraph, TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.registry import Lowerings
 from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.structure import reachable
 from tosakit.compiler.frontends.tflite.values import Complex, Ragged, Resource, Value
@@ -30,10 +31,11 @@ _LAYERS_LISTED = 3
 
 
 class Importer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, lowerings: Lowerings) -> None:
         self.module = Module()
         self.state = State(self.module)
         self._model = model
+        self._lowerings = lowerings
         self._indices = count()
 
     def refuse_unknown_ops(self, entries: Sequence[EntryPoint]) -> None:
@@ -42,7 +44,7 @@ class Importer:
         for index in reachable(self._model, [entry.subgraph for entry in entries]):
             subgraph = self._model.subgraphs[index]
             for operator in subgraph.operators:
-                if registry.find(operator.name, operator.is_custom) is None:
+                if (operator.name, operator.is_custom) not in self._lowerings:
                     layers[operator.name, operator.is_custom].append(subgraph.layer_name(operator))
         if layers:
             raise UnsupportedError(_describe_unknown(layers))
@@ -122,8 +124,7 @@ class Importer:
         return values.constant(info.data)
 
     def _lower(self, operator: Operator, subgraph: Subgraph, inputs: Sequence[Value | None]) -> list[Value]:
-        lowering = registry.find(operator.name, operator.is_custom)
-        assert lowering is not None
+        lowering = self._lowerings[operator.name, operator.is_custom]
         if lowering.types == "moved" and any(isinstance(value, Complex) for value in inputs):
             real = self._lower(operator, subgraph, [x.real if isinstance(x, Complex) else x for x in inputs])
             imag = self._lower(operator, subgraph, [x.imag if isinstance(x, Complex) else x for x in inputs])

@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 from tosakit.compiler.frontends.tflite import ops
 from tosakit.compiler.frontends.tflite.node import Node
@@ -28,7 +28,9 @@ class Lowering:
     note: str
 
 
-_LOWERINGS: dict[tuple[str, bool], Lowering] = {}
+Lowerings: TypeAlias = dict[tuple[str, bool], Lowering]  # by name, and by whether the op is custom
+
+_BUILT_IN: Lowerings = {}
 
 
 def lowering(
@@ -46,24 +48,14 @@ def lowering(
 
     def register(function: Function) -> Function:
         for name in names:
-            _LOWERINGS[name, custom] = Lowering(name, custom, function, ignores, types, note)
+            _BUILT_IN[name, custom] = Lowering(name, custom, function, ignores, types, note)
         return function
 
     return register
 
 
-def find(name: str, is_custom: bool) -> Lowering | None:
-    load_ops()
-    return _LOWERINGS.get((name, is_custom))
-
-
-def lowerings() -> list[Lowering]:
-    """The builtin ops by name, then the custom ones."""
-    load_ops()
-    return sorted(_LOWERINGS.values(), key=lambda entry: (entry.is_custom, entry.name))
-
-
 @cache
-def load_ops() -> None:
+def built_in() -> Lowerings:
     for module in pkgutil.iter_modules(ops.__path__):
         importlib.import_module(f"{ops.__name__}.{module.name}")
+    return dict(_BUILT_IN)

@@ -13,9 +13,9 @@ from ai_edge_litert import schema_py_generated as schema
 from tests.compiler.frontends.tflite.harness import all_cases, graph_of, refusal
 from tests.environment import ROOT
 from tosakit.cli import main
+from tosakit.compiler.frontends.tflite.custom import lowerings
 from tosakit.compiler.frontends.tflite.op_options import default_options, snake_case
 from tosakit.compiler.frontends.tflite.reader import BUILTIN_NAMES
-from tosakit.compiler.frontends.tflite.registry import lowerings
 
 OPS = {op.name: op for op in lowerings()}
 # LiteRT's Python package registers no kernel for these, so their cases spell out the expected values.
