@@ -34,10 +34,9 @@ _FRAMEWORKS = {"tflite": ("ai-edge-litert",), "keras": ("keras", "tensorflow"), 
 def key_of_source(source: Source, builtin_passes: str, options: BuildOptions) -> str | None:
     """A key that needs no import, or None where the user's own code could change what the import gives."""
     frameworks = _FRAMEWORKS[source.kind]
-    frontend = sys.modules.get("tosakit.compiler.frontends.tflite")
     if (
         source.options.example_inputs is not None
-        or (frontend and frontend.has_user_lowerings())
+        or source.options.custom_ops
         or (source.kind != "tflite" and set(frameworks) & set(sys.modules))  # it may hold the user's layers or ops
     ):
         return None
