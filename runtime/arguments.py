@@ -75,7 +75,8 @@ def _objection(given: np.dtype[Any], spec: TensorSpec, typed: bool) -> str | Non
     if given.kind == "c":
         return "pass the real and imaginary parts as the model expects them"
     if spec.dtype.kind == "f":
-        return "scale it as the model expects, and convert it" if typed and given.kind != "f" else None
+        pixels = "; for pixels in a file, give --normalize" * (given == np.uint8)
+        return f"scale it as the model expects, and convert it{pixels}" if typed and given.kind != "f" else None
     if spec.scale and (typed or given.kind == "f"):
         return (
             f"it is quantized with scale {spec.scale:.6g} and zero point {spec.zero_point}, "

@@ -1,6 +1,6 @@
 """Everything public must work for good, so it is listed in tests/surface.txt and changes only on purpose.
 
-After adding to it: python -m tests.test_surface > tests/surface.txt
+After adding to it: python -m tests.test_surface
 """
 
 import argparse
@@ -16,14 +16,37 @@ from tosakit import cli, passes
 # Other packages of ours use these, so they have no underscore. The manual does not offer them.
 INTERNAL = re.compile(
     r"\w+\.mlir|Module\.(bytecode|function|variable)|Function\.(describe|returns)|Origin\.(of|location)"
-    r"|Peaks\.least_seconds"
+    r"|Peaks\.least_seconds|Signature\.(from_dict|padding)"
 )
+LISTED = set((ROOT / "tests/surface.txt").read_text(encoding="utf-8").splitlines())
 
 
-def parameters(function):
+def lines_of(whole, optional, alone):
+    """A listed line stays as it is, and each part that has been added to it since gets a line of its own.
+
+    `whole` writes the line with some of the `optional` parts, and `alone` writes one of them.
+    """
+    start = whole([]).removesuffix(")")
+    for line in sorted((line for line in LISTED if line.startswith(start)), key=len, reverse=True):
+        kept = [part for part in optional if re.search(rf"[ |]{re.escape(str(part))}([,)|]|$)", line)]
+        if whole(kept) == line:
+            return [line, *(alone(part) for part in optional if part not in kept)]
+    return [whole(optional)]
+
+
+def function_lines(name, function):
     found = inspect.signature(function).parameters.values()
     bare = [parameter.replace(annotation=parameter.empty) for parameter in found if parameter.name != "self"]
-    return str(inspect.Signature(bare))
+    optional = [p for p in bare if p.kind == p.KEYWORD_ONLY and p.default is not p.empty]
+
+    def whole(kept):
+        return name + str(inspect.Signature([p for p in bare if p in kept or p not in optional]))
+
+    return lines_of(whole, optional, lambda parameter: f"{name}(..., {parameter})")
+
+
+def flag_lines(name, choices):
+    return lines_of(lambda kept: f"{name} {'|'.join(kept)}".rstrip(), choices, lambda choice: f"{name} ...|{choice}")
 
 
 def classes_in(annotation, module):
@@ -33,15 +56,15 @@ def classes_in(annotation, module):
 
 
 def members(kind):
-    """Each public member as its text, its annotation and the module that defines it."""
+    """Each public member as its name, its function if it is called, its annotation and the module that defines it."""
     for base in (base for base in kind.__mro__ if base.__module__.startswith("tosakit")):
         for name, annotation in inspect.get_annotations(base).items():
-            yield name, annotation, base.__module__
+            yield name, None, annotation, base.__module__
         for name, value in vars(base).items():
             function = value.fget if isinstance(value, property) else getattr(value, "func", getattr(base, name, None))
             if inspect.isroutine(function):
-                called = "" if isinstance(value, property | cached_property) else parameters(function)
-                yield name + called, getattr(function, "__annotations__", {}).get("return"), base.__module__
+                called = None if isinstance(value, property | cached_property) else function
+                yield name, called, getattr(function, "__annotations__", {}).get("return"), base.__module__
 
 
 def python_surface():
@@ -57,14 +80,14 @@ def python_surface():
                 pending += classes_in(value.__annotations__.get("return"), value.__module__)
             elif inspect.isclass(value):
                 pending.append(value)
-            yield f"{prefix}.{name}{parameters(value) if inspect.isfunction(value) else ''}"
+            yield from function_lines(f"{prefix}.{name}", value) if inspect.isfunction(value) else [f"{prefix}.{name}"]
     while pending:
         if (kind := pending.pop()) not in seen:
             seen.add(kind)
-            for text, annotation, module in members(kind):
-                if not text.startswith("_") and not INTERNAL.fullmatch(f"{kind.__name__}.{text.partition('(')[0]}"):
+            for name, called, annotation, module in members(kind):
+                if not name.startswith("_") and not INTERNAL.fullmatch(text := f"{kind.__name__}.{name}"):
                     pending += classes_in(annotation, module)
-                    yield f"{kind.__name__}.{text}"
+                    yield from function_lines(text, called) if called else [text]
 
 
 def command_surface():
@@ -72,8 +95,8 @@ def command_surface():
     for command, parser in commands.choices.items():
         for action in parser._actions:
             if action.dest != "help":
-                choices = f" {'|'.join(action.choices)}" if action.choices else ""
-                yield f"tosakit {command} {' '.join(action.option_strings) or action.metavar}{choices}"
+                name = f"tosakit {command} {' '.join(action.option_strings) or action.metavar}"
+                yield from flag_lines(name, list(action.choices or ()))
 
 
 def surface():
@@ -81,10 +104,23 @@ def surface():
 
 
 def test_the_public_surface_is_the_listed_one():
-    listed, found = set((ROOT / "tests/surface.txt").read_text(encoding="utf-8").splitlines()), set(surface())
-    assert sorted(listed - found) == [], "these were removed or changed, which breaks users"
-    assert sorted(found - listed) == [], "list these if they are to be kept for good, or else make them private"
+    found = set(surface())
+    assert sorted(LISTED - found) == [], "these were removed or changed, which breaks users"
+    assert sorted(found - LISTED) == [], "list these if they are to be kept for good, or else make them private"
+
+
+def test_what_is_added_to_a_listed_line_gets_a_line_of_its_own():
+    def grown(function, *, extra=1): ...
+
+    def changed(function, extra=1): ...
+
+    name = "tosakit.passes.module_pass"
+    assert function_lines(name, grown) == [f"{name}(function)", f"{name}(..., extra=1)"]
+    assert function_lines(name, changed) == [f"{name}(function, extra=1)"]
+    flag = "tosakit run --backend"
+    assert flag_lines(flag, ["tuned", "new", "iree"]) == [f"{flag} tuned|iree", f"{flag} ...|new"]
+    assert flag_lines(flag, ["tuned"]) == [f"{flag} tuned"]
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    (ROOT / "tests/surface.txt").write_text("\n".join(surface()) + "\n", encoding="utf-8")

@@ -23,6 +23,7 @@ class ImportOptions:
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     signature: str | None = None
     gradients: bool = False
+    context: int | None = None  # how many tokens a causal language model keeps in its cache
 
 
 @dataclass(frozen=True)

@@ -9,31 +9,78 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.terminal import printable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from tosakit.inputs.datasets import DataSet
     from tosakit.inputs.examples import Supplier
     from tosakit.runtime.abi.signature import TensorSpec
 
 
 def add_inputs(parser: argparse.ArgumentParser, otherwise: str = "") -> None:
-    flags = parser.add_argument_group("inputs")
-    flags.add_argument(
+    _group(parser).add_argument(
         "--input",
         metavar="[NAME=]FILE",
         action="append",
         default=[],
-        help=f"a .npy, a .npz, an image or raw bytes (.bin); repeat it for each input {otherwise}",
+        help=f"a .npy, a .npz, an image, a WAV or raw bytes (.bin); repeat it for each input {otherwise}",
     )
+    add_scaling(parser)
+
+
+def add_dataset(parser: argparse.ArgumentParser, flag: str = "--dataset", help: str = "a call for each item") -> None:
+    """A flag that `dataset` reads. Adding it again changes nothing."""
+    if not _has(parser, "dataset"):
+        kinds = (
+            "a folder of images, WAVs or arrays, a stacked .npy or .npz, a WAV, or raw frames (.bin, or - for stdin)"
+        )
+        _group(parser).add_argument(flag, dest="dataset", metavar="PATH", help=f"{help}: {kinds}")
+    add_scaling(parser)
+
+
+def add_scaling(parser: argparse.ArgumentParser) -> None:
+    """How what is in a file becomes what the model takes. Adding these again changes nothing."""
+    if _has(parser, "normalize"):
+        return
+    flags = _group(parser)
     flags.add_argument(
         "--normalize",
         choices=["signed", "unit", "imagenet", "none"],
         help="scale an image's pixels to -1..1 (default for floats), to 0..1, by ImageNet's statistics, or not at all",
     )
     flags.add_argument("--quantize", action="store_true", help="quantize float arrays given for quantized inputs")
+    flags.add_argument(
+        "--sample-rate", metavar="HZ", type=int, default=16000, help="the rate that a WAV must have (default: 16000)"
+    )
+
+
+def _group(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    existing = (group for group in parser._action_groups if group.title == "inputs")
+    return next(existing, None) or parser.add_argument_group("inputs")
+
+
+def _has(parser: argparse.ArgumentParser, dest: str) -> bool:
+    return any(action.dest == dest for action in parser._actions)
+
+
+def dataset(args: argparse.Namespace) -> DataSet | None:
+    """The same one however often it is asked for, since stdin can be read only once."""
+    from tosakit.inputs.datasets import DataSet
+    from tosakit.inputs.labels import read_labels
+
+    if getattr(args, "dataset", None) is None:
+        return None
+    if "opened_dataset" not in args:
+        if getattr(args, "input", None):
+            raise UsageError("--input gives one call's inputs, and a data set those of many; give only one of them")
+        labels = read_labels(args.labels) if getattr(args, "labels", None) else None
+        data = sys.stdin.buffer if args.dataset == "-" else args.dataset
+        args.opened_dataset = DataSet(data, args.normalize, args.quantize, args.sample_rate, labels, _say)
+    opened: DataSet = args.opened_dataset
+    return opened
 
 
 def supplier(args: argparse.Namespace) -> Supplier | None:
@@ -53,5 +100,8 @@ def paths_in(argument: str) -> list[str]:
 def read_inputs(args: argparse.Namespace, specs: Sequence[TensorSpec]) -> list[NDArray[Any]]:
     from tosakit.inputs.array_files import InputReader
 
-    reader = InputReader(specs, args.normalize, args.quantize, lambda note: print(printable(note), file=sys.stderr))
-    return reader.read(args.input)
+    return InputReader(specs, args.normalize, args.quantize, _say, args.sample_rate).read(args.input)
+
+
+def _say(note: str) -> None:
+    print(printable(note), file=sys.stderr)

@@ -17,24 +17,25 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from tosakit.inputs import images
+from tosakit.inputs import audio, images
 from tosakit.runtime.abi.signature import TensorSpec, type_name
 from tosakit.runtime.arguments import conform
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import atomic_write, open_file
 
-_RAW_SUFFIXES = (".bin", ".raw", ".dat")
+RAW_SUFFIXES = (".bin", ".raw", ".dat")
 
 
 @dataclass(frozen=True)
 class InputReader:
-    """`say` is told what was done to an image."""
+    """`say` is told what was done to an image or a recording."""
 
     specs: Sequence[TensorSpec]
     normalize: str | None
     quantize: bool
     say: Callable[[str], None]
+    sample_rate: int = audio.USUAL_RATE
 
     def read(self, arguments: Sequence[str]) -> list[NDArray[Any]]:
         """An argument is `FILE` for the next input, `NAME=FILE`, or an .npz of several."""
@@ -55,7 +56,7 @@ class InputReader:
             )
             raise UsageError(f"{problem}; give --input FILE for each of {'; '.join(map(str, self.specs)) or 'none'}")
         readers |= dict(zip(free, unnamed, strict=True))
-        return [self._fitted(readers[position](spec), spec) for position, spec in enumerate(self.specs)]
+        return [converted(readers[at](spec), spec, self.normalize, self.quantize) for at, spec in enumerate(self.specs)]
 
     def _readers(self, argument: str) -> list[tuple[str | None, Callable[[TensorSpec], NDArray[Any]]]]:
         name, path = self._split(argument)
@@ -63,9 +64,9 @@ class InputReader:
             raise FileError(f"cannot read the input {path}: it is a folder, a pipe or a device; give one file")
         with open_file(path) as file:
             head = file.read(4096)
-        if not head.startswith(b"PK\x03\x04") or path.suffix.lower() in _RAW_SUFFIXES:
+        if not head.startswith(b"PK\x03\x04") or path.suffix.lower() in RAW_SUFFIXES:
             return [(name, lambda spec: self._single(path, head, spec))]
-        with _explained(path), zipfile.ZipFile(path) as archive:
+        with explained(path), zipfile.ZipFile(path) as archive:
             keys = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
         wanted = [spec.name for spec in self.specs if name in (None, spec.name) and spec.name in keys]
         if wanted:
@@ -87,39 +88,54 @@ class InputReader:
     def _single(self, path: Path, head: bytes, spec: TensorSpec) -> NDArray[Any]:
         suffix = path.suffix.lower()
         if head.startswith(npy.MAGIC_PREFIX):
-            with open_file(path) as file, _explained(path):
+            with open_file(path) as file, explained(path):
                 return _read_npy(file, path, spec)
-        if suffix in _RAW_SUFFIXES:
+        if suffix in RAW_SUFFIXES:
             return _read_raw(path, spec)
         if suffix in images.SUFFIXES or head.startswith(images.MAGICS):
             array, treatment = images.read_image(path, spec, self.normalize)
             self.say(f"{path.name}: {treatment} (see --normalize)")
             return array
+        if audio.is_wav(head):
+            array, treatment = audio.read_start(path, spec, self.sample_rate)
+            self.say(f"{path.name}: {treatment}")
+            return array
         found = sniff.describe(head) or "of no kind that tosakit knows"
-        raise FileError(f"{path} is {found}. An input is a .npy, a .npz, an image, or raw bytes named .bin")
+        raise FileError(f"{path} is {found}. An input is a .npy, a .npz, an image, a WAV, or raw bytes named .bin")
 
-    def _fitted(self, array: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
-        if self.quantize and spec.scale and array.dtype.kind == "f" and spec.dtype.kind != "f":
-            array = spec.quantize(array)
-        return conform(array.reshape(spec.shape), spec)
+
+def converted(array: NDArray[Any], spec: TensorSpec, normalize: str | None, quantize: bool) -> NDArray[Any]:
+    """`array` in the shape and the dtype of `spec`. Real values are quantized, and bytes scaled, only on request."""
+    array = array.reshape(spec.shape)
+    if normalize and array.dtype == np.uint8 != spec.dtype and (spec.scale or spec.dtype.kind == "f") and spec.shape:
+        array = images.scaled_pixels(array, spec, normalize)
+    elif quantize and spec.scale and array.dtype.kind == "f" and spec.dtype.kind != "f":
+        array = spec.quantize(array)
+    return conform(array, spec)
 
 
 def _member_reader(path: Path, key: str) -> Callable[[TensorSpec], NDArray[Any]]:
     def read(spec: TensorSpec) -> NDArray[Any]:
-        with _explained(path), zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as file:
+        with explained(path), zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as file:
             return _read_npy(file, path, spec)
 
     return read
 
 
-def _read_npy(file: IO[bytes], path: Path, spec: TensorSpec) -> NDArray[Any]:
-    """The header is checked first, so that it cannot ask for more memory than the input needs."""
+def npy_header(file: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the dtype. The file is left at the first element."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
+    shape, fortran, dtype = read_header(file)
     if dtype.kind not in "biufc":
         held = "Python objects, which tosakit never unpickles" if dtype.hasobject else f"{dtype.name} values"
         raise FileError(f"{path} holds {held}; save an array of numbers")
-    if _without_ones(shape) != _without_ones(spec.shape):  # axes of one element, such as a batch, move no data
+    return shape, fortran, dtype
+
+
+def _read_npy(file: IO[bytes], path: Path, spec: TensorSpec) -> NDArray[Any]:
+    """The header is checked first, so that it cannot ask for more memory than the input needs."""
+    shape, _, dtype = npy_header(file, path)
+    if without_ones(shape) != without_ones(spec.shape):  # axes of one element, such as a batch, move no data
         expected, found = type_name(spec.dtype, spec.shape), type_name(dtype, shape)
         resize = f"; to compile for that shape, give --input-shape {spec.name}={'x'.join(map(str, shape))}"
         hint = resize if len(shape) == len(spec.shape) and sorted(shape) != sorted(spec.shape) and all(shape) else ""
@@ -136,12 +152,12 @@ def _read_raw(path: Path, spec: TensorSpec) -> NDArray[Any]:
         return np.frombuffer(file.read(), np.uint8 if spec.dtype.kind == "b" else spec.dtype.newbyteorder("<"))
 
 
-def _without_ones(shape: Sequence[int]) -> list[int]:
+def without_ones(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except (

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import FileError, UsageError
@@ -36,6 +35,14 @@ def read_image(path: Path, spec: TensorSpec, normalize: str | None) -> tuple[NDA
     return array, f"resized to {width}x{height} {'grey' if channels == 1 else _MODES[channels]}, pixels {scaling}"
 
 
+def scaled_pixels(pixels: NDArray[np.uint8], spec: TensorSpec, normalize: str) -> NDArray[Any]:
+    """An array of bytes that has the shape of `spec` already, scaled as an image file's would be."""
+    channels_first = normalize == "imagenet" and spec.shape[-3:-2] == (3,) and spec.shape[-1] != 3
+    axis = -3 if channels_first else -1
+    values, _ = _scaled(np.moveaxis(pixels, axis, -1).astype(np.float32), spec, normalize)
+    return np.moveaxis(values, -1, axis)
+
+
 def _layout(spec: TensorSpec) -> tuple[int, int, int, bool]:
     """Height, width, channels, and whether the channels come first."""
     match spec.shape:
@@ -53,6 +60,8 @@ def _layout(spec: TensorSpec) -> tuple[int, int, int, bool]:
 
 
 def _pixels(path: Path, mode: str, size: tuple[int, int]) -> NDArray[np.float32]:
+    from PIL import Image, ImageOps  # a device that only runs models need not have Pillow
+
     try:
         with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
             with Image.open(path, formats=FORMATS) as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,3 +52,29 @@ def best_guesses(labels: Sequence[str], specs: Sequence[TensorSpec], outputs: Se
         f"there are {len(labels)} labels, and no output has that many scores: {'; '.join(map(str, specs))}. "
         "Some lists begin with a background class, and some do not"
     )
+
+
+def classes_of_folders(
+    folders: Sequence[str], labels: Sequence[str] | None, outputs: Sequence[TensorSpec]
+) -> dict[str, int]:
+    """The class that each subfolder stands for: its place among the `labels`, its own number, or its place by name.
+
+    The last is how training tools count, which holds only if every class has a folder. Otherwise there are none.
+    """
+    places: dict[str, int] = {}
+    for spellings in (lambda label: [label], lambda label: label.split(","), lambda label: label.split()[:1]):
+        for index, label in enumerate(labels or ()):
+            places = {_folded(name): index for name in spellings(label)} | places
+    if all(_folded(folder) in places for folder in folders):
+        return {folder: places[_folded(folder)] for folder in folders}
+    if all(re.fullmatch("[0-9]+", folder) for folder in folders):
+        return {folder: int(folder) for folder in folders}
+    unknown = [folder for folder in folders if _folded(folder) not in places]
+    if len(unknown) < len(folders):
+        raise UsageError(f"the data set has a folder {unknown[0]!r}, and no label has that name; rename or remove it")
+    complete = any(spec.shape[-1:] == (len(folders),) for spec in outputs) and len(folders) > 1
+    return {folder: index for index, folder in enumerate(sorted(folders))} if complete else {}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).replace("_", " ").strip().casefold()

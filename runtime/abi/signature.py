@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -55,15 +56,41 @@ class TensorSpec:
         return self.scale
 
 
+class Padding(NamedTuple):
+    """A named axis along which zeros are harmless, and where it lies: pairs of a tensor's position and its axis."""
+
+    name: str
+    inputs: tuple[tuple[int, int], ...]
+    outputs: tuple[tuple[int, int], ...]
+
+
+def padding_from_json(entries: Iterable[Any]) -> tuple[Padding, ...]:
+    def places(pairs: Iterable[Any]) -> tuple[tuple[int, int], ...]:
+        return tuple((int(position), int(axis)) for position, axis in pairs)
+
+    return tuple(Padding(str(name), places(inputs), places(outputs)) for name, inputs, outputs in entries)
+
+
 @dataclass(frozen=True)
 class Signature:
-    """An exported function. `function` is its symbol in the module, `name` what the source model calls it."""
+    """An exported function. `function` is its symbol in the module, `name` what the source model calls it.
+
+    Functions that share a name are one model at several sizes.
+    """
 
     function: str
     name: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    padding: tuple[Padding, ...] = ()
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Signature:
+        inputs, outputs = (tuple(TensorSpec(**spec) for spec in fields[side]) for side in ("inputs", "outputs"))
+        return cls(fields["function"], fields["name"], inputs, outputs, padding_from_json(fields.get("padding", ())))
 
     def to_dict(self) -> dict[str, Any]:
         sides = {side: [spec.to_dict() for spec in getattr(self, side)] for side in ("inputs", "outputs")}
-        return vars(self) | sides
+        return (
+            {"function": self.function, "name": self.name} | sides | ({"padding": self.padding} if self.padding else {})
+        )

@@ -2,53 +2,92 @@
 
 from __future__ import annotations
 
+import importlib.util
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TextIO
+from dataclasses import dataclass
+from typing import TextIO, TypeVar
 
 from tosakit.runtime.base.terminal import printable
 
+Thing = TypeVar("Thing")
+
 _PATIENCE_SECONDS = 0.5  # a step that ends sooner is never mentioned
-_stream: ContextVar[TextIO | None] = ContextVar("progress stream", default=None)
+
+
+@dataclass
+class _Step:
+    title: str
+    total: int | None
+    count: int = 0
+
+
+@dataclass
+class _Display:
+    stream: TextIO
+    end_step: Callable[[], None] | None = None  # while a step is shown, since an inner one would fight for the line
+
+
+_display: ContextVar[_Display | None] = ContextVar("progress display", default=None)
 
 
 @contextmanager
 def shown_on(stream: TextIO | None) -> Iterator[None]:
-    token = _stream.set(stream)
+    token = _display.set(display := _Display(stream) if stream else None)
     try:
         yield
     finally:
-        _stream.reset(token)
+        if display and display.end_step:  # an error has left `counted` suspended
+            display.end_step()
+        _display.reset(token)
 
 
 @contextmanager
-def step(title: str) -> Iterator[None]:
-    """Announce the block if it is slow: a ticking line on a terminal, one plain line elsewhere."""
-    stream = _stream.get()
-    if stream is None:
-        yield
+def step(title: str, total: int | None = None) -> Iterator[_Step]:
+    """Announce the block if it is slow: a live line on a terminal, one plain line elsewhere."""
+    display, current = _display.get(), _Step(printable(title), total)
+    if display is None or display.end_step:
+        yield current
         return
     done = threading.Event()
-    announcer = threading.Thread(target=_announce, args=(stream, printable(title), done), daemon=True)
-    announcer.start()
-    try:
-        with shown_on(None):  # an inner step would fight for the same line
-            yield
-    finally:
+    announcer = threading.Thread(target=_announce, args=(display.stream, current, done), daemon=True)
+
+    def end() -> None:
+        display.end_step = None
         done.set()
         announcer.join()
 
+    display.end_step = end
+    announcer.start()
+    try:
+        yield current
+    finally:
+        end()
 
-def _announce(stream: TextIO, title: str, done: threading.Event) -> None:
-    start = time.monotonic()
+
+def counted(things: Iterable[Thing], title: str, total: int | None = None) -> Iterator[Thing]:
+    """A step that lasts while `things` are drawn, and shows how many have been."""
+    with step(title, total) as current:
+        for thing in things:
+            yield thing
+            current.count += 1
+
+
+def _announce(stream: TextIO, current: _Step, done: threading.Event) -> None:
     if done.wait(_PATIENCE_SECONDS):
         return
-    if not stream.isatty():
-        print(f"{title} ...", file=stream, flush=True)
+    if not stream.isatty() or not importlib.util.find_spec("rich"):  # a device that only runs models has none
+        print(f"{current.title} ...", file=stream, flush=True)
         return
-    while not done.wait(0.1):
-        print(f"\r{title} ... {time.monotonic() - start:.1f} s", end="", file=stream, flush=True)
-    print("\r\x1b[K", end="", file=stream, flush=True)
+    from rich import progress
+    from rich.console import Console
+
+    title, count = (progress.TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[count]}"))
+    columns = title, progress.BarColumn(20), count, progress.TimeElapsedColumn()
+    console = Console(file=stream)
+    with progress.Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
+        task = bar.add_task(current.title, total=current.total, count="")
+        while not done.wait(0.1):
+            bar.update(task, completed=current.count, count=current.count or "", refresh=True)

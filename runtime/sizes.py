@@ -1,0 +1,95 @@
+"""A signature that was compiled at several sizes: picking one by the arguments' shapes, padding, and cutting back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.base.errors import UsageError
+
+Array: TypeAlias = NDArray[Any]
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The size that takes some arguments, and their own length along each axis that has to be padded."""
+
+    signature: Signature
+    lengths: Mapping[str, int]
+
+    def padded(self, arrays: Sequence[Array]) -> list[Array]:
+        if not self.lengths:
+            return list(arrays)
+        larger = [np.zeros(spec.shape, x.dtype) for x, spec in zip(arrays, self.signature.inputs, strict=True)]
+        for target, array in zip(larger, arrays, strict=True):
+            target[tuple(map(slice, array.shape))] = array
+        return larger
+
+    def cut(self, outputs: Sequence[Array]) -> list[Array]:
+        outputs = list(outputs)
+        for padding in self.signature.padding:
+            for position, axis in padding.outputs if padding.name in self.lengths else ():
+                kept = (slice(None),) * axis + (slice(self.lengths[padding.name]),)
+                outputs[position] = np.ascontiguousarray(outputs[position][kept])
+        return outputs
+
+
+def by_name(signatures: Iterable[Signature]) -> dict[str, list[Signature]]:
+    """The sizes of each signature. Functions that share a name are the same model at other shapes."""
+    groups: dict[str, list[Signature]] = {}
+    for signature in signatures:
+        groups.setdefault(signature.name, []).append(signature)
+    return groups
+
+
+def sizes_of_first(signatures: Sequence[Signature]) -> list[Signature]:
+    return by_name(signatures)[signatures[0].name]
+
+
+def elements(signature: Signature) -> int:
+    return sum(math.prod(spec.shape) for spec in signature.inputs)
+
+
+def find(sizes: Sequence[Signature], shapes: Shapes) -> Fit | None:
+    """The smallest size that takes arguments of these shapes."""
+    fits = (_fit(signature, shapes) for signature in sorted(sizes, key=elements))
+    return next(filter(None, fits), None)
+
+
+def pick(sizes: Sequence[Signature], shapes: Shapes) -> Fit:
+    if fit := find(sizes, shapes):
+        return fit
+    given = ", ".join(f"{spec.name}{list(shape)}" for spec, shape in zip(sizes[0].inputs, shapes, strict=True))
+    raise UsageError(f"no compiled size takes {given}. The model takes {described(sizes)}")
+
+
+def described(sizes: Sequence[Signature]) -> str:
+    shown = sizes if len(sizes) <= _MOST_LISTED else [*sizes[: _MOST_LISTED - 1], sizes[-1]]
+    text = " or ".join("; ".join(map(str, signature.inputs)) or "no inputs" for signature in shown)
+    text += f" ({len(sizes)} sizes in all)" * (len(shown) < len(sizes))
+    names = " or ".join(repr(padding.name) for padding in sizes[0].padding)
+    return text + f", and pads a smaller {names} that is the same in every input" * bool(names)
+
+
+def _fit(signature: Signature, shapes: Shapes) -> Fit | None:
+    if [len(shape) for shape in shapes] != [len(spec.shape) for spec in signature.inputs]:
+        return None
+    grown, lengths = list(map(list, shapes)), {}
+    for padding in signature.padding:
+        length, *others = {shapes[position][axis] for position, axis in padding.inputs}
+        for position, axis in padding.inputs:
+            full = grown[position][axis] = signature.inputs[position].shape[axis]
+            if others or not 0 < length <= full:
+                return None
+            if length < full:
+                lengths[padding.name] = length
+    return Fit(signature, lengths) if grown == [list(spec.shape) for spec in signature.inputs] else None
