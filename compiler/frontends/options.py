@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tosakit.compiler.frontends.custom_ops import CustomOps, declared_custom_ops
 from tosakit.compiler.tosa import Origin
 
 
@@ -24,6 +25,7 @@ class ImportOptions:
     signature: str | None = None
     gradients: bool = False
     context: int | None = None  # how many tokens a causal language model keeps in its cache
+    custom_ops: CustomOps = field(default_factory=declared_custom_ops)
 
 
 @dataclass(frozen=True)
