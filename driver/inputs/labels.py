@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import FileError, UsageError
-from tosakit.runtime.base.files import open_file
+from tosakit.runtime.base.files import decoded, open_file
 
 _NUMBERED = re.compile(r"(\d+)[:,\s]\s*(\S.*)")
 _SHOWN = 5
@@ -31,7 +31,7 @@ def read_labels(path: str) -> list[str]:
     with open_file(path) as file:
         data = file.read()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(data)
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text; a label file has one label a line") from None
     if not text.strip():

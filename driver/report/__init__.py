@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from tosakit.report import html, text
+from tosakit.report import text
 from tosakit.report.document import Document
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.files import atomic_write
@@ -42,6 +42,8 @@ class Report(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained `.html` page, or a `.csv`."""
+        from tosakit.report import html  # Jinja is loaded only for a page
+
         suffix = Path(path).suffix.lower()
         if suffix not in (".html", ".htm", ".csv"):
             raise UsageError(f"cannot save a report as {os.fspath(path)}; end the name with .html or .csv")
@@ -53,6 +55,8 @@ class Report(ABC):
         return text.render(self._document())
 
     def _repr_html_(self) -> str:
+        from tosakit.report import html
+
         return html.fragment(self._document())
 
 

@@ -93,6 +93,9 @@ Block: TypeAlias = Summary | Table | Notes | Roofline | Bars | Diff
 
 @dataclass(frozen=True)
 class Document:
+    """`setting` is what the figures hold for, such as the CPU. Only the page's header shows it."""
+
     title: str
     subtitle: str
     blocks: Sequence[Block]
+    setting: Sequence[str] = ()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tosakit.report.document import Document, Notes, Summary, Table
+from tosakit.report.names import shortened
 from tosakit.runtime.base import terminal
 
 _WIDEST_NAME = 48
@@ -12,15 +13,6 @@ _WIDEST_NAME = 48
 
 def render(document: Document) -> str:
     return "\n\n".join([terminal.printable(f"{document.title}: {document.subtitle}"), *_paragraphs(document)])
-
-
-def shortened(name: str, width: int) -> str:
-    """The end of a name tells layers apart best, so that stays, from a slash on if one is near. So does an indent."""
-    if len(name) <= width:
-        return name
-    indent = name[: min(len(name) - len(name.lstrip()), width // 2)]
-    tail = name[len(indent) + 3 - width :]
-    return f"{indent}...{tail[max(tail.find('/', 0, width // 2), 0) :]}"
 
 
 def _paragraphs(document: Document) -> Iterator[str]:
@@ -36,10 +28,9 @@ def _paragraphs(document: Document) -> Iterator[str]:
 
 
 def _table(table: Table) -> str:
-    def cells(row: Sequence[object]) -> list[str]:
-        shown = ((column, column.show(value)) for column, value in zip(table.columns, row, strict=True))
-        return [cell if column.unit else shortened(cell, _WIDEST_NAME) for column, cell in shown]
-
-    rows = [*table.rows, *([table.footer] if table.footer else [])]
+    rows, columns = [*table.rows, *([table.footer] if table.footer else [])], []
+    for column, values in zip(table.columns, zip(*rows, strict=True), strict=True):
+        cells = list(map(column.show, values))
+        columns.append(cells if column.unit else list(map(shortened(cells, _WIDEST_NAME).get, cells)))
     align = "".join(">" if column.unit else "<" for column in table.columns)
-    return terminal.table([column.title for column in table.columns], map(cells, rows), align)
+    return terminal.table([column.title for column in table.columns], zip(*columns, strict=True), align)

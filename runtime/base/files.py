@@ -63,6 +63,13 @@ def open_file(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
         raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from error
 
 
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """Text as editors save it: UTF-8, or what its byte order mark says."""
+    import webencodings  # a device that only runs models has none
+
+    return str(webencodings.decode(data, "utf-8", errors)[0])
+
+
 def _check_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise UsageError(f"a path is needed, not {reprlib.repr(path)}")
@@ -70,6 +77,8 @@ def _check_path(path: object) -> None:
 
 def cache_folder() -> Path | None:
     """Where results are kept between runs, or None if TOSAKIT_CACHE_DIR is set to nothing."""
+    import platformdirs  # a device that only runs models has none
+
     if (chosen := os.environ.get("TOSAKIT_CACHE_DIR")) is not None:
         return Path(chosen) if chosen else None
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tosakit")
+    return platformdirs.user_cache_path("tosakit")

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import unicodedata
+import io
 from collections.abc import Iterable, Sequence
+
+_NEVER_WRAP = 1 << 20  # a row stays one line, for grep and for a pager
 
 
 def printable(text: object) -> str:
     """`text` on one line, with control and direction-changing characters spelled as escapes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def printable_lines(text: object) -> str:
@@ -18,14 +22,20 @@ def printable_lines(text: object) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:
     """Columns under a header. `align` has a `<` or a `>` for each column; the rest go left."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    from rich.console import Console  # not at the top: `--help` and a device that only runs models do without rich
+    from rich.table import Column, Table
+    from rich.text import Text
 
-    def pad(cell: str, width: int, side: str) -> str:
-        gap = " " * (width - _width(cell))
-        return gap + cell if side == ">" else cell + gap
-
-    return "\n".join("  ".join(map(pad, line, widths, align.ljust(len(widths)))).rstrip() for line in lines)
+    sides = zip(header, align.ljust(len(header)), strict=False)
+    columns = [
+        Column(Text(printable(x)), justify="right" if side == ">" else "left", no_wrap=True) for x, side in sides
+    ]
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    out = io.StringIO()
+    Console(file=out, width=_NEVER_WRAP, height=1, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
 
 def duration(seconds: float) -> str:
@@ -42,9 +52,3 @@ def _scaled(value: float, units: Sequence[str]) -> str:
     if abs(value) >= 999.5 and len(units) > 1:
         return _scaled(value / 1000, units[1:])
     return f"{value:.{(abs(value) < 9.995) + (abs(value) < 99.95)}f} {units[0]}"
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

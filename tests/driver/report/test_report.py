@@ -18,6 +18,7 @@ from tests.models import convolutions
 from tosakit import cli
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Origin
+from tosakit.report.names import shortened
 
 NAMES = ["</script><img src=x onerror=ran=1>", "=HYPERLINK(1)", 'red\x1b[31m\n"名前",']
 SHOWN = [NAMES[0], NAMES[1], 'red\\x1b[31m\\n"名前",']
@@ -122,3 +123,21 @@ def test_a_report_is_saved_only_as_a_page_or_csv(module, tmp_path):
     with pytest.raises(tosakit.Error, match=r"end the name with \.html or \.csv"):
         tosakit.cost(module).save(tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "MobilenetV1/MobilenetV1/Conv2d_{}_pointwise/BatchNorm/FusedBatchNormV3/ReadVariableOp",
+        "block_{}/a_scope_that_every_layer_has/another_one_like_it/and_a_third/Relu6",
+        "    a_name_without_any_separator_that_runs_on_and_on_and_on_to_{}",
+    ],
+)
+def test_shortened_names_keep_what_tells_them_apart(pattern):
+    short = shortened([pattern.format(number) for number in range(11, 18)], 40)
+    assert all(len(text) <= 40 and f"_{number}" in text for number, text in enumerate(short.values(), 11))
+
+
+def test_names_that_would_become_one_stay_whole():
+    names = [f"{'a' * 30}{middle}{'b' * 30}" for middle in "xy"]
+    assert list(shortened(names, 40).values()) == names
