@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import subprocess
 
@@ -12,6 +11,7 @@ from iree.compiler.tools.binaries import find_tool
 from tosakit.compiler.formats import bytecode, syntax
 from tosakit.compiler.tosa.module import Module, new_context
 from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.files import decoded
 from tosakit.runtime.base.versions import version_of
 
 PARSED_FILE = "<stdin>"  # the file in the location of an op that brought no location of its own
@@ -33,8 +33,10 @@ class _RejectedError(FileError):
 
 
 def parse_text(data: bytes) -> ir.Module:
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace")
+    try:
+        text = decoded(data, "surrogateescape")
+    except UnicodeDecodeError:
+        raise FileError("its UTF-16 text is damaged or cut short; save it again") from None
     if "\0" in text or not text.strip():
         raise FileError("it is neither MLIR text, MLIR bytecode nor a TOSA flatbuffer")
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
