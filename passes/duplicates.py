@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 
+from tosakit.compiler.tosa.traits import ACCESSES, CONSTANTS, EFFECTS
 from tosakit.passes import Module, Op, Tensor, module_pass, rewrite
 from tosakit.passes.matching import blocks_of
 
-_CONSTANTS = ("tosa.const", "tosa.const_shape")
-_WITH_EFFECTS = ("tosa.custom", "tosa.variable_read")
 _SMALL_CONSTANT = 16
 
 
@@ -32,7 +31,7 @@ def merge_equal(ops: Iterable[Op]) -> None:
     """`ops` are of one block, in order."""
     first_of: dict[Hashable, Op] = {}
     for op in ops:
-        if op.name == "tosa.const_shape" or op.name in _WITH_EFFECTS or not op.name.startswith("tosa."):
+        if op.name == "tosa.const_shape" or op.name in (*EFFECTS, *ACCESSES) or not op.name.startswith("tosa."):
             continue
         results = op.mlir.results
         if len(results) != 1 or op.regions:
@@ -54,7 +53,7 @@ def _is_small_constant(op: Op) -> bool:
 
 def _identity(x: Tensor) -> Hashable:
     producer = x.producer
-    return (x.mlir.type, _attributes(producer)) if producer and producer.name in _CONSTANTS else x
+    return (x.mlir.type, _attributes(producer)) if producer and producer.name in CONSTANTS else x
 
 
 def _attributes(op: Op) -> Hashable:

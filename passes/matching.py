@@ -8,26 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tosakit.compiler.tosa.traits import AXIS_OPS, CONTROL, CONVOLUTIONS, ELEMENTWISE, PARAMETERS, REDUCTIONS, VIEWS  # noqa: F401
 from tosakit.passes import Module, Op, Tensor, tosa
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(f"tosa.{name}" for name in text.split())
-
-
-_WITH_PARAMETERS = {"tosa.mul": 2, "tosa.negate": 1, "tosa.rescale": 1, "tosa.table": 1}
-ELEMENTWISE = (
-    *_WITH_PARAMETERS,
-    *_names(
-        "abs add arithmetic_right_shift bitwise_and bitwise_not bitwise_or bitwise_xor cast ceil clamp clz cos equal "
-        "erf exp floor greater greater_equal identity intdiv log logical_and logical_left_shift logical_not logical_or "
-        "logical_right_shift logical_xor maximum minimum pow reciprocal rsqrt select sigmoid sin sub tanh"
-    ),
-)
-REDUCTIONS = _names("reduce_all reduce_any reduce_max reduce_min reduce_product reduce_sum")
-CONVOLUTIONS = _names("conv2d conv3d depthwise_conv2d transpose_conv2d")
-VIEWS = _names("reshape transpose")
-AXIS_OPS = _names("concat pad reverse slice tile")
 
 # A context never frees a constant, so passes think twice before they copy one with more elements than this.
 LARGE_CONSTANT = 1 << 20
@@ -35,14 +17,14 @@ LARGE_CONSTANT = 1 << 20
 
 def blocks_of(module: Module) -> list[tosa.Block]:
     """Every function, loop body and branch."""
-    nested = (op for op in module.walk() if op.name in ("tosa.cond_if", "tosa.while_loop"))
+    nested = (op for op in module.walk() if op.name in CONTROL)
     return [*module.functions, *(block for op in nested for block in op.regions)]
 
 
 def split_operands(op: Op) -> tuple[list[Tensor], list[Tensor]]:
     """An elementwise op's data, which broadcasts, and its parameters: shifts, zero points, scales or a table."""
     operands = op.operands
-    count = _WITH_PARAMETERS.get(op.name, len(operands))
+    count = len(operands) - len(PARAMETERS.get(op.name, ()))
     return operands[:count], operands[count:]
 
 

@@ -5,6 +5,7 @@ MLIR frees a module's ops with the module, so a handle that came from one refers
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,12 +18,16 @@ from iree.compiler import ir
 from numpy.typing import DTypeLike
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import types
+from tosakit.compiler.tosa import notes, traits, types
+from tosakit.compiler.tosa.attributes import to_python
 from tosakit.compiler.tosa.origin import Origin
 from tosakit.compiler.tosa.types import Array, DType, Shape
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 _borrowed: ContextVar[list[Tensor | Op] | None] = ContextVar("borrowed", default=None)
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Tensor:
@@ -72,7 +77,7 @@ class Tensor:
         if self._value is None:
             return self._array
         producer = self.producer
-        if producer is None or producer.name not in ("tosa.const", "tosa.const_shape"):
+        if producer is None or producer.name not in traits.CONSTANTS:
             return None
         return types.from_elements(producer.mlir.attributes["values"])
 
@@ -81,6 +86,27 @@ class Tensor:
         if self.constant is None:
             raise UnsupportedError("a value that must be known at compile time depends on the model's inputs")
         return self.constant
+
+    @property
+    def scale(self) -> float | None:
+        """A quantized tensor stands for `scale * (value - zero_point)`. None where that is not known."""
+        return known.scale if (known := self._quantization) else None
+
+    @property
+    def zero_point(self) -> int:
+        return known.zero_point if (known := self._quantization) else 0
+
+    @property
+    def _quantization(self) -> notes.Quantization | None:
+        return None if self._value is None or self.dtype.kind != "i" else notes.quantization_of(self.mlir)
+
+    def quantized_as(self, scale: float, zero_point: int = 0) -> Tensor:
+        """Record what this computed tensor's integers stand for, and return it. No number changes."""
+        if self.dtype.kind != "i" or np.size(scale) != 1 or np.size(zero_point) != 1:
+            raise BuildError(f"only an integer tensor has a scale, and only one; {self} cannot have {scale}")
+        if self._value is not None:
+            notes.set_quantization(self.mlir, float(np.ravel(scale)[0]), int(np.ravel(zero_point)[0]))
+        return self
 
     @property
     def producer(self) -> Op | None:
@@ -226,6 +252,7 @@ class Op:
         self._module = module
         self.mlir = operation.operation
         self.name: str = self.mlir.name
+        self._read: set[str] = set()
         if (handles := _borrowed.get()) is not None:
             handles.append(self)
 
@@ -246,7 +273,17 @@ class Op:
     def attrs(self) -> dict[str, Any]:
         """Arrays as tuples, enums as their upper-case names, types as dtypes."""
         attributes = self.mlir.attributes
-        return {name: _to_python(attributes[name]) for name in attributes}
+        own = {name: _to_python(attributes[name]) for name in attributes if not name.startswith(notes.PREFIX)}
+        return _Attributes(own, self._read) if "acc_type" in own or not own.keys().isdisjoint(traits.DEFAULTS) else own
+
+    @property
+    def tags(self) -> dict[str, notes.Tag]:
+        """What `tag` has put on this op, or on the one that it was built in place of."""
+        return notes.tags_of(self.mlir.location)
+
+    def tag(self, **tags: notes.Tag | None) -> None:
+        """Mark the op for later passes, which changes nothing that it computes. None removes a tag."""
+        self.mlir.location = notes.with_tags(self.mlir.location, tags)
 
     @property
     def origin(self) -> Origin:
@@ -260,10 +297,37 @@ class Op:
         return isinstance(other, Op) and bool(self.mlir == other.mlir)
 
     def __hash__(self) -> int:
-        return hash(self.mlir)
+        return address_of(self.mlir)
 
     def __repr__(self) -> str:
         return f"{self.name} of {self.origin}"
+
+
+class _Attributes(dict[str, Any]):
+    """Notes which keys are read, so that a built-in rewrite cannot overlook one."""
+
+    def __init__(self, values: dict[str, Any], read: set[str]) -> None:
+        super().__init__(values)
+        self._read = read
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def items(self) -> Any:
+        self._read.update(self)
+        return super().items()
+
+    def __iter__(self) -> Iterator[str]:
+        """With an iterator of its own, a dict is copied and unpacked through `__getitem__`."""
+        return super().__iter__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Block:
@@ -290,6 +354,11 @@ class Block:
                 yield from block.walk()
 
 
+def address_of(operation: ir.Operation) -> int:
+    """MLIR's own hash of an op is of its contents: twins share it, and it changes when an operand is replaced."""
+    return int(_open_capsule(operation._CAPIPtr, b"iree.compiler.ir.Operation._CAPIPtr"))
+
+
 def require_place() -> None:
     """An op that is in no block would outlive its operands, and MLIR would crash on freeing them."""
     try:
@@ -304,12 +373,12 @@ class _Expired:
 
 
 @contextmanager
-def borrowed_handles() -> Iterator[None]:
+def borrowed_handles() -> Iterator[list[Tensor | Op]]:
     """Handles made inside stop working at the end. Their ops may be erased then, and using one would crash."""
     handles: list[Tensor | Op] = []
     token = _borrowed.set(handles)
     try:
-        yield
+        yield handles
     finally:
         _borrowed.reset(token)
         expired = _Expired()
@@ -318,15 +387,4 @@ def borrowed_handles() -> Iterator[None]:
 
 
 def _to_python(attribute: ir.Attribute) -> Any:
-    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
-        return attribute.value
-    if isinstance(attribute, ir.StringAttr):
-        return types.text_of(attribute)
-    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
-        return tuple(attribute)
-    if isinstance(attribute, ir.DenseElementsAttr):
-        return types.from_elements(attribute)
-    if isinstance(attribute, ir.TypeAttr) and isinstance(attribute.value, ir.IntegerType | ir.FloatType):
-        return types.dtype_of(attribute.value)
-    text = str(attribute)
-    return text[text.index("<") + 1 : -1] if text.startswith("#tosa.") else attribute
+    return types.from_elements(attribute) if isinstance(attribute, ir.DenseElementsAttr) else to_python(attribute)

@@ -87,7 +87,7 @@ def run_steps(
         seconds = time.perf_counter() - started
         before, counts = counts, count_ops(module)
         yield PassReport(str(step), outcome.hits, seconds, _changes(before, counts), outcome.declines)
-        undoing.check(position, outcome.last_hit)
+        undoing.check(position, str(outcome.last_hit or ""))
         if checker is not None:
             checker.check(module, step)
 

@@ -9,16 +9,19 @@ import shlex
 import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
 
 from iree.compiler import ir
 
-from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa import Op, Origin
+from tosakit.compiler.tosa.editing import Declined, Pattern, definition_of, name_of
+from tosakit.compiler.tosa.graph import address_of
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.rewriting import Hit, Rewriter
 from tosakit.runtime.base import errors
-from tosakit.runtime.base.errors import PassError, UsageError
+from tosakit.runtime.base.errors import PassError, UnsupportedError, UsageError
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,24 @@ class Decline:
     reason: str
 
 
-@dataclass
+def decline(reason: str) -> NoReturn:
+    """End the rule and leave the op as it is. `--explain` shows the reason."""
+    raise Declined(reason)
+
+
+@dataclass(frozen=True)
 class Outcome:
     """What one run of a pass did. MLIR's own passes count no hits."""
 
-    hits: int | None = 0
-    last_hit: str = ""
-    declines: list[Decline] = field(default_factory=list)
+    hits: int | None
+    last_hit: Hit | None
+    declines: list[Decline]
 
 
 class Pass(ABC):
     """A step of a pipeline. `rule`, `group` and `module_pass` make one."""
+
+    _counts_hits = True
 
     def __init__(self, name: str, doc: str, defaults: dict[str, Any]) -> None:
         self.name = name
@@ -58,8 +68,8 @@ class Pass(ABC):
         return changed
 
     @abstractmethod
-    def _run(self, module: Module, *, explain: bool) -> Outcome:
-        """Change `module` in place. After an error it is in no state to be used."""
+    def _run(self, rewriter: Rewriter) -> None:
+        """Change the rewriter's module in place. After an error it is in no state to be used."""
 
     @property
     def _changed_options(self) -> dict[str, Any]:
@@ -83,17 +93,43 @@ def spell(name: str, options: dict[str, Any]) -> str:
     return f"{name}{{{' '.join(map('{}={}'.format, options, values))}}}" if options else name
 
 
-def run_pass(step: Pass, module: Module, *, explain: bool = False) -> Outcome:
-    """Run one pass in place, and check that it leaves valid IR."""
+def run_pass(step: Pass, module: Module, *, explain: bool = False, stop_after: int | None = None) -> Outcome:
+    """Run one pass in place, or only its first `stop_after` rewrites, and check that it leaves valid IR."""
     if missing := [key for key, value in step.options.items() if value is inspect.Parameter.empty]:
         raise UsageError(f"the pass {step.name} needs a value for {missing[0]}; write {step.name}{{{missing[0]}=...}}")
-    with module.mlir.context, ir.Location.unknown():
-        outcome = step._run(module, explain=explain)
+    with Rewriter(module, explain=explain, stop_after=stop_after) as rewriter:
+        step._run(rewriter)
     try:
         module.verify()
     except errors.BuildError as error:
         raise PassError(f"the pass {describe(step)} left {error}") from None
-    return outcome
+    declines = [
+        Decline(op.name, op.origin, reason if name == step.name else f"{name}: {reason}")
+        for op in (module.walk() if rewriter.reasons else ())
+        for name, reason in rewriter.reasons.get(address_of(op.mlir), {}).items()
+    ]
+    hits = rewriter.hits.total() if step._counts_hits else None
+    return Outcome(hits, rewriter.recent[-1] if hits else None, declines)
+
+
+def pattern_of(
+    name: str, function: Callable[..., Any], options: dict[str, Any], op_names: Sequence[str] = (), once: bool = False
+) -> Pattern:
+    """A pass's function for the driver. What the builder refuses is a decline, and an exception names its line."""
+
+    def guarded(op: Op) -> Any:
+        try:
+            return function(op, **options)
+        except Declined:
+            raise
+        except UnsupportedError as reason:
+            raise Declined(str(reason)) from None
+        except (Exception, SystemExit) as error:
+            where = line_of(error, file_of(function))
+            raise PassError(f"the rule {name} failed on {op}: {summarize(error)}\n  {where}") from error
+
+    guarded.__wrapped__ = function  # type: ignore[attr-defined]
+    return Pattern(guarded, op_names, name, once, strict=is_ours(function))
 
 
 def is_built_in(step: Pass) -> bool:
@@ -110,10 +146,6 @@ def describe(step: Pass) -> str:
     return step.name if is_built_in(step) else f"{step.name} ({', '.join(map(definition_of, step._functions))})"
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", type(function).__name__).strip("_").replace("_", "-")
-
-
 def options_of(function: Callable[..., Any], subject: str) -> dict[str, Any]:
     """Every parameter after the first is an option."""
     signature = inspect.signature(function)
@@ -123,11 +155,6 @@ def options_of(function: Callable[..., Any], subject: str) -> dict[str, Any]:
         raise PassError(f"{name_of(function)} ({definition_of(function)}) must take the {subject} first") from None
     named = [p for p in list(signature.parameters.values())[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return {parameter.name: parameter.default for parameter in named}
-
-
-def definition_of(function: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
 def line_of(error: BaseException, file: str | None) -> str:

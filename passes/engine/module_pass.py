@@ -4,43 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.editing import definition_of, name_of
 from tosakit.compiler.tosa.graph import borrowed_handles
-from tosakit.compiler.tosa.module import Module, new_context
-from tosakit.passes.engine.base import (
-    Decline,
-    Outcome,
-    Pass,
-    definition_of,
-    file_of,
-    line_of,
-    name_of,
-    options_of,
-    summarize,
-)
-from tosakit.passes.engine.edit import Editor
-from tosakit.passes.engine.rules import Rule, apply_rules
+from tosakit.compiler.tosa.module import new_context
+from tosakit.compiler.tosa.rewriting import Rewriter
+from tosakit.compiler.tosa.traits import TERMINATORS
+from tosakit.passes.engine.base import Pass, file_of, line_of, options_of, pattern_of, summarize
+from tosakit.passes.engine.rules import Rule
 from tosakit.runtime.base.errors import PassError, UsageError
 
-
-@dataclass
-class _Running:
-    name: str
-    module: Module
-    explain: bool
-    editor: Editor = field(default_factory=Editor)
-    replaced: set[ir.Operation] = field(default_factory=set)
-    hits: int = 0
-    declines: list[Decline] = field(default_factory=list)
-
-
-_running: ContextVar[_Running | None] = ContextVar("running", default=None)
+_running: ContextVar[tuple[str, Rewriter] | None] = ContextVar("running", default=None)
 
 
 class ModulePass(Pass):
@@ -52,9 +31,9 @@ class ModulePass(Pass):
     def _functions(self) -> list[Callable[..., Any]]:
         return [self._function]
 
-    def _run(self, module: Module, *, explain: bool) -> Outcome:
-        running = _Running(self.name, module, explain)
-        token = _running.set(running)
+    def _run(self, rewriter: Rewriter) -> None:
+        module = rewriter.module
+        token = _running.set((self.name, rewriter))
         try:
             with borrowed_handles():
                 answer: object = self._function(module, **self.options)
@@ -70,12 +49,6 @@ class ModulePass(Pass):
                 f"the pass {self.name} returned a value of type {type(answer).__name__}; change the module with "
                 f"`rewrite`, and return nothing\n  {definition_of(self._function)}"
             )
-        # The driver erases only pure ops. Backwards, an op goes before its operands and before the loop around it.
-        for op in reversed(list(module.walk()) if running.replaced else []):
-            if op.mlir in running.replaced and not any(result.users for result in op.results):
-                op.mlir.erase()
-        apply_rules(module, [])
-        return Outcome(running.hits, declines=running.declines)
 
 
 def module_pass(function: Callable[..., None]) -> Pass:
@@ -93,30 +66,23 @@ def rewrite(op: Op, function: Callable[[Op], Any]) -> bool:
         raise PassError("`rewrite` is for a @module_pass; a rule returns its replacement instead")
     if not isinstance(op, Op) or not callable(function):
         raise UsageError("`rewrite` takes an op, then a rule or a function of that op")
-    if op._module is not running.module.mlir:
+    name, rewriter = running
+    if op._module is not rewriter.module.mlir:
         raise UsageError(f"{op} is not of the module that the pass was given; find the op in that one")
-    if op.name in ("func.return", "tosa.yield"):
+    if op.name in TERMINATORS:
         raise UsageError(f"{op.name} cannot be replaced; rewrite the producers of its operands")
     body, options = (function._function, function.options) if isinstance(function, Rule) else (function, {})
     token = _running.set(None)
     try:
-        edit = running.editor.attempt(running.name, body, options, op.mlir)
+        return rewriter.rewrite(op, pattern_of(name, body, options))
     finally:
         _running.reset(token)
-    if isinstance(edit, str):
-        if running.explain:
-            running.declines.append(Decline(op.name, op.origin, edit))
-        return False
-    # The op itself stays until the pass ends, so that the handles which the pass holds remain good.
-    for result, value in zip(edit.target.results, edit.values, strict=True):
-        result.replace_all_uses_with(value)
-    running.replaced.add(edit.target)
-    running.hits += 1
-    return True
 
 
 class MlirPass(Pass):
     """A pass of MLIR or IREE, in MLIR's own notation."""
+
+    _counts_hits = False
 
     def __init__(self, text: str) -> None:
         """Raises ValueError, with MLIR's message, if there is no such pass."""
@@ -131,10 +97,9 @@ class MlirPass(Pass):
             self._pipeline = f"builtin.module(func.func({text}))"
             PassManager.parse(self._pipeline, context)
 
-    def _run(self, module: Module, *, explain: bool) -> Outcome:
+    def _run(self, rewriter: Rewriter) -> None:
         try:
-            PassManager.parse(self._pipeline, module.mlir.context).run(module.mlir.operation)
+            PassManager.parse(self._pipeline).run(rewriter.module.mlir.operation)
         except ir.MLIRError as error:
             cause = error.error_diagnostics[0].message if error.error_diagnostics else error.message
             raise PassError(f"MLIR's pass {self.name} failed: {cause}") from None
-        return Outcome(hits=None)

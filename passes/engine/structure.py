@@ -5,6 +5,7 @@ from __future__ import annotations
 from iree.compiler import ir
 
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.notes import PREFIX
 
 
 def structure_of(module: Module) -> int:
@@ -18,7 +19,9 @@ def _block(block: ir.Block, digests: dict[ir.Value, int]) -> int:
     effects: list[int] = []
     for operation in block.operations:
         # Attributes are unique within a context, so their hashes stand for the weights without reading them.
-        attributes = tuple((name, hash(operation.attributes[name])) for name in operation.attributes)
+        attributes = tuple(
+            (name, hash(operation.attributes[name])) for name in operation.attributes if not name.startswith(PREFIX)
+        )
         regions = tuple(_block(inner, digests) for region in operation.regions for inner in region.blocks)
         operands = tuple(digests.get(operand) for operand in operation.operands)
         name = operation.operation.name

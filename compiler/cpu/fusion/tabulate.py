@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
-from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.cpu.codegen.elementwise import COSTS
@@ -14,6 +14,7 @@ from tosakit.compiler.cpu.codegen.value import I8
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.evaluate import EVALUATORS
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.rewriting import Pattern, Rewriter
 from tosakit.compiler.tosa.types import Array
 
 _EVERY_VALUE = np.arange(-128, 128).astype(I8)
@@ -26,19 +27,23 @@ class _Formula:
     cost: int = 0
 
 
-def tabulate(module: Module) -> None:
+def tabulate(module: Module) -> Counter[str]:
     formulas: dict[Tensor, _Formula] = {}
     for op in module.walk():
         if is_elementwise(op) and (formula := _formula_of(op, formulas)):
             formulas[op.result] = formula
-    for y, formula in reversed(formulas.items()):  # users first, so that what only they needed is dead by its turn
-        producer = y.producer
-        assert producer
-        if y.users and y.dtype == I8 and formula.cost > COSTS["tosa.table"] + 2:
-            with ir.InsertionPoint(producer.mlir), producer.mlir.location:
-                y.mlir.replace_all_uses_with(tosa.table(formula.source, formula.results).mlir)
-        if not y.users:
-            producer.mlir.erase()
+
+    def as_table(op: Op) -> Tensor:
+        return tosa.table(formulas[op.result].source, formulas[op.result].results)
+
+    unused: set[Op] = set()
+    with Rewriter(module) as rewriter:
+        for y, formula in reversed(formulas.items()):  # users first, so that what only they needed is known by its turn
+            assert y.producer
+            pays = y.dtype == I8 and formula.cost > COSTS["tosa.table"] + 2
+            if unused.issuperset(y.users) or (pays and rewriter.rewrite(y.producer, Pattern(as_table))):
+                unused.add(y.producer)
+    return rewriter.hits
 
 
 def _formula_of(op: Op, formulas: dict[Tensor, _Formula]) -> _Formula | None:
