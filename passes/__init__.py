@@ -14,6 +14,20 @@ from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.module import Module, build
 from tosakit.passes.engine.base import Pass, decline
 from tosakit.passes.engine.module_pass import module_pass, rewrite
+from tosakit.passes.engine.retype import retype
 from tosakit.passes.engine.rules import group, rule
 
-__all__ = ["Module", "Op", "Pass", "Tensor", "build", "decline", "group", "module_pass", "rewrite", "rule", "tosa"]
+__all__ = [
+    "Module",
+    "Op",
+    "Pass",
+    "Tensor",
+    "build",
+    "decline",
+    "group",
+    "module_pass",
+    "retype",
+    "rewrite",
+    "rule",
+    "tosa",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tosakit.compiler.tosa.phases import by_phases
 from tosakit.passes import Op, Tensor, decline, rule, tosa
 
 
@@ -13,26 +14,7 @@ def decompose_transposed_conv(op: Op) -> Tensor:
 
     Each of the s×s positions within a stride gets its own filters, so no zeros are put into the input.
     """
-    x, weight, bias, *_ = op.operands
-    zero_points = _zero_points(op)
-    (stride_y, stride_x), (top, _, left, _) = op.attrs["stride"], op.attrs["out_pad"]
-    batch, height, width, channels = op.result.shape
-    _, kernel_y, kernel_x, depth = weight.shape
-
-    spare = [(0, 0), (0, -kernel_y % stride_y), (0, -kernel_x % stride_x), (0, 0)]
-    weight = tosa.pad(weight, spare, zero_points["weight_zp"])
-    taps_y, taps_x = weight.shape[1] // stride_y, weight.shape[2] // stride_x
-    by_phase = weight.reshape(channels, taps_y, stride_y, taps_x, stride_x, depth).transpose(2, 4, 0, 1, 3, 5)
-    weight_ohwi = by_phase.reshape(-1, taps_y, taps_x, depth)[:, ::-1, ::-1]
-    bias = tosa.broadcast_to(bias, (stride_y * stride_x, channels)).reshape(-1)
-
-    pad = (*_padding(x.shape[1], taps_y, stride_y, top, height), *_padding(x.shape[2], taps_x, stride_x, left, width))
-    y = tosa.conv2d(x, weight_ohwi, bias, pad=pad, **zero_points)
-    _, rows, columns, _ = y.shape
-    if stride_y > 1:
-        y = y.reshape(batch * rows, columns, stride_y, stride_x * channels).transpose(0, 2, 1, 3)
-    y = y.reshape(batch, rows * stride_y, columns * stride_x, channels)
-    return tosa.slice(y, (0, -top % stride_y, -left % stride_x, 0), op.result.shape)
+    return by_phases(op, *op.operands[1:3], **_zero_points(op))
 
 
 @rule("tosa.depthwise_conv2d")
@@ -59,9 +41,3 @@ def _zero_points(op: Op) -> dict[str, int]:
     if x.dtype.kind == "f" and op.attrs["acc_type"] != x.dtype:
         return decline("it accumulates in another type than its input's")
     return {"input_zp": int(input_zp.numpy().item()), "weight_zp": int(weight_zp.numpy().item())}
-
-
-def _padding(size: int, taps: int, stride: int, out_pad: int, out_size: int) -> tuple[int, int]:
-    """What makes the convolution yield just the strides that the output touches."""
-    first, end = -out_pad // stride, -((out_pad - out_size) // stride)
-    return taps - 1 - first, end - size

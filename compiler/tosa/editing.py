@@ -13,7 +13,7 @@ from iree.compiler import ir
 
 from tosakit.compiler.tosa import Op, Tensor, const
 from tosakit.compiler.tosa.attributes import to_python
-from tosakit.compiler.tosa.graph import borrowed_handles
+from tosakit.compiler.tosa.graph import address_of, borrowed_handles
 from tosakit.compiler.tosa.traits import DEFAULTS
 from tosakit.runtime.base.errors import PassError
 
@@ -78,7 +78,7 @@ class Editor:
                     return ""
                 target, values = _replacement(operation, answer)
                 edit = Edit(target, values, [view.operation for view in self._block.operations])
-                if pattern.strict:
+                if pattern.strict and not target.regions:  # a loop has no such attributes, and its rule may erase ops
                     _require_read(edit, [handle for handle in handles if isinstance(handle, Op)])
             _place(edit, operation)
             return edit
@@ -111,19 +111,20 @@ def _place(edit: Edit, operation: ir.Operation) -> None:
 
 def _require_read(edit: Edit, seen: Sequence[Op]) -> None:
     """Decline if the replacement goes around an op whose meaning hangs on an attribute that the rule did not read."""
-    read: defaultdict[ir.Operation, set[str]] = defaultdict(set)
+    read: defaultdict[int, set[str]] = defaultdict(set)
     for op in seen:
-        read[op.mlir] |= op._read
+        read[address_of(op.mlir)] |= op._read
     kept = {*edit.values, *(operand for new in edit.created for operand in new.operands)}
-    bypassed = [(edit.target, read.pop(edit.target, set()))]
+    bypassed = [(edit.target, read.pop(address_of(edit.target), set()))]
     for operation, keys in bypassed:
         for key, value in _unusual_attributes(operation):
             # Ops of other dialects come from MLIR's own conversions, which are handed the whole op.
             if key not in keys and all(new.name.startswith("tosa.") for new in edit.created):
                 raise Declined(f"it does not read the {key} of {operation.name}, which is {value}")
         for operand in operation.operands:
-            if isinstance(operand, ir.OpResult) and operand not in kept and (owner := operand.owner.operation) in read:
-                bypassed.append((owner, read.pop(owner)))
+            is_dropped = isinstance(operand, ir.OpResult) and operand not in kept
+            if is_dropped and (address := address_of(operand.owner.operation)) in read:
+                bypassed.append((operand.owner.operation, read.pop(address)))
 
 
 def _unusual_attributes(operation: ir.Operation) -> Iterator[tuple[str, Any]]:
