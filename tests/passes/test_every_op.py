@@ -83,7 +83,7 @@ def test_a_region_changes_type_with_casts_at_its_border_alone():
     module = build(body, X)
     halved = tosakit.optimize(module, halve)
     kinds = [f"{op.name[5:]}:{op.result.dtype.itemsize}" for op in computed(halved)]
-    assert kinds == "mul:4 exp:4 cast:2 conv2d:2 clamp:2 greater:1 select:2 mul:2 cast:4 mul:4 sigmoid:4".split()
+    assert " ".join(kinds) == "mul:4 exp:4 cast:2 conv2d:2 clamp:2 greater:1 select:2 mul:2 cast:4 mul:4 sigmoid:4"
     assert computed(halved)[3].attrs["acc_type"] == np.float32
 
 
