@@ -172,14 +172,19 @@ def table(x: Tensor, entries: TensorLike) -> Tensor:
     return emit("table", [x, entries], x.shape, _INT8 if x.dtype == _INT8 else _INT32)
 
 
+def _numbers(value: ArrayLike | Tensor) -> types.Array:
+    """A rule passes on another op's operands, which are constant tensors."""
+    return np.ravel(value.numpy() if isinstance(value, Tensor) else value)
+
+
 def rescale(
     x: Tensor,
-    multiplier: ArrayLike,
-    shift: ArrayLike,
+    multiplier: ArrayLike | Tensor,
+    shift: ArrayLike | Tensor,
     dtype: DTypeLike,
     *,
-    input_zp: int = 0,
-    output_zp: int = 0,
+    input_zp: int | Tensor = 0,
+    output_zp: int | Tensor = 0,
     rounding: Literal["SINGLE_ROUND", "DOUBLE_ROUND"] = "SINGLE_ROUND",
     input_unsigned: bool = False,
     output_unsigned: bool = False,
@@ -191,7 +196,7 @@ def rescale(
     """
     require_kind("rescale", x, "i")
     dtype, scale32 = types.signless(dtype), not types.is_int48(x.dtype)
-    multipliers, shifts = np.broadcast_arrays(np.ravel(multiplier), np.ravel(shift))
+    multipliers, shifts = np.broadcast_arrays(_numbers(multiplier), _numbers(shift))
     if shifts.size > 1 and x.shape[-1:] != shifts.shape:
         raise BuildError(f"tosa.rescale has {shifts.size} scales for the last axis of {x}")
     if not 2 <= shifts.min() <= shifts.max() <= 62:
@@ -200,7 +205,7 @@ def rescale(
         raise BuildError(f"tosa.rescale cannot multiply {x} by {multipliers.min()} to {multipliers.max()}")
     # TOSA requires an input below 2^(shift - 1) even where it is multiplied by zero, as a dead channel's large bias is.
     shifts = np.where(multipliers == 0, np.maximum(shifts, 32), shifts)
-    zero_points = [const(np.array([zp]).astype(kind), kind) for zp, kind in ((input_zp, x.dtype), (output_zp, dtype))]
+    zero_points = [const(_numbers(zp).astype(kind), kind) for zp, kind in ((input_zp, x.dtype), (output_zp, dtype))]
     operands = [x, const(multipliers, np.int32 if scale32 else np.int16), const(shifts, _INT8), *zero_points]
     attrs: dict[str, Any] = {"scale32": scale32, "rounding_mode": rounding, "per_channel": shifts.size > 1}
     attrs |= {"input_unsigned": input_unsigned, "output_unsigned": output_unsigned}
