@@ -2,62 +2,34 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
-from iree.compiler import ir
 
 from tosakit.compiler import tosa
-from tosakit.compiler.cpu.codegen.frame import ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, I8, I32
 from tosakit.compiler.cpu.codegen.views import View, is_view
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa import Op, Tensor, compact
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.phases import by_phases
+from tosakit.compiler.tosa.rewriting import Pattern, rewrite_all
 
 _EXACT_DEPTH = 256  # times 255 × 255 is less than 2 ** 24
 
 
-def prepare(module: Module) -> None:
+def prepare(module: Module) -> Counter[str]:
     compact.expand_all(module)
-    for op in [op for op in module.walk() if op.name in _REWRITES]:
-        with ir.InsertionPoint(op.mlir), op.mlir.location:
-            replacement = _REWRITES[op.name](op)
-            if replacement is not None:
-                op.result.mlir.replace_all_uses_with(replacement.mlir)
-                op.mlir.erase()
+    return rewrite_all(module, [Pattern(function, [name]) for name, function in _REWRITES.items()])
 
 
 def _transposed_convolution(op: Op) -> Tensor | None:
-    """One convolution computes every phase of the stride as channels of its own, which are then interleaved."""
     x, *others = op.operands
     weights_ohwi, bias, input_zp, weight_zp = (View.of(operand).constant for operand in others)
     if weights_ohwi is None or bias is None or input_zp is None or weight_zp is None or x.dtype not in (F32, I8):
         return None
-    (stride_y, stride_x), (top, _, left, _) = op.attrs["stride"], op.attrs["out_pad"]
-    (batch, height, width, channels), (_, kernel_y, kernel_x, depth) = op.result.shape, weights_ohwi.shape
-    taps_y, taps_x = ceil_div(kernel_y, stride_y), ceil_div(kernel_x, stride_x)
-    growth = [(0, 0), (0, taps_y * stride_y - kernel_y), (0, taps_x * stride_x - kernel_x), (0, 0)]
-    grown = np.pad(weights_ohwi, growth, constant_values=weight_zp.item())
-    phases = grown.reshape(channels, taps_y, stride_y, taps_x, stride_x, depth)[:, ::-1, :, ::-1].transpose(
-        2, 4, 0, 1, 3, 5
-    )
-    # Outputs beyond the reach of every input hold just the bias, which padding the input provides.
-    extra_y, extra_x = ceil_div(max(top, 0), stride_y), ceil_div(max(left, 0), stride_x)
-    first_y, first_x = extra_y * stride_y - top, extra_x * stride_x - left
-    rows, columns = ceil_div(first_y + height, stride_y), ceil_div(first_x + width, stride_x)
-    pad = (taps_y - 1 + extra_y, rows - x.shape[1] - extra_y, taps_x - 1 + extra_x, columns - x.shape[2] - extra_x)
-    y = tosa.conv2d(
-        x,
-        phases.reshape(-1, taps_y, taps_x, depth),
-        np.tile(np.broadcast_to(bias, channels), stride_y * stride_x),
-        pad=pad,
-        input_zp=input_zp.item(),
-        weight_zp=weight_zp.item(),
-    )
-    y = y.reshape(batch, rows, columns, stride_y, stride_x * channels).transpose(0, 1, 3, 2, 4)
-    y = y.reshape(batch, rows * stride_y, columns * stride_x, channels)
-    return tosa.slice(y, (0, first_y, first_x, 0), op.result.shape)
+    return by_phases(op, tosa.const(weights_ohwi), tosa.const(bias), input_zp.item(), weight_zp.item())
 
 
 def _conv3d(op: Op) -> Tensor | None:
