@@ -67,9 +67,9 @@ def _pool(op: Op) -> Anchor | None:
         return None
     if op.name == "tosa.max_pool2d":
         return Anchor([op], op.result.shape, MaxPool)
-    if any(zero_point.constant is None for zero_point in op.operands[1:]) or source.dtype.itemsize > 4:
+    if any(zero_point.constant is None for zero_point in op.operands[1:]) or source.dtype == np.int64:
         return None
-    if source.dtype == F32 and attrs["kernel"] == source.shape[1:3] and not any(attrs["pad"]):
+    if source.dtype.kind == "f" and attrs["kernel"] == source.shape[1:3] and not any(attrs["pad"]):
         return _reduction_of([op], 1, 2)
     return Anchor([op], op.result.shape, AveragePool)
 

@@ -198,7 +198,7 @@ class MaxPool(Window):
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
         super().__init__(ops, result, expression, options, ops[0].attrs["kernel"])
-        self.fill = -np.inf if self.source.dtype == F32 else np.iinfo(self.source.dtype).min
+        self.fill = -np.inf if self.source.dtype.kind == "f" else np.iinfo(self.source.dtype).min
 
     def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value:
         return frame.code.constant(self.fill, self.source.dtype, lanes)
@@ -213,7 +213,7 @@ class AveragePool(Window):
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
         super().__init__(ops, result, expression, options, ops[0].attrs["kernel"])
         self.fill, self.output_zp = (zero_point.numpy().item() for zero_point in ops[0].operands[1:])
-        self.accumulator = F32 if self.source.dtype == F32 else I32
+        self.accumulator = self.source.dtype if self.source.dtype.kind == "f" else I32
 
     def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value:
         return frame.code.constant(-self.fill * self.y.taps * self.x.taps, self.accumulator, lanes)
@@ -230,8 +230,8 @@ class AveragePool(Window):
             return (first + axis.taps).at_most(axis.size) - first.at_least(0)
 
         count = taps_inside(self.y, row) * taps_inside(self.x, pixel)
-        if self.accumulator == F32:
-            return total / count.convert(F32)
+        if self.accumulator.kind == "f":
+            return total / count.convert(self.accumulator)
         # TOSA divides by way of a multiplier and a shift, which depend on the count.
         most = self.y.taps * self.x.taps
         counts = range(most, 0 if self.y.is_padded or self.x.is_padded else most - 1, -1)
