@@ -134,8 +134,12 @@ def shape_operand(values: Sequence[int]) -> Tensor:
     return Tensor(np.array(values, np.int64).reshape(-1))
 
 
-def scalar_operand(value: float, dtype: DType) -> Tensor:
-    """A zero point, shift or pad value, which TOSA wants as a tensor of one element."""
+def scalar_operand(value: float | Tensor, dtype: DType) -> Tensor:
+    """A zero point, shift or pad value, which TOSA wants as a tensor of one element. Another op's operand will do."""
+    if isinstance(value, Tensor):
+        if value.size != 1 or (value.constant is None and value.dtype != dtype):
+            raise BuildError(f"a zero point, a shift or a pad value must be one {dtype.name}, not {value}")
+        return value.reshape(1) if value.constant is None else const([value.constant.item()], dtype)
     return const([value], dtype)
 
 
