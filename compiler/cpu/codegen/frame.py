@@ -68,7 +68,7 @@ class Frame:
 
     def __init__(self, machine: Machine, tensors: Sequence[Tensor], rings: Mapping[Tensor, Ring]) -> None:
         self.machine = machine
-        self.code = Code()
+        self.code = Code(converts_halves=machine.architecture == "aarch64" or "f16c" in machine.features)
         self.constants = Blob()
         self.packings: list[Packing] = []
         self.scratch_bytes = 0
