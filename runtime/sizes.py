@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tosakit.runtime import arguments
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import UsageError
 
@@ -29,7 +30,9 @@ class Fit:
     def padded(self, arrays: Sequence[Array]) -> list[Array]:
         if not self.lengths:
             return list(arrays)
-        larger = [np.zeros(spec.shape, x.dtype) for x, spec in zip(arrays, self.signature.inputs, strict=True)]
+        larger = [
+            np.full(spec.shape, spec.zero_point if spec.scale else 0, spec.dtype) for spec in self.signature.inputs
+        ]
         for target, array in zip(larger, arrays, strict=True):
             target[tuple(map(slice, array.shape))] = array
         return larger
@@ -41,6 +44,36 @@ class Fit:
                 kept = (slice(None),) * axis + (slice(self.lengths[padding.name]),)
                 outputs[position] = np.ascontiguousarray(outputs[position][kept])
         return outputs
+
+
+class Chooser:
+    """Calls whichever of a signature's sizes fits. `entry` makes what calls one, with exactly its shapes."""
+
+    def __init__(self, sizes: Sequence[Signature], entry: Callable[[Signature], Callable[..., Any]]) -> None:
+        self._sizes = sizes
+        self._entries = {signature.function: entry(replace(signature, padding=())) for signature in sizes}
+        self._fits: dict[Shapes, Fit] = {}
+
+    @classmethod
+    def of(cls, sizes: Sequence[Signature], entry: Callable[[Signature], Callable[..., Any]]) -> Chooser | None:
+        """None where there is nothing to choose."""
+        return cls(sizes, entry) if len(sizes) > 1 or sizes[0].padding else None
+
+    def __call__(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        first = self._sizes[0]
+        values = arguments.in_order(first.inputs, positional, named, first.name)
+        pairs = list(zip(values, first.inputs, strict=True))
+        shapes = tuple(arguments.as_array(value, f"the input {spec.name!r}").shape for value, spec in pairs)
+        if (fit := self._fits.get(shapes)) is None:
+            fit = self._fits[shapes] = pick(self._sizes, shapes)
+        entry = self._entries[fit.signature.function]
+        if not fit.lengths:
+            return entry(*values)
+        arrays = [
+            arguments.conform(x, replace(spec, shape=shape)) for (x, spec), shape in zip(pairs, shapes, strict=True)
+        ]
+        results = entry(*fit.padded(arrays))
+        return tuple(fit.cut(results)) if isinstance(results, tuple) else fit.cut([results])[0]
 
 
 def by_name(signatures: Iterable[Signature]) -> dict[str, list[Signature]]:

@@ -99,4 +99,6 @@ def exported(functions: Sequence[SourceFunction], called: set[str], signature: s
     chosen = [function for function in entries if signature in (function.name, function.symbol)]
     if not chosen:
         raise UsageError(f"it has no signature {signature!r}; it has {', '.join(repr(item.name) for item in entries)}")
-    return chosen[:1]
+    if len({function.name for function in entries}) == 1:  # one model at several sizes, and a symbol picks one
+        return [function for function in chosen if function.symbol == signature] or chosen
+    return chosen

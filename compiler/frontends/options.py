@@ -5,7 +5,11 @@ A frontend package has two entry points:
     import_model(source, options) -> Module
     import_layers(source, options) -> tuple[Module, list[Tap]]
 
-The second module's default function returns the model's outputs, then one tensor for each tap.
+The second module's default function returns the model's outputs, then one tensor for each tap. Two more
+entry points are optional, and save importing a model once for each of its sizes:
+
+    input_specs(source, options) -> Sequence[TensorSpec]
+    import_sizes(source, options, shapes) -> Module       # a function for each mapping of inputs to shapes
 """
 
 from __future__ import annotations

@@ -94,10 +94,10 @@ def benchmark_entry(
 
 
 def _fastest_reference(source: Source, arrays: Arrays, threads: int) -> Reference | None:
-    if source.kind in ("tosa", "vmfb"):
+    if not source.frontend.reference:
         return None
     refusals = []
-    for kernels in ("xnnpack", "optimized") if source.kind == "tflite" else ("",):
+    for kernels in source.frontend.fast_kernels or ("",):
         try:
             reference = source.reference(kernels, threads)
             reference(*arrays)

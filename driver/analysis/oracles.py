@@ -14,6 +14,7 @@ from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
 from tosakit.compiler.frameworks.litert.arithmetic import Arithmetic, arithmetic_of
+from tosakit.inputs.frontends import tflite_bytes
 from tosakit.inputs.sources import Source
 from tosakit.runtime.abi.signature import type_name
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
@@ -23,7 +24,6 @@ from tosakit.runtime.executable import results_of
 Array: TypeAlias = NDArray[Any]
 Question: TypeAlias = Callable[[Reference], dict[Any, Array]]
 
-LITERT_KERNELS = ("reference", "optimized", "xnnpack")
 _MIXED_SHARE = 0.03  # of the extent: LiteRT quantizes activations on the fly where we compute in float
 
 Verdict: TypeAlias = Literal["match", "close", "differs"]
@@ -51,12 +51,13 @@ class Oracle:
 
     def __init__(self, source: Source, recipe: Recipe, kernels: str | None, question: Question) -> None:
         self._source, self._question = source, question
-        if kernels is not None and source.kind != "tflite":
+        choices = source.frontend.exact_kernels
+        if kernels is not None and not choices:
             raise UsageError("only a .tflite has a choice of reference kernels")
-        if source.kind == "tflite":
-            self.kernels, reference, self.answers = self._first_able([kernels] if kernels else LITERT_KERNELS)
+        if choices:
+            self.kernels, reference, self.answers = self._first_able([kernels] if kernels else choices)
         else:
-            reference = _PlainIree(source, recipe) if source.kind == "tosa" else source.reference()
+            reference = source.reference() if source.frontend.reference else _PlainIree(source, recipe)
             self.kernels, self.answers = None, question(reference)
         self.name = reference.name
 
@@ -102,12 +103,12 @@ class Oracle:
 
     @functools.cached_property
     def _arithmetic(self) -> Arithmetic:
-        return arithmetic_of(self._source.tflite_bytes())
+        return arithmetic_of(tflite_bytes(self._source.model))
 
     @functools.cached_property
     def _second_opinions(self) -> list[dict[Any, Array]]:
         opinions = []
-        for kernels in LITERT_KERNELS:
+        for kernels in self._source.frontend.exact_kernels:
             try:
                 opinions += [self._question(self._source.reference(kernels))] if kernels != self.kernels else []
             except UnsupportedError:

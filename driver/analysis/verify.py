@@ -121,8 +121,6 @@ def verify_source(
 ) -> Verification:
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise UsageError(f"the tolerance is a share of an output's extent, such as 1e-3, not {tolerance!r}")
-    if layers and source.kind == "tosa":
-        raise UsageError("TOSA has no framework to give its layers' values; --verify-each finds a pass at fault")
     executable = recipe.build(source)
     calls = calls_for(source, executable, supplier, 1 if supplier and not manifest_of(executable).stateful else _CALLS)
     with progress.step("Running both"):

@@ -28,16 +28,15 @@ from tosakit.runtime.executable import Executable, open_executable
 
 MOST_BYTES = 2 << 30
 _PACKAGES = ("iree-base-compiler", "llvmlite", "numpy")
-_FRAMEWORKS = {"tflite": ("ai-edge-litert",), "keras": ("keras", "tensorflow"), "torch": ("torch",), "tosa": ()}
 
 
 def key_of_source(source: Source, builtin_passes: str, options: BuildOptions) -> str | None:
     """A key that needs no import, or None where the user's own code could change what the import gives."""
-    frameworks = _FRAMEWORKS[source.kind]
+    frontend = source.frontend
     if (
         source.options.example_inputs is not None
         or source.options.custom_ops
-        or (source.kind != "tflite" and set(frameworks) & set(sys.modules))  # it may hold the user's layers or ops
+        or (frontend.traces and sys.modules.keys() & frontend.distributions)  # it may hold the user's layers or ops
     ):
         return None
     if isinstance(source.model, Path):
@@ -45,11 +44,12 @@ def key_of_source(source: Source, builtin_passes: str, options: BuildOptions) ->
             contents = _digest_of_files([source.model])
         except OSError:  # the import will say what is wrong
             return None
-    elif source.kind == "tflite":
+    elif isinstance(source.model, bytes | bytearray | memoryview):
         contents = hashlib.sha256(source.model).hexdigest()
     else:
         return None
-    return _key(options, contents, source.kind, source.options, builtin_passes, list(map(version_of, frameworks)))
+    versions = list(map(version_of, frontend.distributions))
+    return _key(options, contents, frontend.name, source.options, source.sizes, builtin_passes, versions)
 
 
 def key_of_module(module: Module, options: BuildOptions) -> str:

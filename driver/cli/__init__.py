@@ -108,11 +108,11 @@ def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the versions of tosakit and IREE")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, allow_abbrev=False)
+        subparser = commands.add_parser(name, help=summary, allow_abbrev=False, conflict_handler="resolve")
         if name in wanted:
             command = importlib.import_module(f"{__name__}.{'import_' if name == 'import' else name}")
             subparser.description = command.__doc__
-            subparser.set_defaults(run=command.run)
+            subparser.set_defaults(run=command.run, command=name)
             command.add_arguments(subparser)
     return parser
 

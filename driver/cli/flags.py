@@ -21,7 +21,7 @@ SCHEMA_VERSION = 1
 
 
 def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, compiled: bool = False) -> None:
-    """MODEL, `--input-shape` and `--signature`, which `source` reads."""
+    """MODEL, its shapes and sizes, and `--signature`, which `source` reads."""
     kinds = f"a {'.vmfb, ' * compiled}.tflite, .keras, .h5, .pt2, .mlir, .mlirbc or .tosa file, or a SavedModel folder"
     parser.add_argument("model", metavar="MODEL", nargs=nargs, help=kinds)
     parser.add_argument(
@@ -33,6 +33,13 @@ def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, comp
         help="fix an input's shape; repeat it for several inputs (default: a dynamic batch is 1)",
     )
     parser.add_argument("--signature", metavar="NAME", help="which of the model's signatures (default: the first)")
+    sizes = parser.add_argument_group("several sizes")
+    meaning = "name an input's axes; a number fixes an axis, and _ keeps it. Without --sizes, `cost` gives formulas"
+    sizes.add_argument("--dims", metavar="INPUT=_,seq", type=_dims, action="append", default=[], help=meaning)
+    meaning = "the sizes of a named axis to compile; a call picks one by its shapes"
+    sizes.add_argument("--sizes", metavar="seq=16,64", type=_sizes, action="append", default=[], help=meaning)
+    meaning = "zeros along this axis are harmless, so pad a size in between, and cut the outputs back"
+    sizes.add_argument("--pad", metavar="seq", type=_names, action="extend", default=[], help=meaning)
 
 
 def add_build(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +72,15 @@ def source(args: argparse.Namespace, model: str | None = None) -> Source:
     """The model that `add_model`'s flags name. `model` picks one where the command takes several."""
     from tosakit.inputs.sources import Source
 
-    return Source.of(model or args.model, input_shapes=dict(args.input_shape), signature=args.signature)
+    if "plugin" in args:  # first, since the import options take in the custom ops that a plugin lowers
+        pipeline_flags.load_plugins(args)
+    for_formulas = args.command == "cost" and not args.sizes
+    shaping: dict[str, Any] = {
+        "dims": None if for_formulas else dict(args.dims),
+        "sizes": dict(args.sizes),
+        "pad": args.pad,
+    }
+    return Source.of(model or args.model, input_shapes=dict(args.input_shape), signature=args.signature, **shaping)
 
 
 def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
@@ -73,7 +88,7 @@ def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
     from tosakit.compiler.backend import BuildOptions
 
     options = BuildOptions(args.target, args.backend, args.threads, tune_seconds, winograd=not args.no_winograd)
-    pipeline_flags.load_plugins(args)  # before the model is imported, since a plugin may lower a custom op
+    pipeline_flags.load_plugins(args)
     passes = args.passes if pipeline_flags.is_plain(args) else None
     return Recipe(lambda module: pipeline_flags.optimized(module, args), passes, options, cached=not args.no_cache)
 
@@ -112,6 +127,25 @@ def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not name or not re.fullmatch(r"[1-9]\d{0,17}([x×,][1-9]\d{0,17})*", sizes, re.ASCII):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=8x224x224x3")
     return name, tuple(map(int, re.split("[x×,]", sizes)))
+
+
+def _dims(text: str) -> tuple[str, list[str | int | None]]:
+    name, _, listed = text.rpartition("=")
+    axes = _names(listed)
+    if not name or not all(axis.isidentifier() or (axis.isdecimal() and int(axis) > 0) for axis in axes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=batch,seq_len")
+    return name, [None if axis == "_" else int(axis) if axis.isdecimal() else axis for axis in axes]
+
+
+def _sizes(text: str) -> tuple[str, list[int]]:
+    name, _, listed = (part.strip() for part in text.rpartition("="))
+    if not name.isidentifier() or not all(size.isdecimal() and int(size) > 0 for size in _names(listed)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form seq=16,32,64")
+    return name, list(map(int, _names(listed)))
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _strict(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import operator
 import os
@@ -10,14 +9,16 @@ import stat
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-from tosakit.compiler import formats
 from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.tosa.module import Module
+from tosakit.inputs import frontends
+from tosakit.inputs.axes import Dims
+from tosakit.inputs.frontends import Frontend
+from tosakit.inputs.sized import Sizes, import_sizes
 from tosakit.runtime.base import progress, sniff
 from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
 from tosakit.runtime.base.files import open_file
@@ -26,20 +27,7 @@ if TYPE_CHECKING:
     from tosakit.compiler.frameworks import Reference
     from tosakit.compiler.frontends.options import Tap
 
-Kind: TypeAlias = Literal["tflite", "keras", "torch", "tosa", "vmfb"]
-
-KINDS: dict[str, Kind] = {
-    ".tflite": "tflite",
-    ".keras": "keras",
-    ".h5": "keras",
-    ".hdf5": "keras",
-    ".pt2": "torch",
-    ".mlir": "tosa",
-    ".mlirbc": "tosa",
-    ".tosa": "tosa",
-    ".vmfb": "vmfb",
-}
-_EXTRAS = {"keras": ("keras", "tensorflow"), "torch": ("torch",)}
+KINDS = {suffix: frontend.name for suffix, frontend in frontends.BY_SUFFIX.items()}
 _FOLDER_MARKERS = ("saved_model.pb", "saved_model.pbtxt", "model.weights.h5")
 
 
@@ -48,8 +36,9 @@ class Source:
     """A model as the user gave it, with how to import it."""
 
     model: Any
-    kind: Kind
+    frontend: Frontend
     options: ImportOptions
+    sizes: Sizes | None = None
 
     @classmethod
     def of(
@@ -59,76 +48,77 @@ class Source:
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         signature: str | None = None,
         gradients: bool = False,
+        *,
+        dims: Dims | None = None,
+        sizes: Mapping[str, Sequence[int]] | None = None,
+        pad: Sequence[str] | None = None,
+        context: int | None = None,
     ) -> Source:
         if isinstance(model, Source):
             return model
         if isinstance(example_inputs, str):
             raise UsageError(f"the second argument is example_inputs, which are arrays, not {example_inputs!r}")
         model = Path(model) if isinstance(model, str | os.PathLike) else model
-        options = ImportOptions(example_inputs, _checked_shapes(input_shapes or {}), signature, gradients)
-        return cls(model, _kind_of(model), options)
+        if context is not None and (isinstance(context, bool) or not hasattr(context, "__index__") or context < 1):
+            raise UsageError(f"context is how many tokens the cache holds, such as 2048, not {context!r}")
+        shapes = _checked_shapes(input_shapes or {})
+        options = ImportOptions(example_inputs, shapes, signature, gradients, context and int(context))
+        return cls(model, _frontend_of(model), options, Sizes.of(dims, sizes, pad, context))
 
     @property
     def name(self) -> str:
         return self.model.name if isinstance(self.model, Path) else "the model"
 
+    @property
+    def kind(self) -> str:
+        return self.frontend.name
+
+    @property
+    def is_compiled(self) -> bool:
+        return not self.frontend.package
+
+    def at(self, shapes: Mapping[str, Sequence[int]]) -> Source:
+        """The same model at one size."""
+        options = replace(self.options, input_shapes={**self.options.input_shapes, **shapes})
+        return replace(self, options=options, sizes=None)
+
     def load(self) -> Module:
         self._check()
         with progress.step(f"Importing {self.name}"):
-            if self.kind != "tosa":
-                module = self._frontend().import_model(self.model, self.options)
-            else:
-                module = self.model if isinstance(self.model, Module) else formats.read_module(self.model, self.options)
-        if self.kind not in _EXTRAS:
+            if self.sizes:
+                return import_sizes(self, self.sizes)
+            module: Module = self.frontend.entry_point("import_model")(self.model, self.options)
+        if not self.frontend.traces:
             _check_examples(module, self.options.example_inputs)
         return module
 
     def load_layers(self) -> tuple[Module, list[Tap]]:
         self._check()
         with progress.step(f"Importing {self.name}"):
-            return self._frontend().import_layers(self.model, self.options)
-
-    def tflite_bytes(self) -> bytes:
-        if not isinstance(self.model, Path):
-            return bytes(self.model)
-        with open_file(self.model) as file:
-            return file.read()
+            module, taps = self.frontend.entry_point("import_layers")(self.model, self.options)
+        return module, taps
 
     def reference(self, kernels: str = "reference", threads: int = 1) -> Reference:
         """The model in its own framework. `kernels` chooses among LiteRT's."""
-        options = self.options
-        chosen: dict[str, Any] = {"input_shapes": options.input_shapes, "signature": options.signature}
-        if self.kind == "tflite":
-            from tosakit.compiler.frameworks.litert.reference import LiteRTReference
-
-            return LiteRTReference(self.tflite_bytes(), kernels=kernels, threads=threads, **chosen)
+        assert self.frontend.reference
         with progress.step(f"Loading {self.name} in its framework"):
-            if self.kind == "keras":
-                from tosakit.compiler.frameworks.keras.reference import KerasReference
-
-                return KerasReference(self.model, options.example_inputs, threads=threads, **chosen)
-            from tosakit.compiler.frameworks.torch.reference import TorchReference
-
-            return TorchReference(self.model, options.example_inputs, gradients=options.gradients, threads=threads)
+            return self.frontend.reference(self.model, self.options, kernels, threads)
 
     def _check(self) -> None:
         """What can be refused without the seconds that a framework takes to load."""
-        if self.kind == "vmfb":
+        frontend = self.frontend
+        if self.is_compiled:
             raise UsageError(f"{self.model} is already compiled; give the model that it was made from")
-        if isinstance(self.model, Module) and (self.options.input_shapes or self.options.signature):
-            raise UsageError("a module is already imported; give its import options to tosakit.load")
-        if self.options.gradients and self.kind != "torch":
-            raise UsageError("gradients=True needs a PyTorch model")
-        if isinstance(self.model, Path) and self.kind in _EXTRAS:
+        for option in frontends.TORCH.options:
+            if (value := getattr(self.options, option)) and option not in frontend.options:
+                raise UsageError(f"{option}={value} needs a PyTorch model")
+        if isinstance(self.model, Path) and frontend.traces:
             _check_container(self.model)
-        if missing := [name for name in _EXTRAS.get(self.kind, ()) if not _is_installed(name)]:
+        if missing := [name for name in frontend.distributions if frontend.traces and not _is_installed(name)]:
             raise UnsupportedError(
                 f"importing {self.name} needs {' and '.join(missing)}; "
-                f'in your clone of tosakit, run: pip install ".[{self.kind}]"'
+                f'in your clone of tosakit, run: pip install ".[{frontend.name}]"'
             )
-
-    def _frontend(self) -> ModuleType:
-        return importlib.import_module(f"tosakit.compiler.frontends.{self.kind}")
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -151,11 +141,11 @@ def _check_examples(module: Module, examples: Any) -> None:
             )
 
 
-def _kind_of(model: Any) -> Kind:
+def _frontend_of(model: Any) -> Frontend:
     if isinstance(model, Module):
-        return "tosa"
+        return frontends.TOSA
     if isinstance(model, bytes | bytearray | memoryview):
-        return "tflite"
+        return frontends.TFLITE
     if isinstance(model, Path):
         try:
             mode = model.stat().st_mode
@@ -165,12 +155,13 @@ def _kind_of(model: Any) -> Kind:
             raise FileError(f"cannot read {model}: {getattr(error, 'strerror', error)}") from None
         if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
             raise FileError(f"cannot read {model}: it is a pipe or a device; save the model to a file first")
-        return "keras" if stat.S_ISDIR(mode) else KINDS.get(model.suffix.lower(), "tflite")
+        by_suffix = frontends.BY_SUFFIX.get(model.suffix.lower(), frontends.TFLITE)
+        return frontends.KERAS if stat.S_ISDIR(mode) else by_suffix
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     if packages & {"keras", "tf_keras", "tensorflow"}:
-        return "keras"
+        return frontends.KERAS
     if "torch" in packages or (callable(model) and "torch" in sys.modules):
-        return "torch"
+        return frontends.TORCH
     raise UsageError(
         f"cannot import an object of type {type(model).__name__}; give a path, .tflite bytes, a Keras model, "
         "a torch module, a function of torch tensors or an ExportedProgram"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.errors import FileError, UsageError
+
+PADDING_ATTRIBUTE = "tosakit.padding"  # of a function in TOSA: its `Padding`s as JSON
 
 
 def type_name(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
@@ -64,11 +67,14 @@ class Padding(NamedTuple):
     outputs: tuple[tuple[int, int], ...]
 
 
-def padding_from_json(entries: Iterable[Any]) -> tuple[Padding, ...]:
+def padding_from_json(text: str) -> tuple[Padding, ...]:
     def places(pairs: Iterable[Any]) -> tuple[tuple[int, int], ...]:
         return tuple((int(position), int(axis)) for position, axis in pairs)
 
-    return tuple(Padding(str(name), places(inputs), places(outputs)) for name, inputs, outputs in entries)
+    try:
+        return tuple(Padding(str(name), places(inputs), places(outputs)) for name, inputs, outputs in json.loads(text))
+    except (TypeError, ValueError):
+        raise FileError("the model's record of the axes that may be padded is damaged; import it again") from None
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,8 @@ class Signature:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Signature:
         inputs, outputs = (tuple(TensorSpec(**spec) for spec in fields[side]) for side in ("inputs", "outputs"))
-        return cls(fields["function"], fields["name"], inputs, outputs, padding_from_json(fields.get("padding", ())))
+        padding = padding_from_json(json.dumps(fields.get("padding", ())))
+        return cls(fields["function"], fields["name"], inputs, outputs, padding)
 
     def to_dict(self) -> dict[str, Any]:
         sides = {side: [spec.to_dict() for spec in getattr(self, side)] for side in ("inputs", "outputs")}
