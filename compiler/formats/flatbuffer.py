@@ -29,7 +29,8 @@ def serialize(module: Module) -> bytes:
     """Changes `module`, which is the caller's own copy."""
     function, *others = module.functions
     if others:
-        names = ", ".join(repr(signature.name) for signature in module.signatures)
+        sized = len({signature.name for signature in module.signatures}) < len(module.signatures)
+        names = ", ".join(repr(each.function if sized else each.name) for each in module.signatures)
         raise UnsupportedError(
             f"a .tosa file holds one function; choose one of {names} with --signature, or use .mlirbc"
         )

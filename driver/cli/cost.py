@@ -18,14 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for kind in ("weight", "activation"):
         meaning = f"count each {kind} as N bytes, such as 2 or 0.5; a name gives formulas"
         parser.add_argument(f"--{kind}-bytes", metavar="N", type=_width, help=meaning)
-    parser.add_argument(
-        "--dims",
-        metavar="NAME=batch,seq_len",
-        type=_dims,
-        action="append",
-        default=[],
-        help="name an input's axes, and get formulas in those names; a number fixes an axis, and _ keeps it",
-    )
     flags.add_build(parser)
     report_flags.add_output(parser)
     pipeline_flags.add_pipeline(parser, default="none, but 'default' with --by dispatch")
@@ -48,11 +40,3 @@ def run(args: argparse.Namespace) -> None:
 
 def _width(text: str) -> float | str:
     return text if text.isidentifier() and text.lower() not in ("nan", "inf") else flags.positive(float)(text)
-
-
-def _dims(text: str) -> tuple[str, list[str | int | None]]:
-    name, _, listed = text.rpartition("=")
-    axes = [axis.strip() for axis in listed.split(",")]
-    if not name or not all(axis.isidentifier() or (axis.isdecimal() and int(axis) > 0) for axis in axes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=batch,seq_len")
-    return name, [None if axis == "_" else int(axis) if axis.isdecimal() else axis for axis in axes]
