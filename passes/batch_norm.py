@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from tosakit.compiler.tosa.traits import CONVOLUTIONS
 from tosakit.passes import Op, Tensor, decline, rule, tosa
 from tosakit.passes.matching import (
-    CONVOLUTIONS,
     channel_values,
     is_constant,
     is_large_and_shared,

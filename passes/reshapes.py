@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
+from tosakit.compiler.tosa.traits import ELEMENTWISE, REDUCTIONS
 from tosakit.passes import Op, Tensor, decline, group, rule, tosa
 from tosakit.passes.matching import (
-    ELEMENTWISE,
-    REDUCTIONS,
     before_reshapes,
     is_per_channel,
     made_by,

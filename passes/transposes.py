@@ -14,13 +14,10 @@ from functools import partial
 
 import numpy as np
 
+from tosakit.compiler.tosa.traits import AXIS_OPS, ELEMENTWISE, REDUCTIONS, VIEWS
 from tosakit.passes import Module, Op, Tensor, decline, module_pass, rewrite, tosa
 from tosakit.passes.duplicates import merge_equal
 from tosakit.passes.matching import (
-    AXIS_OPS,
-    ELEMENTWISE,
-    REDUCTIONS,
-    VIEWS,
     blocks_of,
     is_constant,
     is_per_channel,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.control import CUSTOM_DOMAIN
+from tosakit.compiler.tosa.traits import MOVES, PRODUCTS, REDUCTIONS
 
 VIEWS = frozenset({"tosa.reshape", "tosa.identity"})
 REARRANGEMENTS = frozenset(
@@ -21,7 +22,7 @@ _PER_OUTPUT_ELEMENT = {
     2: "rescale apply_scale",
     5: "cos erf exp log pow sigmoid sin tanh",
 }
-_REDUCTIONS = "argmax reduce_all reduce_any reduce_max reduce_min reduce_product reduce_sum"
+_REDUCING = (*REDUCTIONS, "tosa.argmax")
 _BILINEAR_TAPS = 4
 _OVERLAP_FLOPS = 16  # two boxes' intersection over union, and comparing it with the threshold
 
@@ -37,7 +38,6 @@ _MULTIPLY_ADDS: dict[str, Callable[[Op], int]] = {
     "tosa.depthwise_conv2d": lambda op: op.result.size * math.prod(op.operands[1].shape[:2]),
     "tosa.transpose_conv2d": lambda op: op.operands[0].size * math.prod(op.operands[1].shape[:-1]),
 }
-PRODUCTS = frozenset(_MULTIPLY_ADDS)
 
 
 def multiply_adds(op: Op) -> int:
@@ -68,8 +68,8 @@ def _pool(op: Op) -> int:
 
 _FLOPS: dict[str, Callable[[Op], int]] = {
     **{f"tosa.{name}": _per_output(count) for count, names in _PER_OUTPUT_ELEMENT.items() for name in names.split()},
-    **{f"tosa.{name}": lambda op: op.operands[0].size for name in _REDUCTIONS.split()},
-    **dict.fromkeys([*VIEWS, *REARRANGEMENTS, "func.call", "func.return"], _per_output(0)),
+    **dict.fromkeys(_REDUCING, lambda op: op.operands[0].size),
+    **dict.fromkeys([*MOVES, "func.call", "func.return"], _per_output(0)),
     **dict.fromkeys(PRODUCTS, lambda op: 2 * multiply_adds(op) + has_bias(op) * op.result.size),
     "tosa.avg_pool2d": _pool,
     "tosa.max_pool2d": _pool,
@@ -106,7 +106,7 @@ def flops(op: Op) -> int | None:
 
 def _only_addresses(op: Op) -> bool:
     """Whether `op` only prepares indices for a gather or scatter of the same source op, as a bounds check does."""
-    if op.result.dtype.kind == "f" or op.name in PRODUCTS or op.name.removeprefix("tosa.") in _REDUCTIONS.split():
+    if op.result.dtype.kind == "f" or op.name in (*PRODUCTS, *_REDUCING):
         return False
     origin, pending, seen, found = op.origin, [op.result], set(), False
     while pending:

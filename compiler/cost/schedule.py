@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from tosakit.compiler.cost import arithmetic
 from tosakit.compiler.tosa import Block, Op, Tensor
 from tosakit.compiler.tosa.module import Function, Module
+from tosakit.compiler.tosa.traits import ALIASES, CONSTANTS, TERMINATORS
 from tosakit.runtime.base.errors import UnsupportedError
 
-_NOT_WORK = frozenset({"tosa.const", "tosa.const_shape", "tosa.yield", "func.return"})
+_NOT_WORK = (*CONSTANTS, *TERMINATORS)
 
 
 @dataclass
@@ -49,7 +50,7 @@ def schedule_of(module: Module) -> Schedule:
 
 def behind_views(tensor: Tensor) -> Tensor:
     """The tensor whose memory this one shares."""
-    while (producer := tensor.producer) is not None and producer.name in arithmetic.VIEWS:
+    while (producer := tensor.producer) is not None and producer.name in ALIASES:
         tensor = producer.operands[0]
     return tensor
 

@@ -12,9 +12,10 @@ from numbers import Real
 
 from iree.compiler import ir
 
-from tosakit.compiler.cost.arithmetic import PRODUCTS, VIEWS, has_bias
+from tosakit.compiler.cost.arithmetic import has_bias
 from tosakit.compiler.cost.schedule import Schedule, behind_regions, behind_views
 from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.traits import ALIASES, CONTROL, PRODUCTS
 from tosakit.compiler.tosa.types import DType
 from tosakit.runtime.base.errors import UsageError
 
@@ -22,7 +23,8 @@ Bytes = int | Fraction
 Width = float | str | None  # the bytes of one element as the user gives them: a number, a name, or its own
 
 # These hand tensors on, or name memory that exists anyway.
-_NO_TRAFFIC = VIEWS | {"tosa.cond_if", "tosa.while_loop", "tosa.variable_read", "func.call"}
+_HAND_ON = {*CONTROL, "tosa.variable_read", "func.call"}
+_NO_TRAFFIC = {*ALIASES, *_HAND_ON}
 _READS_ONLY_ITS_RESULT = ("tosa.gather", "tosa.slice")
 
 
@@ -103,7 +105,7 @@ def peak_activation_bytes(schedule: Schedule, groups: Sequence[Sequence[Op]], pr
     finish = {op: position[group[-1]] for group in groups for op in group}
     births = dict.fromkeys(schedule.entry.arguments, 0)
     for group in groups:
-        handed_on = [result for op in group if op.name in _NO_TRAFFIC - VIEWS for result in op.results]
+        handed_on = [result for op in group if op.name in _HAND_ON for result in op.results]
         births |= dict.fromkeys([*outputs_of(group), *handed_on], position[group[0]])
 
     def last_use(user: Op) -> int:
@@ -124,7 +126,7 @@ def _consumers(tensor: Tensor) -> Iterator[Op]:
     pending = [tensor]
     while pending:
         for user in pending.pop().users:
-            if user.name in VIEWS:
+            if user.name in ALIASES:
                 pending.append(user.result)
             else:
                 yield user

@@ -1,4 +1,4 @@
-"""TOSA in files: MLIR text (.mlir), MLIR bytecode (.mlirbc), and TOSA's own flatbuffer (.tosa).
+"""Reading TOSA: MLIR text (.mlir), MLIR bytecode (.mlirbc), and TOSA's own flatbuffer (.tosa).
 
 Reading never relies on the installed TOSA dialect's syntax or bytecode, which change between LLVM versions. A file is
 parsed into opaque ops (`parsing`), and those are built again as today's (`importer`, `upgrade`).
@@ -13,16 +13,14 @@ from typing import TYPE_CHECKING
 
 from iree.compiler import ir
 
-from tosakit.compiler.formats import bytecode, flatbuffer, importer, parsing, stamp
+from tosakit.compiler.formats import bytecode, flatbuffer, importer, parsing
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.saving import stamp
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import BuildError, Error, FileError, UsageError
-from tosakit.runtime.base.files import atomic_write
 
 if TYPE_CHECKING:
     from tosakit.compiler.frontends.options import ImportOptions
-
-SUFFIXES = (".mlir", ".mlirbc", ".tosa")
 
 
 def read_module(path: str | os.PathLike[str], options: ImportOptions | None = None) -> Module:
@@ -40,18 +38,6 @@ def read_module(path: str | os.PathLike[str], options: ImportOptions | None = No
         kind = FileError if isinstance(error, FileError | BuildError) else type(error)
         raise kind(f"cannot read {os.fspath(path)}: {error}") from None
     return module
-
-
-def write_module(module: Module, path: str | os.PathLike[str]) -> None:
-    """The suffix decides the format."""
-    try:
-        data = _serialize(module, Path(path).suffix.lower())
-    except OSError as error:  # from the temporary files of Arm's tools
-        raise FileError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from None
-    except Error as error:
-        raise type(error)(f"cannot write {os.fspath(path)}: {error}") from None
-    with atomic_write(path) as file:
-        file.write(data)
 
 
 def _parse_known_format(data: bytes) -> ir.Module:
@@ -78,14 +64,3 @@ def _parse(data: bytes) -> ir.Module:
         if (not expected or sniff.line_endings_converted(data)) and (description := sniff.describe(data)):
             raise FileError(f"it holds no TOSA: it is {description}") from None
         raise
-
-
-def _serialize(module: Module, suffix: str) -> bytes:
-    if suffix not in SUFFIXES:
-        raise UsageError(f"the name must end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}")
-    module.verify()
-    module = module.clone()
-    module.mlir.operation.attributes[stamp.ATTRIBUTE] = ir.StringAttr.get(stamp.current(), module.mlir.context)
-    if suffix == ".mlir":
-        return bytes(module.mlir.operation.get_asm(binary=True, enable_debug_info=True))
-    return bytecode.write_stable(module.mlir) if suffix == ".mlirbc" else flatbuffer.serialize(module)

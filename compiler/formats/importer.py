@@ -16,15 +16,17 @@ import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler import tosa
-from tosakit.compiler.formats import interface, stamp, upgrade
+from tosakit.compiler.formats import interface, upgrade
 from tosakit.compiler.formats.interface import SourceFunction
 from tosakit.compiler.formats.parsing import PARSED_FILE
 from tosakit.compiler.formats.syntax import OPAQUE_DIALECT
-from tosakit.compiler.formats.values import Constants, Declared, to_python
-from tosakit.compiler.tosa import Block, Op, Tensor, Variable, types
+from tosakit.compiler.formats.values import Constants, Declared
+from tosakit.compiler.tosa import Block, Op, Tensor, Variable, notes, types
+from tosakit.compiler.tosa.attributes import to_python
 from tosakit.compiler.tosa.control import captured_by
 from tosakit.compiler.tosa.emit import create
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.saving import stamp
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, Error, FileError, UnsupportedError, UsageError
 
@@ -185,6 +187,8 @@ class _Importer:
                         raise BuildError(f"its result is declared as {declared}, but its operands give {result}")
                     limits.check_shape(result.shape)
                     scope[value] = result
+                    if self._ours and result.producer:
+                        notes.hand_on(value, result.mlir)
         return []
 
     def _compute(self, op: Op, operands: list[Tensor], scope: Scope) -> list[Tensor]:

@@ -6,19 +6,18 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler.tosa import types
+from tosakit.compiler.tosa.attributes import to_python  # noqa: F401
 from tosakit.compiler.tosa.types import Array, DType, Shape
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 _INTEGER = re.compile(r"(?:!quant\.\w+<)?(ui|u|si|i)(\d+)\b")
 _PER_TENSOR = re.compile(r"!quant\.uniform<[^,]*:b?f\d+, ([-+.\w]+)(?::(-?\d+))?>")
 _SHAPE_TYPE = re.compile(r"!tosa\.shape<(\d+)>", re.IGNORECASE)
-_ENUM = re.compile(r"#tosa[^=]*[< ](\w+)>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,30 +59,6 @@ class Declared:
     def __str__(self) -> str:
         sizes = "*" if self.shape is None else ", ".join("?" if size is None else str(size) for size in self.shape)
         return f"{types.element_name(self.dtype)}[{sizes}]"
-
-
-def to_python(attribute: ir.Attribute) -> Any:
-    """Arrays as tuples, enums as their names, and records as dicts. The rest stays an attribute."""
-    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
-        return attribute.value
-    if isinstance(attribute, ir.StringAttr):
-        return types.text_of(attribute)
-    if isinstance(attribute, ir.DenseI8ArrayAttr | ir.DenseI16ArrayAttr | ir.DenseI32ArrayAttr | ir.DenseI64ArrayAttr):
-        return tuple(ord(item) if isinstance(item, str) else item for item in attribute)
-    if isinstance(attribute, ir.ArrayAttr):
-        return tuple(to_python(item) for item in attribute)
-    if isinstance(attribute, ir.DictAttr):
-        return {entry.name: to_python(entry.attr) for entry in attribute}
-    if isinstance(attribute, ir.TypeAttr) and isinstance(attribute.value, ir.IntegerType | ir.FloatType):
-        return types.dtype_of(attribute.value)
-    if isinstance(attribute, ir.DenseElementsAttr | ir.TypeAttr):
-        return attribute
-    text = str(attribute)
-    if not text.lower().startswith("#tosa"):
-        return attribute
-    if enum := _ENUM.fullmatch(text):
-        return enum[1]
-    return {key: int(value) for key, value in re.findall(r"(\w+)\s*=\s*(-?\d+)", text)}
 
 
 class Constants:

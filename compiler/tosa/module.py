@@ -12,7 +12,7 @@ import numpy as np
 from iree.compiler import ir
 from numpy.typing import ArrayLike
 
-from tosakit.compiler.tosa import Block, Op, Origin, Tensor, Variable, types
+from tosakit.compiler.tosa import Block, Op, Origin, Tensor, Variable, saving, types
 from tosakit.compiler.tosa.types import Array
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.base.errors import BuildError
@@ -163,11 +163,13 @@ class Module:
             origin = Origin.of(ir.Location.from_attr(first.location.attr, self.mlir.context))  # which learns its kind
             raise BuildError(f"invalid TOSA from {origin}: {first.message}") from None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write MLIR text (`.mlir`), MLIR bytecode (`.mlirbc`) or TOSA's flatbuffer (`.tosa`)."""
-        from tosakit.compiler.formats import write_module  # which imports this file
+    def save(self, path: str | os.PathLike[str], *, generic: bool = False) -> None:
+        """Write MLIR text (`.mlir`), MLIR bytecode (`.mlirbc`) or TOSA's flatbuffer (`.tosa`).
 
-        write_module(self, path)
+        `generic` text does without the dialect's own syntax, so that tools built on another LLVM can read it.
+        """
+        self.verify()
+        saving.write(self.clone().mlir, self.signatures, path, generic)
 
     def bytecode(self) -> bytes:
         buffer = io.BytesIO()

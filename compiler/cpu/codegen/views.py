@@ -10,9 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.traits import ALIASES
 from tosakit.compiler.tosa.types import Array, DType, Shape
-
-ALIASES = ("tosa.reshape", "tosa.identity")
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

@@ -12,7 +12,9 @@ from tests.compiler.formats.arm import reference_outputs
 from tests.compiler.formats.examples import OLD_DENSE_LAYER, varied_inputs, varied_module
 from tests.environment import require_tool
 from tosakit.compiler import tosa
-from tosakit.compiler.formats import SUFFIXES, arm_tools, bytecode, parsing, stamp
+from tosakit.compiler.formats import parsing
+from tosakit.compiler.formats.bytecode import with_opaque_dialect
+from tosakit.compiler.tosa.saving import SUFFIXES, arm_tools, bytecode, stamp
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.versions import version_of
 
@@ -38,6 +40,26 @@ def test_a_round_trip_keeps_ops_origins_names_and_quantization(path):
     assert str(loaded).replace(" local_bound(false)", "").split() == before.split()
     assert str(module) == before
     assert f"IREE {version_of('iree-base-compiler')}".encode() in path.read_bytes()
+
+
+def test_generic_text_is_read_by_us_and_by_a_tool_on_another_llvm(tmp_path):
+    module, path = varied_module(), tmp_path / "generic.mlir"
+    module.save(path, generic=True)
+    assert ops_of(tosakit.load(path)) == ops_of(module)
+    with pytest.raises(tosakit.Error, match=r"must end in \.mlir$"):
+        module.save(tmp_path / "generic.tosa", generic=True)
+    done = subprocess.run([require_tool("tosa-opt"), path], capture_output=True, text=True)
+    assert (done.returncode, "= tosa.conv2d" in done.stdout) == (0, True), done.stderr
+
+
+def test_tags_and_the_scales_of_inner_tensors_are_saved(path):
+    module = build(lambda x: ~tosa.negate(x).quantized_as(0.1, -3), np.zeros(3, np.int8))
+    for op in module.walk():
+        op.tag(part='n"pü')
+    module.save(path)
+    (negate,) = [op for op in tosakit.load(path).walk() if op.name == "tosa.negate"]
+    assert negate.tags == {"part": 'n"pü'}
+    assert (negate.result.scale, negate.result.zero_point) == ((None, 0) if path.suffix == ".tosa" else (0.1, -3))
 
 
 def test_results_that_are_inputs_constants_or_repeated(path):
@@ -93,7 +115,7 @@ def test_stable_bytecode_opens_when_the_installed_dialect_rejects_it(tmp_path):
 def test_our_bytecode_needs_no_tosa_dialect(tmp_path):
     module = varied_module()
     module.save(tmp_path / "m.mlirbc")
-    (tmp_path / "m.mlirbc").write_bytes(opaque := bytecode.with_opaque_dialect((tmp_path / "m.mlirbc").read_bytes()))
+    (tmp_path / "m.mlirbc").write_bytes(opaque := with_opaque_dialect((tmp_path / "m.mlirbc").read_bytes()))
     assert "tosa.conv2d" not in str(parsing.parse_bytecode(opaque))
     assert ops_of(tosakit.load(tmp_path / "m.mlirbc")) == ops_of(module)
 
