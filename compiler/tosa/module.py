@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from tosakit.compiler.tosa import Block, Op, Origin, Tensor, Variable, saving, types
 from tosakit.compiler.tosa.types import Array
-from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.abi.signature import PADDING_ATTRIBUTE, Signature, TensorSpec, padding_from_json
 from tosakit.runtime.base.errors import BuildError
 
 
@@ -49,7 +49,8 @@ class Function(Block):
         attributes = self.operation.attributes
         name = attributes["tosakit.name"].value if "tosakit.name" in attributes else self.symbol
         inputs = self._specs("arg_attrs", "input", self.arguments)
-        return Signature(self.symbol, name, inputs, self._specs("res_attrs", "output", self.results))
+        padding = padding_from_json(attributes[PADDING_ATTRIBUTE].value) if PADDING_ATTRIBUTE in attributes else ()
+        return Signature(self.symbol, name, inputs, self._specs("res_attrs", "output", self.results), padding)
 
     def returns(self, results: Sequence[Tensor], specs: Sequence[TensorSpec] | None = None) -> None:
         """End a function under construction. `specs` name the results and give their outer dtypes."""
