@@ -22,6 +22,7 @@ from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import crew_for
 from tosakit.runtime.memory import aligned_bytes
 from tosakit.runtime.session import Array, Invoker, Session
+from tosakit.runtime.sizes import Chooser, by_name, sizes_of_first
 
 _OLDEST_IREE = (3, 14)  # tests/saved has a module from it, which every later runtime that we pin must run
 
@@ -29,9 +30,10 @@ _OLDEST_IREE = (3, 14)  # tests/saved has a module from it, which every later ru
 class Entry:
     """One signature of an executable. Call it with arrays, by position or by name."""
 
-    def __init__(self, program: _Program, signature: Signature) -> None:
+    def __init__(self, program: _Program, sizes: Sequence[Signature]) -> None:
         self._program = program
-        self._signature = signature
+        self._signature = signature = sizes[0]
+        self._chooser = Chooser.of(sizes, lambda size: Entry(program, [size]))
         self._types = [(spec.shape, spec.dtype) for spec in signature.inputs]
 
     @property
@@ -51,6 +53,8 @@ class Entry:
         """One array for a model with one output, and otherwise a tuple. The results are the caller's to keep."""
         checked: Sequence[Array] = arrays
         if named or [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays] != self._types:
+            if self._chooser:
+                return self._chooser(arrays, named)
             values = arguments.in_order(self.inputs, arrays, named, self._signature.name)
             checked = list(map(arguments.conform, values, self.inputs))
         program = self._program
@@ -75,8 +79,8 @@ class Executable(Entry):
 
     def __init__(self, vmfb: bytes | Array, threads: int | None = None, *, name: str = "the executable") -> None:
         program = _Program(vmfb, threads, name)
-        super().__init__(program, program.manifest.signatures[0])
-        self._entries = {signature.name: Entry(program, signature) for signature in program.manifest.signatures}
+        super().__init__(program, sizes_of_first(program.manifest.signatures))
+        self._entries = {name: Entry(program, sizes) for name, sizes in by_name(program.manifest.signatures).items()}
 
     @property
     def signatures(self) -> Mapping[str, Entry]:

@@ -11,9 +11,9 @@ import json
 import struct
 import zlib
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError
 
@@ -60,12 +60,7 @@ class Manifest:
             fields = json.loads(bytes(body[-length:]))
             if fields.pop("format") != _FORMAT:
                 raise FileError(f"{name} was written by a newer tosakit; upgrade, or compile the model again")
-            signatures = tuple(map(_signature, fields["signatures"]))
+            signatures = tuple(map(Signature.from_dict, fields["signatures"]))
             return cls(**fields | {"signatures": signatures, "features": tuple(fields["features"])})
         except (ValueError, KeyError, TypeError) as error:
             raise FileError(f"{name} is damaged ({error}); copy it in binary mode, or compile it again") from None
-
-
-def _signature(fields: dict[str, Any]) -> Signature:
-    inputs, outputs = (tuple(TensorSpec(**spec) for spec in fields[side]) for side in ("inputs", "outputs"))
-    return Signature(fields["function"], fields["name"], inputs, outputs)
