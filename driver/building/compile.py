@@ -56,14 +56,14 @@ class Recipe:
 
     def entry(self, source: Source) -> Entry:
         """The signature that `source` names, where the source may be a .vmfb already."""
-        if source.kind != "vmfb":
+        if not source.is_compiled:
             return self.build(source)
         options = self.options
         executable, name = load_executable(source.model, options.threads), source.options.signature
         as_built = [
             BuildOptions(target, threads=options.threads) for target in ("host", manifest_of(executable).target)
         ]
-        if source.options.input_shapes or self.builtin_passes != "default" or options not in as_built:
+        if source.options.input_shapes or source.sizes or self.builtin_passes != "default" or options not in as_built:
             raise UsageError(f"{source.model} is already compiled, so its shapes, passes, kernels and target are fixed")
         if name is not None and name not in executable.signatures:
             raise UsageError(f"{source.model} has no signature {name!r}; it has {list(executable.signatures)}")
@@ -71,7 +71,7 @@ class Recipe:
 
     def build(self, source: Source) -> Executable:
         options = self.options
-        cached = self.cached and not options.tune_seconds and cache_folder() is not None and source.kind != "vmfb"
+        cached = self.cached and not options.tune_seconds and cache_folder() is not None and not source.is_compiled
         key = cache.key_of_source(source, self.builtin_passes, options) if cached and self.builtin_passes else None
         if key and (executable := cache.fetch(key, options.threads)):
             return executable

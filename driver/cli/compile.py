@@ -31,14 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tosakit.inputs.sources import KINDS
+    from tosakit.inputs.frontends import BY_SUFFIX, COMPILED
     from tosakit.runtime.executable import manifest_of
 
     start = time.perf_counter()
     source = flags.source(args)
     output = args.output or f"{Path(os.path.abspath(args.model)).stem}.vmfb"
     flags.check_output(output, args.model)
-    if KINDS.get(Path(output).suffix.lower(), "vmfb") != "vmfb":  # it may be another of the user's models
+    if BY_SUFFIX.get(Path(output).suffix.lower(), COMPILED) != COMPILED:  # it may be another of the user's models
         raise UsageError(f"compile writes a .vmfb, so {output} would be misnamed; `tosakit import` writes TOSA")
     executable = flags.recipe(args, args.tune).build(source)
     executable.save(output)
