@@ -28,7 +28,8 @@ def serialize(module: ir.Module, signatures: Sequence[Signature]) -> bytes:
     """Changes `module`, which is the caller's own copy."""
     function, *others = [op for op in Block(module.body).ops if op.name == "func.func" and op.regions]
     if others:
-        names = ", ".join(repr(signature.name) for signature in signatures)
+        sized = len({signature.name for signature in signatures}) < len(signatures)
+        names = ", ".join(repr(each.function if sized else each.name) for each in signatures)
         raise UnsupportedError(
             f"a .tosa file holds one function; choose one of {names} with --signature, or use .mlirbc"
         )
