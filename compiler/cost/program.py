@@ -16,8 +16,7 @@ from tosakit.compiler.cost.traffic import Precision, traffic_of
 from tosakit.compiler.cpu.plan.work import Work
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.module import Module, new_context
-
-_MOVERS = arithmetic.VIEWS | arithmetic.REARRANGEMENTS
+from tosakit.compiler.tosa.traits import ALIASES, MOVES
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ def _step(launch: Launch, owned: Mapping[Op, int], tied: Sequence[Op], times: in
 def _movements(
     schedule: Schedule, ops: Sequence[Op], launches: Sequence[tuple[Launch, Sequence[Op]]], steps: Sequence[Step]
 ) -> tuple[Movement, ...]:
-    moved = {op: 0 for op in schedule.times if op.name in _MOVERS}
+    moved = {op: 0 for op in schedule.times if op.name in MOVES}
 
     def copies(launch: Launch, tied: Sequence[Op], step: Step) -> Iterator[tuple[Sequence[Op], int]]:
         if (gathers := [op for op in tied if op.name == "tosa.gather"]) and launch.is_dispatch and not step.row.flops:
@@ -167,7 +166,7 @@ def _movements(
     for (launch, tied), step in zip(launches, steps, strict=True):
         for suspects, size in copies(launch, tied, step):
             causes = [op for op in suspects if op in moved]
-            if cause := max(causes, key=lambda op: op.name not in arithmetic.VIEWS, default=None):
+            if cause := max(causes, key=lambda op: op.name not in ALIASES, default=None):
                 moved[cause] += size
             else:
                 layer = suspects[0].origin.layer if suspects else step.row.layer

@@ -17,6 +17,7 @@ from typing import BinaryIO
 from iree.compiler.tools.binaries import find_tool
 
 from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.attributes import unescape
 from tosakit.compiler.tosa.module import Module
 from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.base.errors import CompileError, FileError
@@ -26,7 +27,6 @@ _PARAMETERS = "parameters.safetensors"
 _IMPORT_FLAGS = (f"--iree-parameter-import={_PARAMETERS}", f"--iree-parameter-import-maximum-size={1 << 40}")
 _CAUSE_LENGTH = 300
 _ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
-_ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 
 
 class Job:
@@ -125,6 +125,4 @@ def _explain(log: str, status: int) -> str:
 
 
 def _unescape(literal: str) -> str:
-    """MLIR prints a string's other bytes as a backslash and two hexadecimal digits."""
-    raw = _ESCAPE.sub(lambda m: bytes.fromhex(m[1].decode()) if len(m[1]) == 2 else m[1], literal.encode())
-    return raw.decode(errors="replace")
+    return unescape(literal.encode()).decode(errors="replace")
