@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler.formats.values import Declared, to_python
+from tosakit.compiler.formats.values import Declared
+from tosakit.compiler.tosa.attributes import to_python
 from tosakit.compiler.tosa.types import Shape
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import limits

@@ -9,7 +9,9 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from tosakit.compiler.formats import bytecode, syntax
+from tosakit.compiler.tosa.attributes import unescape
 from tosakit.compiler.tosa.module import Module, new_context
+from tosakit.compiler.tosa.saving.bytecode import STABLE_VERSION
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.files import decoded
 from tosakit.runtime.base.versions import version_of
@@ -51,7 +53,7 @@ def parse_bytecode(data: bytes) -> ir.Module:
         try:
             return _load(_through_mlir(data))
         except _RejectedError:
-            if header.version > bytecode.STABLE_VERSION:
+            if header.version > STABLE_VERSION:
                 raise
             return _load(_through_mlir(bytecode.with_opaque_dialect(data)))
     except _RejectedError as error:
@@ -106,7 +108,7 @@ def _require_utf8(module: ir.Module) -> None:
     elided = {"large_elements_limit": 0, "large_resource_limit": 0}
     text = module.operation.get_asm(binary=True, enable_debug_info=True, print_generic_op_form=True, **elided)
     try:
-        syntax.unescape(_STRING.sub(lambda string: b"" if string["value"] else string[0], text)).decode()
+        unescape(_STRING.sub(lambda string: b"" if string["value"] else string[0], text)).decode()
     except UnicodeDecodeError as error:
         place = error.object[max(error.start - 30, 0) : error.end + 30].decode(errors="replace")
         raise FileError(f"a name in it is not UTF-8, so it is damaged or in another encoding: {place!r}") from None
