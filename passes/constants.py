@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
+from tosakit.compiler.tosa.traits import AXIS_OPS, ELEMENTWISE, REDUCTIONS, VIEWS
 from tosakit.passes import Op, Tensor, decline, rule, tosa
 from tosakit.passes.matching import (
-    AXIS_OPS,
-    ELEMENTWISE,
     LARGE_CONSTANT,
-    REDUCTIONS,
-    VIEWS,
     is_constant,
     is_large_and_shared,
     weights_of,
