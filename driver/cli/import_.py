@@ -13,6 +13,7 @@ from tosakit.runtime.base.terminal import printable, size
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     parser.add_argument("-o", "--output", metavar="FILE", help="a .mlir, .mlirbc or .tosa (default: text on stdout)")
+    parser.add_argument("--generic", action="store_true", help="write text in the form that tools on any LLVM read")
     flags.add_json(parser)
     pipeline_flags.add_pipeline(parser, default="none")
 
@@ -26,9 +27,9 @@ def run(args: argparse.Namespace) -> None:
     pipeline_flags.load_plugins(args)
     module = pipeline_flags.optimized(source.load(), args)
     if not args.output:
-        print(module)
+        print(module.mlir.operation.get_asm(print_generic_op_form=args.generic))
         return
-    module.save(args.output)
+    module.save(args.output, generic=args.generic)
     written = os.path.getsize(args.output)
     if args.json:
         signatures = [signature.to_dict() for signature in module.signatures]
