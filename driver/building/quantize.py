@@ -1,0 +1,174 @@
+"""From a float model to an integer one, or to one with small weights."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tosakit.building.compile import Recipe
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.tosa import Op, Origin, traits
+from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.origin import short_name
+from tosakit.compiler.tosa.types import Array
+from tosakit.inputs.datasets import DataSet
+from tosakit.inputs.sources import Source
+from tosakit.passes import Pass
+from tosakit.passes.quantization.network import KEPT, is_first_cause
+from tosakit.passes.quantization.static import StaticPlan
+from tosakit.passes.quantization.weights import WeightsPlan
+from tosakit.pipeline.optimize import optimize, run_steps
+from tosakit.pipeline.spec import DEFAULT_PIPELINE
+from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.base import progress
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.executable import results_of
+
+_STATIC = {"int8": np.dtype(np.int8), "int16": np.dtype(np.int16)}
+_WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
+# These would rearrange the weights, and a context never frees the copies.
+_WITHOUT_COPIES = [step for step in DEFAULT_PIPELINE if step != "fold-constants" and "matmul-to-conv2d" not in step]
+_LAYERS_IN_WARNING = 3
+
+
+@dataclass(frozen=True)
+class FloatLayer:
+    """A source op that stays float."""
+
+    layer: str
+    op: str
+    reason: str
+
+
+def quantize(
+    source: Any,
+    scheme: str = "int8",
+    calibration: Any = None,
+    *,
+    integer_io: bool = False,
+    keep_float: str | Iterable[str] = (),
+) -> Module:
+    """A new module: `source`, which is a module or anything that `load` takes, in fewer bits.
+
+    `scheme` is "int8" or "int16", which need a data set as `calibration`, or "int8-weights", "int4-weights" or
+    "float16-weights". The result takes and returns floats, unless `integer_io`. `keep_float` names layers or source
+    ops to leave alone, and may hold `*`. A warning says what else stays float, and why.
+    """
+    data = None if calibration is None else DataSet.of(calibration)
+    module, floats = quantize_source(Source.of(source), scheme, data, integer_io, keep_float)
+    by_reason: dict[str, list[str]] = {}
+    for each in floats:
+        if each.reason != KEPT:
+            by_reason.setdefault(each.reason, []).append(f"{each.op} {short_name(each.layer)!r}")
+    if by_reason:
+        lines = "".join(f"\n  {_some_of(names)}: {reason}" for reason, names in by_reason.items())
+        warnings.warn(f"these layers stay float:{lines}", stacklevel=2)
+    return module
+
+
+def _some_of(names: Sequence[str]) -> str:
+    more = len(names) - _LAYERS_IN_WARNING
+    return ", ".join(names[:_LAYERS_IN_WARNING]) + (f" and {more} more" if more > 0 else "")
+
+
+def quantize_source(
+    source: Source, scheme: str, data: DataSet | None, integer_io: bool, keep_float: str | Iterable[str]
+) -> tuple[Module, list[FloatLayer]]:
+    _check_options(scheme, data, integer_io)
+    original = source.load()
+    is_kept = _matcher(original, [keep_float] if isinstance(keep_float, str) else list(keep_float))
+    signatures = original.signatures
+    module = optimize(original, "default" if scheme in _STATIC else _WITHOUT_COPIES)
+    del original
+
+    def run(observed: Module) -> Iterator[tuple[str, list[Array]]]:
+        assert data is not None
+        return _calls(observed, signatures, data)
+
+    if scheme in _STATIC:
+        static = StaticPlan(module, _STATIC[scheme], run, is_kept, integer_io=integer_io)
+        floats, is_changed = _listed(module, static.floats), static.changes_anything
+        _apply(static.as_pass(), module)
+        _apply(WeightsPlan(module, 8, is_kept).as_pass(), module)  # of the layers that stay float
+    else:
+        weights = WeightsPlan(module, _WEIGHT_BITS[scheme], is_kept, run if data and scheme == "int4-weights" else None)
+        floats, is_changed = _listed(module, weights.floats), weights.changes_anything
+        _apply(weights.as_pass(), module)
+    if not is_changed and not floats:
+        warnings.warn(f"{source.name} has no float layers that {scheme} could make smaller", stacklevel=3)
+    return optimize(module, "default" if scheme in _STATIC else "merge-duplicates"), floats
+
+
+def _check_options(scheme: str, data: DataSet | None, integer_io: bool) -> None:
+    if not isinstance(scheme, str) or (scheme not in _STATIC and scheme not in _WEIGHT_BITS):
+        raise UsageError(f"there is no scheme {scheme!r}; choose from {', '.join([*_STATIC, *_WEIGHT_BITS])}")
+    if scheme in _STATIC and data is None:
+        raise UsageError(
+            f"{scheme} needs calibration data, about a hundred real inputs; give those, or choose int8-weights"
+        )
+    if scheme not in _STATIC and integer_io:
+        raise UsageError(f"{scheme} computes in floats, so it cannot take integers; choose int8 or int16")
+
+
+def _apply(step: Pass, module: Module) -> None:
+    with progress.step("Quantizing"):
+        list(run_steps(module, [step], explain=lambda _: False))
+
+
+def _calls(observed: Module, signatures: Sequence[Signature], data: DataSet) -> Iterator[tuple[str, list[Array]]]:
+    """The data is for the first signature. It also serves each other one that takes the same inputs."""
+    by_name: dict[str, list[Signature]] = {}
+    for signature in signatures:
+        by_name.setdefault(signature.name, []).append(signature)
+    kinds = {name: [[(x.shape, x.dtype) for x in each.inputs] for each in sizes] for name, sizes in by_name.items()}
+    executable = None
+    for name in (name for name, kind in kinds.items() if kind == kinds[signatures[0].name]):
+        for sample in data.samples(by_name[name], "Calibrating"):
+            # Only now, so that bad data is refused before a long compilation.
+            executable = executable or Recipe(lambda x: x, None, BuildOptions(), cached=False).build(
+                Source.of(observed)
+            )
+            symbol = sample.signature.function
+            yield symbol, results_of(executable.signatures[symbol], sample.arrays)
+        if executable:
+            executable.reset()
+
+
+def _matcher(module: Module, patterns: Sequence[str]) -> Callable[[Op], bool]:
+    """A layer's name also stands for the layers inside it."""
+    chosen: set[tuple[str, str]] = set()
+    origins = {(origin.layer, origin.op) for op in module.walk() if (origin := op.origin)} if patterns else set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise UsageError(f"a layer to keep in float is given by its name, not as {type(pattern).__name__}")
+        found = {
+            (layer, op) for layer, op in origins if any(_is_named(x, pattern) for x in (op, *layer.split(";"), layer))
+        }
+        if not found:
+            names = sorted({name for origin in origins for name in (short_name(origin[0]), origin[1]) if name})
+            close = [name for name in names if pattern in name][:1] or difflib.get_close_matches(pattern, names, 1)
+            guess = f" (did you mean {close[0]!r}?)" if close else ""
+            raise UsageError(f"no layer or op is called {pattern!r}{guess}; `tosakit cost` lists them")
+        chosen |= found
+    return lambda op: bool(chosen) and (op.origin.layer, op.origin.op) in chosen
+
+
+def _is_named(name: str, pattern: str) -> bool:
+    return name == pattern or name.startswith((f"{pattern}.", f"{pattern}/")) or fnmatch.fnmatchcase(name, pattern)
+
+
+def _listed(module: Module, reasons: Mapping[Op, str]) -> list[FloatLayer]:
+    """A line for each source op that computes something, with its own reason before any that it took from others."""
+    by_origin: dict[Origin, FloatLayer] = {}
+    for op in module.walk() if reasons else ():
+        if op in reasons and op.name not in traits.VIEWS:
+            origin = op.origin
+            if origin not in by_origin or (is_first_cause(reasons[op]) > is_first_cause(by_origin[origin].reason)):
+                by_origin[origin] = FloatLayer(origin.layer, origin.op or op.name, reasons[op])
+    return list(dict.fromkeys(by_origin.values()))

@@ -1,0 +1,1 @@
+"""From float TOSA to integer TOSA, or to compact weights."""

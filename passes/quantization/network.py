@@ -1,0 +1,164 @@
+"""A module as layers that have an integer form, and ops that stay float, each with its reason."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tosakit.compiler.tosa import compact
+from tosakit.passes import Module, Op, Tensor
+from tosakit.passes.matching import CONVOLUTIONS, ELEMENTWISE, REDUCTIONS, VIEWS
+from tosakit.passes.quantization.arithmetic import find_arithmetic, find_sum
+from tosakit.passes.quantization.layer import Layer, is_float, is_marked
+from tosakit.passes.quantization.products import find_product
+from tosakit.passes.quantization.selections import find_selection
+from tosakit.passes.quantization.softmax import find_softmax
+from tosakit.passes.quantization.tables import find_tables
+
+KEPT = "it was asked for"
+_NORMALIZES = "it divides by a statistic of its own input, which no fixed scale can follow"
+_DIVISIONS = ("tosa.reciprocal", "tosa.rsqrt", "tosa.pow", "tosa.log")
+_NOT_WORK = ("tosa.const", "tosa.const_shape", "func.return", "tosa.yield")
+
+
+class Network:
+    """`layers` are in program order. `floats` has the reason of each float op that is in none of them."""
+
+    def __init__(self, module: Module, is_kept: Callable[[Op], bool] = lambda op: False) -> None:
+        self.layers: list[Layer] = []
+        self.floats: dict[Op, str] = {}
+        for function in module.functions:
+            ops = [op for op in function.ops if _computes_on_floats(op)]
+            for op in function.ops:
+                inner = (each for region in op.regions for each in region.walk() if _computes_on_floats(each))
+                self.floats |= dict.fromkeys(inner, "it is in a loop or a branch, where calibration cannot look")
+            self.floats |= {op: reason for op in ops if (reason := KEPT if is_kept(op) else _obstacle(op))}
+            self._find([op for op in ops if op not in self.floats and not is_marked(op)])
+        self._index()
+
+    def _find(self, ops: Sequence[Op]) -> None:
+        free, layers = dict.fromkeys(ops), []
+
+        def take(found: Iterable[Layer | None]) -> None:
+            for layer in found:
+                if layer and all(op in free for op in layer.ops):
+                    layers.append(layer)
+                    for op in layer.ops:
+                        del free[op]
+
+        def search(*finders: Callable[[Op], Layer | None]) -> Iterator[Layer | None]:
+            return (finder(op) for op in list(free) for finder in finders if op in free)
+
+        take(search(find_softmax))
+        for op in [op for op in free if _divides_by_statistic(op)]:
+            self.floats[op] = _NORMALIZES
+            del free[op]
+        take(search(find_product, find_sum))
+        tables = find_tables(list(free))
+        layers += tables
+        outputs = {table.output for table in tables}
+        for op in reversed([op for table in tables for op in table.ops]):  # a step that others read is theirs too
+            if op in free and (
+                op.result in outputs or all(user not in free and user in ops for user in op.result.users)
+            ):
+                del free[op]
+        take(search(find_arithmetic, find_selection))
+        self.floats |= {op: _lacks_integer_form(op) for op in free}
+        position = {op: index for index, op in enumerate(ops)}
+        self.layers += sorted(layers, key=lambda layer: position[layer.ops[-1]])
+
+    def _index(self) -> None:
+        self.makers = {layer.output: layer for layer in self.layers}
+        self._readers: dict[Tensor, list[Layer]] = defaultdict(list)
+        for layer in self.layers:
+            for x in dict.fromkeys(layer.activations):
+                self._readers[x].append(layer)
+
+    def readers(self, x: Tensor) -> list[Layer]:
+        return self._readers.get(x, [])
+
+    def other_users(self, x: Tensor) -> list[Op]:
+        """Those that read `x` as floats, the function's return among them."""
+        inside = {op for layer in self.readers(x) for op in layer.ops}
+        return [user for user in x.users if user not in inside or user in self.floats]
+
+    def onward(self, x: Tensor) -> list[Layer]:
+        """The layers that alone read `x` and each other, up to the first that leaves its grid."""
+        chain: list[Layer] = []
+        while len(readers := self.readers(x)) == 1 and not self.other_users(x):
+            chain += readers
+            if not readers[0].keeps_grid or readers[0].averages or not is_float(x := readers[0].output):
+                break
+        return chain
+
+    def leave_float(self, reasons: dict[Layer, str]) -> None:
+        self.layers = [layer for layer in self.layers if layer not in reasons]
+        self.floats |= {op: reason for layer, reason in reasons.items() for op in layer.ops}
+        self._index()
+
+    def spread_floats(self, insistent: Sequence[str] = ()) -> None:
+        """Leave float the cheap layers beside float ops, where integers would add rounding and save nothing.
+
+        One float input is enough if its reason is a normalization, or one of `insistent`.
+        """
+
+        def reason_of(op: Op | None) -> str | None:
+            reason = self.floats.get(op) if op else None
+            return None if reason == KEPT else reason
+
+        strong = {reason for cause in (_NORMALIZES, *insistent) for reason in (cause, _beside(cause))}
+        count = None
+        while count != len(self.layers):
+            count, leaving = len(self.layers), {}
+            for layer in (*reversed(self.layers), *self.layers):
+                before = [reason_of(x.producer) for x in layer.activations]
+                after = list(map(reason_of, layer.output.users))
+                causes = [*(each for each in before if each in strong), *(after * all(after)), *(before * all(before))]
+                if causes and not layer.is_product and layer not in leaving:
+                    leaving[layer] = _beside(str(causes[0]))
+                    self.floats |= dict.fromkeys(layer.ops, leaving[layer])
+            self.leave_float(leaving)
+
+
+_BESIDE = "rounding would gain nothing beside a layer that stays float: "
+
+
+def _beside(reason: str) -> str:
+    return reason if reason.startswith(_BESIDE) else _BESIDE + reason
+
+
+def is_first_cause(reason: str) -> bool:
+    return not reason.startswith(_BESIDE)
+
+
+def _computes_on_floats(op: Op) -> bool:
+    if op.name in _NOT_WORK or not any(x.dtype.kind == "f" for x in (*op.operands, *op.results)):
+        return False
+    return not op.results or not compact.is_constant(op.result)
+
+
+def _obstacle(op: Op) -> str | None:
+    if op.name.startswith("tosa.variable"):
+        return "state keeps its type"
+    if other := next((x for x in (*op.operands, *op.results) if x.dtype.kind == "f" and not is_float(x)), None):
+        return f"it is {other.dtype.name}, and only float32 is quantized"
+    return _lacks_integer_form(op) if len(op.results) != 1 or op.regions else None
+
+
+def _lacks_integer_form(op: Op) -> str:
+    if op.name in CONVOLUTIONS:
+        return "its weights are computed"
+    if op.name == "tosa.cast":
+        return "it converts between floats and whole numbers"
+    return f"{op.attrs.get('operator_name', op.name)} has no integer form here"
+
+
+def _divides_by_statistic(op: Op) -> bool:
+    def follows_reduction(x: Tensor, steps: int) -> bool:
+        maker = x.producer
+        if maker is None or maker.name in REDUCTIONS or maker.name == "tosa.avg_pool2d":
+            return maker is not None
+        is_formula = steps > 0 and maker.name in (*ELEMENTWISE, *VIEWS)
+        return is_formula and any(follows_reduction(each, steps - 1) for each in maker.operands if each.size == x.size)
+
+    return op.name in _DIVISIONS and follows_reduction(op.operands[0], 6)

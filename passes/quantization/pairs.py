@@ -1,0 +1,148 @@
+"""Putting layers between quantize and dequantize ops, and cancelling those that meet."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from tosakit.compiler.tosa import compact
+from tosakit.passes import Module, Op, Tensor, decline, rewrite, tosa
+from tosakit.passes.matching import made_by, uniform_value
+from tosakit.passes.quantization.grids import (
+    INT8,
+    INT16,
+    Array,
+    DType,
+    Grid,
+    Quantized,
+    dequantize,
+    quantize,
+    requantize,
+)
+from tosakit.passes.quantization.layer import Layer, is_float, value_of
+
+
+class Borders:
+    """Builds the conversions as source ops of their own, so that a partition can part them from their layers."""
+
+    def __init__(self, module: Module) -> None:
+        self._indices = itertools.count(max((op.origin.index for op in module.walk()), default=0) + 1)
+
+    def quantize(self, x: Tensor, grid: Grid, layer: str) -> Tensor:
+        with self._source_op(layer, "QUANTIZE"):
+            return _described(quantize(x, grid), grid)
+
+    def dequantize(self, q: Tensor, grid: Grid, layer: str) -> Tensor:
+        with self._source_op(layer, "DEQUANTIZE"):
+            return dequantize(_described(q, grid), grid)
+
+    @contextmanager
+    def _source_op(self, layer: str, name: str) -> Iterator[None]:
+        with tosa.Origin(layer, name, next(self._indices)).location():
+            yield
+
+
+def _described(q: Tensor, grid: Grid) -> Tensor:
+    return q if grid.gains is not None or q.producer is None else q.quantized_as(grid.scale, grid.zero_point)
+
+
+def lower(borders: Borders, layers: Sequence[Layer], grids: Mapping[Tensor, Grid], dtype: DType) -> None:
+    """Within a module pass. `grids` has each layer's float output and computed inputs; constants become `dtype`."""
+
+    def integer_form(layer: Layer, op: Op) -> Tensor:
+        name = op.origin.layer
+        inputs = [
+            Quantized(borders.quantize(x, grids[x], name), grids[x]) if x in layer.activations else _constant(x, dtype)
+            for x in layer.inputs
+        ]
+        target = grids[layer.output] if is_float(layer.output) else inputs[0].grid
+        with layer.ops[0].mlir.location if layer.is_product else op.mlir.location:
+            y = layer.lower(inputs, target).reshape(layer.output.shape)
+        return borders.dequantize(y, target, name) if is_float(layer.output) else y
+
+    for layer in reversed(layers):  # so that each still finds the inputs that it knows
+        rewrite(layer.ops[-1], functools.partial(integer_form, layer))
+
+
+def _constant(x: Tensor, dtype: DType) -> Quantized:
+    value = value_of(x)
+    grid = Grid.spanning(float(value.min()), float(value.max()), dtype)
+    return Quantized(tosa.const(grid.integers(value)), grid)
+
+
+def cancel_pairs(module: Module) -> None:
+    for op in [op for op in module.walk() if op.name == "tosa.cast"]:
+        rewrite(op, _cancel_pair)
+
+
+def _cancel_pair(op: Op) -> Tensor:
+    rounding = as_quantize(op)
+    source = rounding and as_dequantized(rounding.x)
+    if not rounding or not source:
+        return decline("it does not quantize what was dequantized")
+    return tosa.clamp(requantize(source, rounding.grid), rounding.low, rounding.high)
+
+
+class Rounding(NamedTuple):
+    x: Tensor
+    grid: Grid
+    low: float
+    high: float
+
+
+def as_quantize(op: Op) -> Rounding | None:
+    """`cast(clamp(x * inverse + zero_point))`. PyTorch rounds to int32 before it adds the zero point."""
+    if op.name != "tosa.cast" or op.result.dtype not in (INT8, INT16):
+        return None
+    y, low, high = op.operands[0], -np.inf, np.inf
+    if clamp := made_by(y, "tosa.clamp"):
+        y, low, high = clamp.operands[0], clamp.attrs["min_val"], clamp.attrs["max_val"]
+    y, high = _without(y, "tosa.minimum", high)
+    y, low = _without(y, "tosa.maximum", low)
+    y, zero_point = _without(y, "tosa.add", 0)
+    if y.dtype.kind == "i" and (rounding := made_by(y, "tosa.cast")):
+        y = rounding.operands[0]
+    scaled = _scaled(y)
+    grid = scaled and _grid(1 / scaled[1], zero_point, op.result.dtype)
+    return Rounding(scaled[0], grid, low, high) if scaled and grid else None
+
+
+def as_dequantized(x: Tensor) -> Quantized | None:
+    """`(cast(q) - zero_point) * scale`. PyTorch subtracts in int32."""
+    if not (scaled := _scaled(x)):
+        return None
+    q, zero_point = _without(scaled[0], "tosa.sub", 0)
+    if (cast := made_by(q, "tosa.cast")) and cast.operands[0].dtype == np.int32 and not zero_point:
+        q, zero_point = _without(cast.operands[0], "tosa.sub", 0)
+    cast = made_by(q, "tosa.cast")
+    if not cast or (q := cast.operands[0]).dtype not in (INT8, INT16) or compact.is_constant(q):
+        return None
+    grid = _grid(scaled[1], zero_point, q.dtype)
+    return Quantized(q, grid) if grid else None
+
+
+def _without(y: Tensor, name: str, default: float) -> tuple[Tensor, float]:
+    """The operand of an op with a number, and that number."""
+    op = made_by(y, name)
+    number = uniform_value(op.operands[1]) if op and op.operands[0].shape == y.shape else None
+    return (op.operands[0], float(number)) if op and number is not None else (y, default)
+
+
+def _scaled(y: Tensor) -> tuple[Tensor, Array] | None:
+    op = made_by(y, "tosa.mul")
+    factor = op.operands[1].constant if op and is_float(y) and op.operands[0].shape == y.shape else None
+    if not op or factor is None or (factor.size > 1 and factor.size != factor.shape[-1]) or not (factor > 0).all():
+        return None
+    return op.operands[0], factor.ravel().astype(np.float64)
+
+
+def _grid(steps: Array, zero_point: float, dtype: DType) -> Grid | None:
+    if zero_point not in (range(-128, 128) if dtype == INT8 else (0,)):
+        return None
+    scale = float(steps.max())
+    return Grid(scale, int(zero_point), dtype, scale / steps if steps.size > 1 else None)

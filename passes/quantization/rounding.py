@@ -1,0 +1,92 @@
+"""Choosing the integers and the scales of a matrix of weights, whose rows are output channels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tosakit.compiler.tosa.compact import Weights
+from tosakit.passes.quantization.grids import INT8, Array
+
+_CHUNK = 1 << 16  # elements at a time, which stay in the cache
+_INT4_BLOCKS = (32, *range(33, 65), *range(31, 15, -1))
+# The steps from zero at which a block's largest weight is tried. It gets the negative side, which has eight.
+_PEAK_STEPS = (8.0, 7.0, 7.35, 7.7, 8.3, 8.6, 9.0)
+_DAMPING = 0.03
+
+
+def to_int8(matrix: Array) -> Weights:
+    values, scales = np.empty(matrix.shape, INT8), np.empty((len(matrix), 1), np.float32)
+    for rows in _chunks(matrix):
+        scales[rows] = np.maximum(np.abs(matrix[rows]).max(1, keepdims=True) / 127, 1e-30)
+        values[rows] = np.rint(matrix[rows] / scales[rows])
+    return Weights(values, scales)
+
+
+def int4_block(depth: int) -> int | None:
+    """None for rows so short that the scales would cost what the bits save."""
+    return next((size for size in _INT4_BLOCKS if depth % size == 0), depth) if depth >= 32 else None
+
+
+def to_int4(matrix: Array, block: int, moments: Array | None = None) -> Weights:
+    """`moments` is the sum of `x xᵀ` over the layer's inputs. With it, later weights make up for earlier ones."""
+    peak = max(matrix.max(), -matrix.min())
+    scale_type = np.float16 if 1e-2 < peak < 1e5 else np.float32  # float16 has no digits left beyond these
+    values, scales = np.empty(matrix.shape, INT8), np.empty((len(matrix), matrix.shape[1] // block), scale_type)
+    if moments is not None and np.trace(moments) > 0:
+        _round_with_feedback(matrix, moments, values, scales)
+        return Weights(values, scales, bits=4)
+    for rows in _chunks(matrix):
+        blocks = np.ascontiguousarray(matrix[rows].reshape(-1, block).T)
+        best = _best_scales(blocks).astype(scale_type)
+        scales[rows] = best.reshape(-1, scales.shape[1])
+        values[rows] = _steps(blocks, best).astype(INT8).T.reshape(-1, matrix.shape[1])
+    return Weights(values, scales, bits=4)
+
+
+def _chunks(matrix: Array) -> list[slice]:
+    count = max(_CHUNK // matrix.shape[1], 1)
+    return [slice(start, start + count) for start in range(0, len(matrix), count)]
+
+
+def _steps(weights: Array, scales: Array) -> Array:
+    steps = weights * np.divide(1, scales, out=np.zeros(scales.shape, np.float32), where=scales != 0, dtype=np.float32)
+    return np.clip(np.rint(steps, out=steps), -8, 7, out=steps)
+
+
+def _best_scales(blocks: Array, importance: Array | None = None) -> Array:
+    """For each column: the least-squares scale of whichever rounding leaves the least error."""
+    low, high = blocks.min(0), blocks.max(0)
+    peak = np.where(-low > high, low, high)
+    unit = np.where(np.abs(peak) > 1e-30, peak, 1)
+    blocks = blocks / unit  # so that no square leaves the range of a float
+    importance = np.abs(blocks) + 0.25 if importance is None else importance
+    best, most = np.zeros_like(peak), np.zeros_like(peak)
+    for count in _PEAK_STEPS:
+        steps = np.rint(blocks * np.float32(-count)).clip(-8, 7)
+        weighted = steps * importance
+        overlap, energy = np.einsum("ij,ij->j", weighted, blocks), np.einsum("ij,ij->j", weighted, steps)
+        scale = overlap / np.maximum(energy, 1e-30)
+        best, most = np.where(scale * overlap > most, scale, best), np.maximum(scale * overlap, most)
+    return np.asarray(best * unit)
+
+
+def _round_with_feedback(matrix: Array, moments: Array, values: Array, scales: Array) -> None:
+    """GPTQ (Frantar et al., 2022). A convolution has the moments of its channels, and each tap is treated apart."""
+    channels, block = len(moments), matrix.shape[1] // scales.shape[1]
+    damped = moments.astype(np.float64) * (channels / np.trace(moments)) + _DAMPING * np.eye(channels)
+    # With damped = R Rᵀ for an upper R, the errors so far move weight j by their sum over R[:j, j] / R[j, j].
+    factor = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    feedback = np.ascontiguousarray((factor / np.diag(factor)).T, np.float32)
+    importance = np.square(np.diag(factor)).astype(np.float32)[:, None]
+    weights = np.ascontiguousarray(matrix.reshape(-1, channels).T, np.float32)
+    errors, steps = np.empty_like(weights), np.empty(weights.shape, INT8)
+    chosen = np.empty((channels // block, weights.shape[1]), scales.dtype)
+    for index, start in enumerate(range(0, channels, block)):
+        part = slice(start, start + block)
+        moved = weights[part] + feedback[part, :start] @ errors[:start]
+        chosen[index] = _best_scales(moved, importance[part])
+        scale = chosen[index].astype(np.float32)
+        for j in range(start, start + block):
+            steps[j] = _steps(moved[j - start] + feedback[j, start:j] @ errors[start:j], scale)
+            errors[j] = weights[j] - steps[j] * scale
+    values[:], scales[:] = steps.T.reshape(values.shape), chosen.T.reshape(scales.shape)

@@ -1,0 +1,68 @@
+"""Any formula of one value, such as swish or GELU, as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tosakit.compiler.tosa.emit import evaluate
+from tosakit.passes import Op, Tensor, tosa
+from tosakit.passes.matching import ELEMENTWISE, only_user, uniform_value
+from tosakit.passes.quantization.arithmetic import LINEAR
+from tosakit.passes.quantization.grids import INT8, INT16, Array, Grid, Quantized, rescale
+from tosakit.passes.quantization.layer import Layer, is_float
+
+_KNOT_STEPS = 128  # between the entries of an int16 table
+
+
+class Table(Layer):
+    def function(self, real: Array) -> Array:
+        """The formula, on a vector."""
+        values = {self.inputs[0]: real.astype(np.float32)}
+        for op in self.ops:
+            operands = [values[x] if x in values else x.numpy().reshape(-1)[:1] for x in op.operands]
+            name, y = op.name.removeprefix("tosa."), op.result
+            values[y] = evaluate(name, operands, real.shape, y.dtype, **op.attrs)
+        return values[self.output]
+
+    def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
+        [(x, source)] = inputs
+        knots = np.arange(-128, 128) if source.dtype == INT8 else np.arange(-256, 257) * _KNOT_STEPS
+        entries = target.integers(
+            np.nan_to_num(self.function(source.real(knots)).astype(np.float64), posinf=1e38, neginf=-1e38)
+        )
+        if source.dtype == INT8:
+            return tosa.table(x, entries)
+        slopes = np.clip(np.diff(entries.astype(np.int32)), -32767, 32767)  # TOSA allows no steeper ones
+        entries = np.cumsum(np.append(entries[0], slopes)).clip(-32768, 32767).astype(INT16)
+        return rescale(tosa.table(x, entries), 1 / _KNOT_STEPS, INT16)
+
+
+def find_tables(ops: Sequence[Op]) -> list[Layer]:
+    """A table for each float that is a formula of one earlier tensor, and that something else reads."""
+    formulas: dict[Tensor, tuple[Tensor, dict[Op, None]]] = {}
+    for op in ops:
+        if op.name not in ELEMENTWISE or op.name in ("tosa.table", "tosa.rescale"):
+            continue
+        varying = [x for x in op.operands if uniform_value(x) is None]
+        parts = [formulas.get(x, (x, {})) for x in varying]
+        if len({source for source, _ in parts}) != 1:
+            continue
+        source = parts[0][0]
+        if not is_float(source) or source.shape != op.result.shape or source.constant is not None:
+            continue
+        if op.name == "tosa.clamp" and varying == [source] and only_user(source):
+            continue  # better before the table: it narrows the grid
+        formulas[op.result] = source, {each: None for _, earlier in parts for each in earlier} | {op: None}
+    tables: list[Layer] = []
+    for y, (source, members) in formulas.items():
+        is_read = any(not user.results or user.result not in formulas for user in y.users)
+        if is_read and is_float(y) and not _has_better_form(list(members)):
+            tables.append(Table(list(members), [source]))
+    return tables
+
+
+def _has_better_form(ops: Sequence[Op]) -> bool:
+    is_affine = all(op.name in LINEAR and sum(x.constant is None for x in op.operands) == 1 for op in ops)
+    return is_affine or [op.name for op in ops] == ["tosa.clamp"]
