@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.traits import CONSTANTS, CONVOLUTIONS, ELEMENTWISE, REDUCTIONS, TERMINATORS, VIEWS
 from tosakit.passes import Module, Op, Tensor
-from tosakit.passes.matching import CONVOLUTIONS, ELEMENTWISE, REDUCTIONS, VIEWS
 from tosakit.passes.quantization.arithmetic import find_arithmetic, find_sum
 from tosakit.passes.quantization.layer import Layer, is_float, is_marked
 from tosakit.passes.quantization.products import find_product
@@ -18,7 +18,6 @@ from tosakit.passes.quantization.tables import find_tables
 KEPT = "it was asked for"
 _NORMALIZES = "it divides by a statistic of its own input, which no fixed scale can follow"
 _DIVISIONS = ("tosa.reciprocal", "tosa.rsqrt", "tosa.pow", "tosa.log")
-_NOT_WORK = ("tosa.const", "tosa.const_shape", "func.return", "tosa.yield")
 
 
 class Network:
@@ -132,7 +131,7 @@ def is_first_cause(reason: str) -> bool:
 
 
 def _computes_on_floats(op: Op) -> bool:
-    if op.name in _NOT_WORK or not any(x.dtype.kind == "f" for x in (*op.operands, *op.results)):
+    if op.name in (*CONSTANTS, *TERMINATORS) or not any(x.dtype.kind == "f" for x in (*op.operands, *op.results)):
         return False
     return not op.results or not compact.is_constant(op.result)
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.traits import CONVOLUTIONS
 from tosakit.passes import Op, Tensor, tosa
-from tosakit.passes.matching import CONVOLUTIONS, channel_values, other_operand
+from tosakit.passes.matching import channel_values, other_operand
 from tosakit.passes.quantization.grids import INT8, Array, Grid, Quantized, onto
 from tosakit.passes.quantization.layer import Layer, is_marked, next_op, value_of, with_factor
 

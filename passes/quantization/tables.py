@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosakit.compiler.tosa.emit import evaluate
+from tosakit.compiler.tosa.traits import ELEMENTWISE
 from tosakit.passes import Op, Tensor, tosa
-from tosakit.passes.matching import ELEMENTWISE, only_user, uniform_value
+from tosakit.passes.matching import only_user, uniform_value
 from tosakit.passes.quantization.arithmetic import LINEAR
 from tosakit.passes.quantization.grids import INT8, INT16, Array, Grid, Quantized, rescale
 from tosakit.passes.quantization.layer import Layer, is_float
