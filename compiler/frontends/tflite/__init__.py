@@ -5,24 +5,20 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tosakit.compiler.frontends.custom_ops import custom_op, declared_custom_ops
+from tosakit.compiler.frontends.custom_ops import custom_op
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.frontends.tflite.custom import CustomOp, lowerings_with
-from tosakit.compiler.frontends.tflite.entry_points import entry_points
+from tosakit.compiler.frontends.tflite.entry_points import EntryPoint, entry_points
 from tosakit.compiler.frontends.tflite.importer import Importer
 from tosakit.compiler.frontends.tflite.reader import read_model
 from tosakit.compiler.tosa.module import Module
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError, UsageError
 
-__all__ = ["CustomOp", "custom_op", "has_user_lowerings", "import_layers", "import_model"]
+__all__ = ["CustomOp", "custom_op", "import_layers", "import_model"]
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _FIXED_SIZE = "; if the model has the old input size built in, convert it again at the new size or with a dynamic one"
-
-
-def has_user_lowerings() -> bool:
-    return bool(declared_custom_ops())
 
 
 def import_model(source: Source, options: ImportOptions) -> Module:
@@ -44,11 +40,11 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
         first, *others = entry_points(model, options.signature, options.input_shapes)
         if not any(entry.output_names for entry in (first, *others)):
             raise UnsupportedError("it has no output, so there is nothing to compute")
-        importer = Importer(model, lowerings_with(declared_custom_ops()))
+        importer = Importer(model, lowerings_with(options.custom_ops))
         importer.refuse_unknown_ops([first, *others])
-        taps = importer.export(first, tapped=tapped)
+        taps = _export(importer, first, tapped=tapped)
         for entry in [] if tapped else others:
-            importer.export(entry)
+            _export(importer, entry, tapped=False)
         importer.module.verify()
     except OSError as error:
         raise FileError(f"cannot read {subject}: {error.strerror or error}") from None
@@ -57,3 +53,14 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
         remedy = _FIXED_SIZE if options.input_shapes and isinstance(error.__cause__, BuildError) else ""
         raise kind(f"cannot import {subject}: {error}{remedy}") from error.__cause__
     return importer.module, taps
+
+
+def _export(importer: Importer, entry: EntryPoint, *, tapped: bool) -> list[Tap]:
+    try:
+        return importer.export(entry, tapped=tapped)
+    except (FileError, UnsupportedError) as error:
+        if not entry.guessed:
+            raise
+        taken = ", ".join(f"{name!r} was taken as {list(shape)}" for name, shape in entry.guessed.items())
+        remedy = f"give the real sizes with --input-shape {next(iter(entry.guessed))}=..., or input_shapes"
+        raise UnsupportedError(f"{error}. The file leaves an input's size open, so {taken}; {remedy}") from None

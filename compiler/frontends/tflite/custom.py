@@ -21,6 +21,7 @@ class CustomOp:
 
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._count = len(node.values)  # the user's function may leave any of them unread
 
     @property
     def name(self) -> str:
@@ -29,11 +30,11 @@ class CustomOp:
     @property
     def inputs(self) -> list[Tensor | None]:
         """Tensors of the builder, and None for an optional input that is absent."""
-        return [self._node.optional(position) for position in range(len(self._node.values))]
+        return [self._node.optional(position) for position in range(self._count)]
 
     @property
     def input_specs(self) -> list[TensorSpec | None]:
-        operands = map(self._node.optional, range(len(self._node.values)))
+        operands = map(self._node.optional, range(self._count))
         return [None if x is None else _spec(x.info, x.shape) for x in operands]
 
     @property

@@ -20,6 +20,7 @@ class EntryPoint:
     input_names: list[str]
     input_shapes: list[Shape]
     output_names: list[str]
+    guessed: dict[str, Shape]  # the inputs whose sizes the file leaves open, and nobody gave
 
 
 def entry_points(model: Model, signature: str | None, input_shapes: Mapping[str, Sequence[int]]) -> list[EntryPoint]:
@@ -45,14 +46,16 @@ def _entry_point(
 ) -> EntryPoint:
     subgraph = model.subgraphs[signature.subgraph]
     input_names = _names(subgraph.tensors, subgraph.inputs, signature.inputs)
-    shapes = []
+    shapes, guessed = [], {}
     for name, index in zip(input_names, subgraph.inputs, strict=True):
         info = subgraph.tensors[index]
         given = [key for key in (name, info.name) if key in input_shapes]
         used.update(given)
         shapes.append(_resized(name, info, input_shapes[given[0]]) if given else _default_shape(info))
+        if not given and _is_open(info):
+            guessed[name] = shapes[-1]
     output_names = _names(subgraph.tensors, subgraph.outputs, signature.outputs)
-    return EntryPoint(signature.key, signature.subgraph, input_names, shapes, output_names)
+    return EntryPoint(signature.key, signature.subgraph, input_names, shapes, output_names, guessed)
 
 
 def _names(tensors: Sequence[TensorInfo], indices: Sequence[int], aliases: Mapping[str, int]) -> list[str]:
@@ -67,6 +70,12 @@ def _names(tensors: Sequence[TensorInfo], indices: Sequence[int], aliases: Mappi
             name = f"{name}_{position}"
         names[name] = None
     return list(names)
+
+
+def _is_open(info: TensorInfo) -> bool:
+    """In more than its batch. Files from before shape signatures record an open image as one pixel."""
+    declared = info.shape_signature or info.shape
+    return -1 in (declared[1:] or declared) or (len(declared) == 4 and declared[1:3] == (1, 1))
 
 
 def _default_shape(info: TensorInfo) -> Shape:

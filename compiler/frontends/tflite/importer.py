@@ -21,11 +21,9 @@ from tosakit.compiler.tosa import Origin, Tensor
 from tosakit.compiler.tosa.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import limits
-from tosakit.runtime.base.errors import BuildError, Error, FileError, UnsupportedError
+from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
 
 _NOT_NUMERIC = ("uint16", "uint32", "uint64", "complex64", "complex128", "resource")
-# How Python reports the ranks, counts and sizes that a lowering takes for granted, when a file has others.
-_MISFITS = (BuildError, ValueError, IndexError, KeyError, TypeError, ArithmeticError, MemoryError)
 _DATA_DEPENDENT = {"WHERE", "UNIQUE", "EMBEDDING_LOOKUP_SPARSE", "SKIP_GRAM"}
 _LAYERS_LISTED = 3
 
@@ -105,9 +103,13 @@ class Importer:
                     results = self._lower(operator, subgraph, inputs)
             except (FileError, UnsupportedError) as error:
                 raise type(error)(f"{origin}: {error}") from None
-            except _MISFITS as error:
-                cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-                raise UnsupportedError(f"{origin}: its inputs or options do not fit it ({cause})") from error
+            except BuildError as error:
+                raise UnsupportedError(f"{origin}: its inputs or options do not fit it ({error})") from error
+            except MemoryError:
+                raise UnsupportedError(f"{origin}: there is not enough memory to work out its constants") from None
+            except Exception as error:
+                error.add_note(f"tosakit was importing {origin}")
+                raise
             known.update(zip(operator.outputs, results, strict=True))
             computed += [(origin, index, known[index]) for index in operator.outputs]
         return [self._value(subgraph.tensors[i], known.get(i)) for i in subgraph.outputs], computed
@@ -138,7 +140,7 @@ class Importer:
                 raise UnsupportedError(f"tensors of type {info.type} are not supported here")
         with np.errstate(all="ignore"):  # real files have scales of zero
             returned = lowering.function(node)
-        node.options.refuse_unread(lowering.ignores)
+        node.refuse_unread(lowering.ignores)
         results = list(returned) if isinstance(returned, Sequence) else [returned]
         if len(results) != len(node.outputs):
             raise FileError(f"it gives {len(results)} results, but the file lists {len(node.outputs)}")

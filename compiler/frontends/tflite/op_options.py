@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Collection
 from functools import cache
@@ -30,6 +31,14 @@ def default_options(op_name: str) -> Any:
     stem = next((table for table, names in _OPTIONS_TABLES.items() if op_name in names), op_name.replace("_", ""))
     wanted = f"{stem}OptionsT".lower()
     return next((table() for name, table in vars(schema).items() if name.lower() == wanted), None)
+
+
+def absent_options(op_name: str) -> Any:
+    """What LiteRT takes for a table that the file leaves out: zeros in its own struct, not the schema's defaults."""
+    table = copy.copy(default_options(op_name))
+    if table is not None:
+        vars(table).update({field: type(value)() for field, value in vars(table).items() if value})
+    return table
 
 
 @cache

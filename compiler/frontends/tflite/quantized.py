@@ -23,7 +23,7 @@ from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array, Shape
 from tosakit.runtime.base.errors import UnsupportedError
 
-_RANGES = {
+ACTIVATION_RANGES = {
     Activation.NONE: (-math.inf, math.inf),
     Activation.RELU: (0.0, math.inf),
     Activation.RELU_N1_TO_1: (-1.0, 1.0),
@@ -92,10 +92,10 @@ def float_weights(weight: Operand, like: Tensor) -> Tensor:
 
 def activation_range(node: Node) -> tuple[float, float]:
     code = node.options.fused_activation_function
-    if code not in _RANGES:
+    if code not in ACTIVATION_RANGES:
         name = next((name for name, value in vars(Activation).items() if value == code), code)
         raise UnsupportedError(f"the fused activation {name} is not supported; make it a layer of its own")
-    return _RANGES[code]
+    return ACTIVATION_RANGES[code]
 
 
 def activate(node: Node, y: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from tosakit.compiler.frontends.tflite.model import (
     Subgraph,
     TensorInfo,
 )
-from tosakit.compiler.frontends.tflite.op_options import default_options
+from tosakit.compiler.frontends.tflite.op_options import absent_options, default_options
 from tosakit.compiler.frontends.tflite.structure import check_structure
 from tosakit.compiler.tosa.types import Array, Shape
 from tosakit.runtime.base import limits, sniff
@@ -122,7 +122,7 @@ class _Reader:
         name = _text(code.customCode) if is_custom else BUILTIN_NAMES.get(builtin, f"builtin op {builtin}")
         options, defaults = entry.builtinOptions or entry.builtinOptions2, None if is_custom else default_options(name)
         if type(options) is not type(defaults):  # as in LiteRT, a table of the wrong kind counts as absent
-            options = defaults
+            options = None if is_custom else absent_options(name)
         custom_options = entry.customOptions
         if entry.largeCustomOptionsOffset > 1:
             custom_options = self._span(entry.largeCustomOptionsOffset, entry.largeCustomOptionsSize)
@@ -167,7 +167,7 @@ class _Reader:
         limits.check_shape(shape)
         if data.size and entry.sparsity is None and type_name not in _UNSIZED_TYPES:
             needed = constants.byte_size(type_name, math.prod(shape))
-            if data.size != needed:
+            if data.size < needed:
                 raise FileError(
                     f"it is damaged: tensor {name!r}, {type_name}{list(shape)}, needs {needed:,} bytes,"
                     f" but its buffer has {data.size:,}"
@@ -208,7 +208,9 @@ class _Reader:
                 raise FileError(f"it is damaged: tensor {name!r} has {len(scales)} scales for axis {axis} of {shape}")
         zero_points = np.array(_ints(zero_points) or [0], np.int64)
         fits = len(zero_points) in (1, len(scales)) and (zero_points == zero_points.astype(np.int32)).all()
-        if not fits or not np.isfinite(scales).all():
+        # Converters divide by a dead channel's range of zero. LiteRT's multiplier for such a scale is zero, as ours is.
+        per_channel = len(scales) > 1 and not block_size
+        if not fits or not (per_channel or np.isfinite(scales).all()):
             raise FileError(f"it is damaged: the scales and zero points of tensor {name!r} are not valid")
         offset = UINT8_OFFSET if entry.type == schema.TensorType.UINT8 else 0
         return Quantization(

@@ -15,6 +15,7 @@ import numpy as np
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.evaluate import EVALUATORS
 from tosakit.compiler.tosa.types import Array
+from tosakit.runtime.base.errors import FileError
 
 _MAX_DEPTH = 16
 _MAX_SIZE = 64
@@ -57,7 +58,7 @@ def sums(tensor: Tensor) -> list[Sum]:
         return np.array([Sum(0, {(x, position): 1}) for position in range(x.size)]).reshape(x.shape)
 
     if not _is_small(tensor):
-        raise ValueError(f"{tensor} cannot hold positions")
+        raise FileError(f"{tensor} cannot hold positions")
     return list(read(tensor, 0).reshape(-1))
 
 

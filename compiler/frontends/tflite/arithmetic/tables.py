@@ -11,6 +11,7 @@ from tosakit.compiler.frontends.tflite.arithmetic.fixed_point import rounding_sh
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, centred, round_half_away
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array, DType
+from tosakit.runtime.base.errors import UnsupportedError
 
 Formula = Callable[[Tensor], Tensor]
 RealFunction = Callable[[Array], Array]
@@ -19,6 +20,8 @@ _SEGMENTS = 512  # of an int16 table
 
 
 def every_value(dtype: DType) -> Array:
+    if dtype not in (np.int8, np.int16):
+        raise UnsupportedError(f"quantized tensors have 8 or 16 bits here, and this one is {dtype.name}")
     return np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, dtype=dtype)
 
 

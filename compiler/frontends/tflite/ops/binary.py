@@ -11,13 +11,17 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic import division, fixed_point, tables
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, centred, multiply, saturate
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, broadcast
 from tosakit.compiler.frontends.tflite.quantized import activate, affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor, real
 from tosakit.runtime.base.errors import UnsupportedError
 
 Binary = Callable[[Tensor, Tensor], Tensor]
+
+
+def _operands(node: Node) -> tuple[Tensor, Tensor]:
+    return node.input(0), node.input(1)
 
 
 def _on_plain_numbers(node: Node, function: Binary) -> Tensor:
@@ -49,7 +53,9 @@ def add_or_sub(node: Node) -> Tensor:
         return activate(node, _on_plain_numbers(node, combine))
     affines = first, second, target = _affines(node)
     if target.dtype == np.int16 and node.options.pot_scale_int16 and (shifts := _power_of_two_shifts(*affines)):
-        terms = (fixed_point.rounding_shift(centred(x, 0), shift) for x, shift in zip(node.inputs, shifts, strict=True))
+        terms = (
+            fixed_point.rounding_shift(centred(x, 0), shift) for x, shift in zip(_operands(node), shifts, strict=True)
+        )
         return activate(node, saturate(combine(*terms), target.dtype))
     bits, common = 20 if target.dtype == np.int8 else 15, np.float64(2 * max(first.scale, second.scale))
 
@@ -117,7 +123,7 @@ def squared_difference(node: Node) -> Tensor:
     bits, common = 7 if target.dtype == np.int8 else 0, np.float64(2 * max(first.scale, second.scale))
     a, b = (
         multiply(centred(x, source.zero_point) << bits, Multiplier.of(source.scale / common))
-        for x, source in zip(node.inputs, (first, second), strict=True)
+        for x, source in zip(_operands(node), (first, second), strict=True)
     )
     return _to_output((a - b) ** 2, common * common / (4**bits * target.scale), target)
 
@@ -126,7 +132,7 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.kind == "f":
         return tosa.power(base, exponent)
     if exponent.constant is not None and exponent.size == 1 and 0 <= exponent.constant.item() <= 16:
-        return tosa.broadcast_to(base ** exponent.constant.item(), np.broadcast_shapes(base.shape, exponent.shape))
+        return tosa.broadcast_to(base ** exponent.constant.item(), broadcast(base.shape, exponent.shape))
     bits = 8 * base.dtype.itemsize
     exponent = tosa.select(exponent >= bits, (exponent & 1) + bits - 2, exponent)  # only 0, 1 and -1 go this far
     y = tosa.const(1, base.dtype)

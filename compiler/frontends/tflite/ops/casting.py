@@ -36,7 +36,7 @@ def _from_number(x: Tensor, info: TensorInfo) -> Tensor:
 
 @lowering("CAST", ignores=["in_data_type", "out_data_type"], types="any")
 def cast(node: Node) -> Tensor | Complex:
-    value, output = node.values[0], node.output
+    value, output = node.value(0), node.output
     if isinstance(value, Complex):
         real, imag = value.real, value.imag
     else:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from iree.compiler import ir
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Resource, Value
 from tosakit.compiler.tosa import Tensor
@@ -44,6 +44,11 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
+def _flag(results: Sequence[Tensor]) -> Tensor:
+    require([(x.size, x.dtype.kind) for x in results] == [(1, "b")], f"its condition must be one bool, not {results}")
+    return results[0]
+
+
 def _arguments(node: Node, skip: int = 0) -> list[Value]:
     return [value for value in node.values[skip:] if value is not None]
 
@@ -66,8 +71,9 @@ def while_(node: Node) -> list[Value]:
     values, body = _arguments(node), node.scope.subgraph(body_index)
 
     def holds(values: Sequence[Value]) -> Tensor:
-        (result,) = _tensors(node.scope.call(cond_index, values))
-        return result
+        return _flag(_tensors(node.scope.call(cond_index, values)))
+
+    require(len(values) == len(body.inputs) == len(body.outputs), f"its body must take and give {len(values)} values")
 
     closure = _Closure(values, lambda position: body.inputs[position] == body.outputs[position])
     try:
@@ -118,15 +124,18 @@ def _choose(node: Node, choices: Sequence[tuple[Tensor, int]], otherwise: int) -
 
 @lowering("IF", types="any")
 def if_(node: Node) -> list[Value]:
-    return _choose(node, [(node.input(0), node.options.then_subgraph_index)], node.options.else_subgraph_index)
+    return _choose(node, [(_flag([node.input(0)]), node.options.then_subgraph_index)], node.options.else_subgraph_index)
 
 
 @lowering("STABLEHLO_CASE", types="any")
 def case(node: Node) -> list[Value]:
+    require(node.options.branch_subgraph_indices, "it has no branch")
     *branches, last = node.options.branch_subgraph_indices  # an index out of range takes the last
     if len(branches) > limits.MAX_NESTING:
         raise UnsupportedError(f"it has {len(branches) + 1} branches, and the limit is {limits.MAX_NESTING}")
-    return _choose(node, [(tosa.equal(node.input(0), number), index) for number, index in enumerate(branches)], last)
+    return _choose(
+        node, [(_flag([tosa.equal(node.input(0), number)]), index) for number, index in enumerate(branches)], last
+    )
 
 
 @lowering(
@@ -153,10 +162,10 @@ def var_handle(node: Node) -> Resource:
 
 
 def _resource(node: Node) -> Resource:
-    handle = node.values[0]
+    handle = node.value(0)
     if isinstance(handle, Resource):
         return handle
-    if not isinstance(handle, Tensor) or handle.constant is None:
+    if not isinstance(handle, Tensor) or handle.constant is None or handle.size != 1:
         raise FileError("its first input is not the handle of a variable")
     return Resource(f"#{handle.constant.item()}")  # old files number their variables
 

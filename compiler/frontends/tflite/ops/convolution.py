@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.quantized import (
     activate,
     affine,
@@ -30,7 +29,7 @@ from tosakit.runtime.base.errors import FileError, UnsupportedError
 # It takes the input, the weights, the bias and the two zero points, and returns the accumulator.
 Convolve = Callable[..., Tensor]
 
-_MEDIAPIPE_SAME = 1
+MEDIAPIPE_SAME = 1
 
 
 def window_padding(node: Node) -> Padding:
@@ -83,8 +82,9 @@ def _accumulates_in_int32(node: Node, bias: Operand | None) -> bool:
 
 @lowering("CONV_2D", ignores=["quantized_bias_type"], note="grouped too")
 def conv_2d(node: Node) -> Tensor:
-    x, weight_ohwi = node.input(0), node.input(1)
+    x, weight_ohwi = node.input(0, 4), node.input(1, 4)
     groups = x.shape[3] // weight_ohwi.shape[3]
+    require(groups and weight_ohwi.shape[0] % groups == 0, f"it cannot apply the weights {weight_ohwi} to {x}")
     # Rescaling each group before they are joined moves a quarter of the bytes, and TOSA cannot join int48.
     parts = groups if x.dtype.kind == "i" and weight_ohwi.shape[3] > 1 else 1
     convolve = partial(tosa.conv2d, groups=groups // parts, **_window(node))
@@ -97,13 +97,14 @@ def depthwise_conv_2d(node: Node) -> Tensor:
         weight_hwcm = weight_1hwo.reshape(*weight_1hwo.shape[1:3], x.shape[3], -1)
         return tosa.depthwise_conv2d(x, weight_hwcm, bias, **_window(node) | zero_points)
 
-    return _convolve(node, convolve, node.input(0), node.input(1), node.optional(2), channel_axis=3)
+    return _convolve(node, convolve, node.input(0, 4), node.input(1, 4), node.optional(2), channel_axis=3)
 
 
 def _output_padding(
     sizes: Sequence[int], wanted: Sequence[int], spans: Sequence[int], strides: Sequence[int], *, same: bool
 ) -> list[tuple[int, int]]:
     """What to add on each side of a full transposed convolution to leave the `wanted` sizes."""
+    require(min(*strides, *spans) > 0, "its strides and dilations must be positive")
     amounts = []
     for size, count, span, stride in zip(sizes, wanted, spans, strides, strict=True):
         if size != (count + stride - (1 if same else span)) // stride:
@@ -115,9 +116,9 @@ def _output_padding(
 
 @lowering("TRANSPOSE_CONV", ignores=["quantized_bias_type"])
 def transpose_conv(node: Node) -> Tensor:
-    weight_ohwi, x = node.input(1), node.input(2)
+    weight_ohwi, x = node.input(1, 4), node.input(2, 4)
     stride, same = (node.options.stride_h, node.options.stride_w), node.options.padding == schema.Padding.SAME
-    wanted = node.ints(0, "output shape")[1:3]
+    wanted = node.ints(0, "output shape", 4)[1:3]
     rows, columns = _output_padding(x.shape[1:3], wanted, weight_ohwi.shape[1:3], stride, same=same)
     convolve = partial(tosa.transpose_conv2d, stride=stride, out_pad=(*rows, *columns))
     return _convolve(node, convolve, x, weight_ohwi, node.optional(3))
@@ -125,12 +126,10 @@ def transpose_conv(node: Node) -> Tensor:
 
 @lowering("Convolution2DTransposeBias", custom=True, note="MediaPipe's")
 def convolution_2d_transpose_bias(node: Node) -> Tensor:
-    x, weight_ohwi = node.input(0), node.input(1)
-    if len(node.custom_options) < 12:
-        raise FileError("its options do not hold a padding and two strides")
-    padding, stride_w, stride_h = struct.unpack_from("<3i", node.custom_options)
+    x, weight_ohwi = node.input(0, 4), node.input(1, 4)
+    padding, stride_w, stride_h = node.packed_options(3)
     sizes, kernel, stride = x.shape[1:3], weight_ohwi.shape[1:3], (stride_h, stride_w)
-    same = padding == _MEDIAPIPE_SAME
+    same = padding == MEDIAPIPE_SAME
     wanted = np.multiply(sizes, stride) + (0 if same else np.subtract(kernel, stride))
     rows, columns = _output_padding(sizes, wanted.tolist(), kernel, stride, same=same)
     weight, bias = float_weights(weight_ohwi, x), float_weights(node.input(2), x)
@@ -153,18 +152,16 @@ def conv_3d(node: Node) -> Tensor:
         weight = tosa.move_axis(weight_dhwio, 4, 0)
         return tosa.conv3d(x, weight, bias, stride=stride, dilation=dilation, pad=window_padding(node), **zero_points)
 
-    return _convolve(node, convolve, node.input(0), node.input(1), node.optional(2), channel_axis=4)
+    return _convolve(node, convolve, node.input(0, 5), node.input(1, 5), node.optional(2), channel_axis=4)
 
 
 @lowering("CONV_3D_TRANSPOSE")
 def conv_3d_transpose(node: Node) -> Tensor:
     """TOSA has none: it is a convolution with the mirrored kernel over the input spread out by zeros."""
-    x: Tensor = node.input(2)
-    if x.dtype.kind != "f":
-        raise UnsupportedError("only floats are supported")
-    weight_dhwoi, (strides, dilations) = float_weights(node.input(1), x), _steps_3d(node)
+    x: Tensor = node.input(2, 5, kinds="f")
+    weight_dhwoi, (strides, dilations) = float_weights(node.input(1, 5), x), _steps_3d(node)
     spans = (np.array(weight_dhwoi.shape[:3]) - 1) * dilations + 1
-    wanted, same = node.ints(0, "output shape")[1:4], node.options.padding == schema.Padding.SAME
+    wanted, same = node.ints(0, "output shape", 5)[1:4], node.options.padding == schema.Padding.SAME
     amounts = np.array(_output_padding(x.shape[1:4], wanted, spans.tolist(), strides, same=same)) + spans[:, None] - 1
     for axis, stride in enumerate(strides, 1):
         x = _spread(x, axis, stride)

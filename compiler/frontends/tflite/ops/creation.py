@@ -29,14 +29,14 @@ def zeros_like(node: Node) -> Tensor:
 
 @lowering("RANGE", note="the number of elements must be known at compile time")
 def range_(node: Node) -> Tensor:
-    start, limit, delta = (node.input(position).reshape(()) for position in range(3))
+    start, limit, delta = (node.input(position, kinds="if").reshape(()) for position in range(3))
     span = (limit - start).constant if start.constant is not None and limit.constant is not None else None
     if span is None and start.dtype.kind == "i":
         span = np.array(known) if (known := (sums(limit)[0] - sums(start)[0]).known) is not None else None
     if span is None or delta.constant is None:
         raise UnsupportedError(Ragged.REFUSAL)
     step = delta.constant
-    if step == 0 or np.sign(span) == -np.sign(step):
+    if not np.isfinite(span / step) or np.sign(span) == -np.sign(step):
         raise FileError(f"steps of {step} never cover a distance of {span}")
     count = math.ceil(span / step)
     limits.check_table(count)
@@ -48,7 +48,7 @@ def range_(node: Node) -> Tensor:
 
 @lowering("ONE_HOT")
 def one_hot(node: Node) -> Tensor:
-    indices, (depth,) = node.input(0), node.shape(1)
+    indices, (depth,) = node.input(0), node.shape(1, 1)
     limits.check_table(depth)
     axis = normalize_axis(node.options.axis, indices.rank + 1)
     classes = np.arange(depth).reshape(-1, *[1] * (indices.rank - axis))
@@ -62,13 +62,13 @@ def _on_diagonal(rows: int, columns: int) -> Tensor:
 
 @lowering("MATRIX_DIAG")
 def matrix_diag(node: Node) -> Tensor:
-    diagonal = node.input(0)
+    diagonal = node.rows(0)
     return tosa.select(_on_diagonal(diagonal.shape[-1], diagonal.shape[-1]), diagonal[..., None], node.output.raw_zero)
 
 
 @lowering("MATRIX_SET_DIAG")
 def matrix_set_diag(node: Node) -> Tensor:
-    x, diagonal = node.input(0), node.input(1)
+    x, diagonal = node.rows(0, 2), node.rows(1)
     rows, columns = x.shape[-2:]
     by_row = tosa.pad(diagonal, [(0, 0)] * (diagonal.rank - 1) + [(0, rows - diagonal.shape[-1])])
     return tosa.select(_on_diagonal(rows, columns), by_row[..., None], x)

@@ -10,7 +10,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic import precise
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, multiply
 from tosakit.compiler.frontends.tflite.model import TensorInfo
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, broadcast, require
 from tosakit.compiler.frontends.tflite.quantized import (
     activate,
     affine,
@@ -27,8 +27,9 @@ from tosakit.runtime.base.errors import UnsupportedError
 
 @lowering("FULLY_CONNECTED", ignores=["asymmetric_quantize_inputs", "quantized_bias_type"])
 def fully_connected(node: Node) -> Tensor:
-    x, weight_oi, bias = node.input(0), node.input(1), node.optional(2)
+    x, weight_oi, bias = node.rows(0, 0), node.input(1, 2), node.optional(2)
     units, depth = weight_oi.shape
+    require(bias is None or bias.size in (1, units), f"it has {units} outputs, and the bias {bias}")
     rows = x.reshape(1, -1, depth)
     if x.dtype.kind == "f":
         y = rows @ float_weights(weight_oi, x).transpose(1, 0)
@@ -84,7 +85,7 @@ def _as_litert_reads(info: TensorInfo) -> Affine:
 
 @lowering("BATCH_MATMUL", ignores=["asymmetric_quantize_inputs"])
 def batch_matmul(node: Node) -> Tensor:
-    a, b = node.input(0), node.input(1)
+    a, b = node.rows(0, 2), node.rows(1, 2)
     left = _matrices(a, transposed=node.options.adj_x)
     right = _matrices(float_weights(b, a) if a.dtype.kind == "f" else b, transposed=node.options.adj_y)
     if a.dtype.kind == "f" or node.output.dtype == np.int32:
@@ -93,7 +94,7 @@ def batch_matmul(node: Node) -> Tensor:
     if a.dtype == np.int16 and (first.zero_point or second.zero_point):
         raise UnsupportedError("a product of int16 matrices can have no zero points")
     # The product gets its final shape only once it is rescaled, because TOSA cannot reshape an int48.
-    batch, rows, columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), left.shape[-2], right.shape[-1]
+    batch, rows, columns = broadcast(a.shape[:-2], b.shape[:-2]), left.shape[-2], right.shape[-1]
     if right.size == right.shape[-2] * columns:
         left, right = left.reshape(1, -1, left.shape[-1]), right.reshape(1, -1, columns)
     else:

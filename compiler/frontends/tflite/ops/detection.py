@@ -17,7 +17,7 @@ _DETECTIONS_PER_CLASS = 100  # LiteRT's default
 
 @lowering("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", note="of equal scores, the first box wins")
 def non_max_suppression(node: Node) -> list[Tensor]:
-    boxes, scores, (count,) = node.input(0), node.input(1), node.shape(2)
+    boxes, scores, (count,) = node.input(0, 2), node.input(1, 1), node.shape(2, 1)
     iou_threshold, score_threshold, sigma = node.input(3), node.input(4), node.optional(5)
     corners = tosa.concat([order(boxes[:, :2], boxes[:, 2:]) for order in (tosa.minimum, tosa.maximum)], 1)
     running = tosa.select(scores > score_threshold, scores, -np.inf)[None]
@@ -39,8 +39,8 @@ def _real(x: Tensor, source: Operand) -> Tensor:
 
 def _decode_boxes(node: Node) -> Tensor:
     """From offsets against the anchors' centres and sizes, to corners."""
-    encodings, anchors = node.input(0), _real(node.input(2), node.input(2))
-    scales = np.array([node.attributes[f"{name}_scale"] for name in "yxhw"], np.float64)
+    encodings, anchors = node.input(0, 3), _real(node.input(2, 2), node.input(2))
+    scales = np.array([node.number(f"{name}_scale") for name in "yxhw"], np.float64)
     offsets = _real(encodings[0, :, :4], encodings) * (1 / scales)
     centres = offsets[:, :2] * anchors[:, 2:] + anchors[:, :2]
     halves = tosa.exp(offsets[:, 2:]) * (0.5 * anchors[:, 2:])
@@ -49,23 +49,27 @@ def _decode_boxes(node: Node) -> Tensor:
 
 @lowering("TFLite_Detection_PostProcess", custom=True, note="fast and regular NMS; unused places hold zeros")
 def detection_post_process(node: Node) -> list[Tensor]:
-    options, predictions = node.attributes, node.input(1)
+    predictions = node.input(1, 3)
     count, labels, class_count = (
-        int(options[key]) for key in ("max_detections", "max_classes_per_detection", "num_classes")
+        int(node.number(key)) for key in ("max_detections", "max_classes_per_detection", "num_classes")
     )
-    if predictions.shape[0] != 1 or predictions.shape[2] - class_count not in (0, 1) or min(count, labels) < 1:
+    if (
+        predictions.shape[0] != 1
+        or predictions.shape[2] - class_count not in (0, 1)
+        or min(count, labels, class_count) < 1
+    ):
         raise FileError(f"it takes one image's scores for {class_count} classes, not {predictions}")
     limits.check_table(count * labels)
     boxes, scores = _decode_boxes(node), predictions[0, :, -class_count:]  # without the background class
 
     def suppress(candidates: Tensor, per_class: int) -> tuple[Tensor, Tensor, Tensor]:
         real = _real(candidates, predictions)
-        running = tosa.select(real >= options["nms_score_threshold"], real, -np.inf)
-        threshold = tosa.const(options["nms_iou_threshold"], np.float32)
+        running = tosa.select(real >= node.number("nms_score_threshold"), real, -np.inf)
+        threshold = tosa.const(node.number("nms_iou_threshold"), np.float32)
         return extensions.non_max_suppression(boxes, running, threshold, tosa.const(0.0), count, per_class)
 
-    if options.get("use_regular_nms"):
-        per_class = int(options.get("detections_per_class", _DETECTIONS_PER_CLASS))
+    if node.number("use_regular_nms", False):
+        per_class = int(node.number("detections_per_class", _DETECTIONS_PER_CLASS))
         picks, classes, best = suppress(scores.transpose(1, 0), per_class)
         classes, picked_scores, places = classes[:, None], best[:, None], 1
     else:  # each box runs with its best class alone, and a pick reports its few best

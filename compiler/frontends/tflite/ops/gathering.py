@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
 from tosakit.compiler.tosa import Tensor, extensions
@@ -33,13 +33,14 @@ def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 @lowering("GATHER", types="moved", note=_CLAMPED)
 def gather(node: Node) -> Tensor:
-    x, indices = node.input(0), node.input(1)
+    x, indices = node.input(0), node.input(1, kinds="i")
     axis, shared = normalize_axis(node.options.axis, x.rank), node.options.batch_dims
     shared += indices.rank * (shared < 0)
     if not shared:
         return _take(x, indices, axis)
     if not 0 < shared <= axis or x.shape[:shared] != indices.shape[:shared]:
         raise FileError(f"{x} and {indices} do not share {shared} leading axes")
+    require(x.size and indices.size, "it cannot gather from or into an empty batch")
     batch, between = math.prod(x.shape[:shared]), math.prod(x.shape[shared:axis])
     rows = tosa.broadcast_to(indices.reshape(batch, 1, -1), (batch, between, indices.size // batch))
     picked = tosa.gather(x.reshape(batch * between, x.shape[axis], -1), rows.reshape(batch * between, -1))
@@ -54,7 +55,8 @@ def flat_positions(coordinates: Tensor, extents: tuple[int, ...]) -> Tensor:
 
 @lowering("GATHER_ND", types="moved", note=_CLAMPED)
 def gather_nd(node: Node) -> Tensor:
-    x, indices = node.input(0), node.input(1)
+    x, indices = node.input(0), node.input(1, kinds="i")
+    require(indices.rank and indices.shape[-1] <= x.rank, f"{indices} are not coordinates in {x}")
     extents, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     _require_within(indices, extents)
     inside = tosa.minimum(tosa.clamp(indices, 0), np.minimum(np.array(extents) - 1, np.iinfo(indices.dtype).max))
@@ -63,7 +65,7 @@ def gather_nd(node: Node) -> Tensor:
 
 @lowering("EMBEDDING_LOOKUP", note=f"{_CLAMPED}; a quantized table stays quantized")
 def embedding_lookup(node: Node) -> Tensor:
-    ids, table = node.input(0), node.input(1)
+    ids, table = node.input(0, kinds="i"), node.rows(1)
     quantization = table.quantization
     if node.output.dtype.kind != "f" or table.dtype.kind == "f":
         return tosa.cast(_take(table, ids, 0), node.output.dtype)
@@ -93,9 +95,9 @@ def hashtable_lookup(node: Node) -> list[Tensor]:
 
 @lowering("TOPK_V2")
 def top_k(node: Node) -> list[Tensor]:
-    (k,) = node.ints(1, "k")
+    (k,) = node.ints(1, "k", 1)
     values, positions = extensions.top_k(node.input(0), k)
-    return [values, tosa.cast(positions, node.outputs[1].dtype)]
+    return [values, tosa.cast(positions, node.outputs[-1].dtype if node.outputs else np.int32)]
 
 
 @lowering("SELECT", "SELECT_V2", types="moved")

@@ -8,6 +8,7 @@ from tosakit.compiler.frontends.tflite.ops.slicing import splice
 from tosakit.compiler.frontends.tflite.quantized import concat_requantize
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.emit import normalize_axis
 from tosakit.runtime.base.errors import UnsupportedError
 
 
@@ -25,7 +26,8 @@ def pack(node: Node) -> Tensor:
 
 @lowering("UNPACK", ignores=["num"], types="moved")
 def unpack(node: Node) -> list[Tensor]:
-    x, axis = node.input(0), node.options.axis
+    x = node.input(0)
+    axis = normalize_axis(node.options.axis, x.rank)
     shape = list(x.shape)
     if shape.pop(axis) != len(node.outputs):
         raise UnsupportedError(f"it has {len(node.outputs)} outputs for axis {axis} of {x}")
@@ -34,13 +36,14 @@ def unpack(node: Node) -> list[Tensor]:
 
 @lowering("SPLIT", ignores=["num_splits"], types="moved")
 def split(node: Node) -> list[Tensor]:
-    (axis,) = node.ints(0, "axis")
-    return tosa.split(node.input(1), len(node.outputs), axis)
+    x = node.input(1)
+    return tosa.split(x, len(node.outputs), node.axis(0, x.rank))
 
 
 @lowering("SPLIT_V", ignores=["num_splits"], types="moved")
 def split_v(node: Node) -> list[Tensor]:
-    x, sizes, (axis,) = node.input(0), node.ints(1, "sizes"), node.ints(2, "axis")
+    x, sizes = node.input(0), node.ints(1, "sizes")
+    axis = node.axis(2, x.rank)
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
     return tosa.split(x, sizes, axis)

@@ -8,7 +8,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic import fixed_point
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import centred, saturate
 from tosakit.compiler.frontends.tflite.arithmetic.softmax import log_softmax_int8, softmax_int8, softmax_int16
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.quantized import affine
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
@@ -18,7 +18,7 @@ _MIN_NORM = 1e-6
 
 
 def _eight_bit(node: Node) -> Tensor:
-    x = node.input(0)
+    x = node.rows(0)
     if x.dtype != np.int8:
         raise UnsupportedError(f"inputs of type {x.info.type} are not supported, as in LiteRT; keep this op in float")
     return x
@@ -26,7 +26,7 @@ def _eight_bit(node: Node) -> Tensor:
 
 @lowering("SOFTMAX")
 def softmax(node: Node) -> Tensor:
-    x, beta = node.input(0), node.options.beta
+    x, beta = node.rows(0), node.options.beta
     if x.dtype.kind == "f":
         return tosa.softmax(x if beta == 1 else x * beta)
     if beta < 0:
@@ -38,7 +38,7 @@ def softmax(node: Node) -> Tensor:
 
 @lowering("LOG_SOFTMAX")
 def log_softmax(node: Node) -> Tensor:
-    x = node.input(0)
+    x = node.rows(0)
     if x.dtype.kind == "f":
         return tosa.log_softmax(x)
     return log_softmax_int8(_eight_bit(node), float(affine(x.info).scale))
@@ -46,7 +46,7 @@ def log_softmax(node: Node) -> Tensor:
 
 @lowering("L2_NORMALIZATION")
 def l2_normalization(node: Node) -> Tensor:
-    x = node.input(0)
+    x = node.rows(0)
     if x.dtype.kind == "f":
         return x * tosa.rsqrt(tosa.clamp(tosa.reduce_sum(x * x, -1, keepdims=True), _MIN_NORM**2))
     steps = centred(_eight_bit(node), x.info.zero_point)
@@ -58,7 +58,8 @@ def l2_normalization(node: Node) -> Tensor:
 
 @lowering("LOCAL_RESPONSE_NORMALIZATION")
 def local_response_normalization(node: Node) -> Tensor:
-    x, options = node.input(0), node.options
+    x, options = node.rows(0, kinds="f"), node.options
+    require(options.radius >= 0, f"its radius {options.radius} is negative")
     radius = min(options.radius, x.shape[-1] - 1)
     window = np.ones((1, 2 * radius + 1, 1, 1), x.dtype)
     squares = (x * x).reshape(1, -1, x.shape[-1], 1)

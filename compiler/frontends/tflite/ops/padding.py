@@ -6,7 +6,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base import limits
@@ -14,7 +14,8 @@ from tosakit.runtime.base.errors import FileError
 
 
 def _amounts(node: Node) -> list[list[int]]:
-    amounts = np.array(node.ints(1, "padding"), np.int64).reshape(node.input(0).rank, 2)
+    rank = node.input(0).rank
+    amounts = np.array(node.ints(1, "padding", 2 * rank), np.int64).reshape(rank, 2)
     if (amounts < 0).any():
         raise FileError(f"its padding {amounts.tolist()} is negative")
     limits.check_shape((node.input(0).shape + amounts.sum(1)).tolist())
@@ -22,6 +23,7 @@ def _amounts(node: Node) -> list[list[int]]:
 
 
 def pad_with(x: Tensor, amounts: list[list[int]], value: Tensor) -> Tensor:
+    require((value.size, value.dtype) == (1, x.dtype), f"it cannot pad {x} with {value}")
     if value.constant is not None:
         return tosa.pad(x, amounts, value.constant.item())
     inside = tosa.pad(tosa.full(x.shape, 1, np.int8), amounts) > 0  # TOSA's pad value has to be a constant
@@ -64,13 +66,19 @@ def spread(x: Tensor, gaps: list[int], value: Tensor) -> Tensor:
 
 @lowering("DILATE", types="moved")
 def dilate(node: Node) -> Tensor:
-    return spread(node.input(0), [factor - 1 for factor in node.ints(1, "dilations")], node.input(2))
+    return spread(
+        node.input(0), [factor - 1 for factor in node.ints(1, "dilations", node.input(0).rank)], node.input(2)
+    )
 
 
 @lowering("STABLEHLO_PAD", types="moved")
 def stablehlo_pad(node: Node) -> Tensor:
-    options, value = node.options, node.input(1)
-    x = spread(node.input(0), options.interior_padding, value)
-    amounts = [list(pair) for pair in zip(options.edge_padding_low, options.edge_padding_high, strict=True)]
+    x: Tensor = node.input(0)
+    low, high, gaps = (
+        node.listed(name, x.rank) for name in ("edge_padding_low", "edge_padding_high", "interior_padding")
+    )
+    value = node.input(1)
+    x = spread(x, gaps, value)
+    amounts = [list(pair) for pair in zip(low, high, strict=True)]
     limits.check_shape([size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)])
     return pad_with(x, amounts, value)

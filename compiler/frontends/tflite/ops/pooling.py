@@ -24,25 +24,25 @@ def _window(node: Node) -> dict[str, Any]:
 
 @lowering("MAX_POOL_2D")
 def max_pool_2d(node: Node) -> Tensor:
-    return activate(node, tosa.max_pool2d(node.input(0), **_window(node)))
+    return activate(node, tosa.max_pool2d(node.input(0, 4), **_window(node)))
 
 
 @lowering("AVERAGE_POOL_2D")
 def average_pool_2d(node: Node) -> Tensor:
-    x = node.input(0)
+    x = node.input(0, 4)
     origin = -UINT8_OFFSET if x.info.type == "uint8" else 0  # ties round away from the stored zero, not the real one
     return activate(node, tosa.avg_pool2d(x, input_zp=origin, output_zp=origin, **_window(node)))
 
 
 @lowering("L2_POOL_2D")
 def l2_pool_2d(node: Node) -> Tensor:
-    x = node.input(0)
+    x = node.input(0, 4)
     return activate(node, tosa.sqrt(tosa.avg_pool2d(x * x, **_window(node))))
 
 
 def _axes(node: Node) -> list[resampling.Axis]:
-    x, counts = node.input(0), node.ints(1, "size")
-    if x.rank != 4 or len(counts) != 2 or min(counts) < 1:
+    x, counts = node.input(0, 4), node.ints(1, "size")
+    if len(counts) != 2 or min(counts) < 1:
         raise FileError(f"it cannot resize {x} to {counts}")
     limits.check_shape([x.shape[0], *counts, x.shape[3]])
     limits.check_table(max(counts))
@@ -52,12 +52,12 @@ def _axes(node: Node) -> list[resampling.Axis]:
 
 @lowering("RESIZE_NEAREST_NEIGHBOR")
 def resize_nearest_neighbor(node: Node) -> Tensor:
-    return resampling.nearest(node.input(0), _axes(node))
+    return resampling.nearest(node.input(0, 4), _axes(node))
 
 
 @lowering("RESIZE_BILINEAR")
 def resize_bilinear(node: Node) -> Tensor:
-    x, axes = node.input(0), _axes(node)
+    x, axes = node.input(0, 4), _axes(node)
     if axes[0].align_corners and axes[0].half_pixel:
         raise FileError("align_corners and half_pixel_centers exclude each other")
     if all(axis.size == axis.count for axis in axes):

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.emit import normalize_axis
@@ -30,7 +30,7 @@ def reverse(node: Node) -> Tensor:
 
 @lowering("REVERSE_SEQUENCE", types="moved")
 def reverse_sequence(node: Node) -> Tensor:
-    x, lengths = node.input(0), node.input(1).reshape(-1, 1)
+    x, lengths = node.rows(0, 2), node.input(1, kinds="i").reshape(-1, 1)
     leading = [normalize_axis(axis, x.rank) for axis in (node.options.batch_dim, node.options.seq_dim)]
     order = leading + [axis for axis in range(x.rank) if axis not in leading]
     moved = x.transpose(order)
@@ -52,7 +52,8 @@ def broadcast_to(node: Node) -> Tensor:
 
 @lowering("SPACE_TO_DEPTH", types="moved")
 def space_to_depth(node: Node) -> Tensor:
-    x, block = node.input(0), node.options.block_size
+    x, block = node.input(0, 4), node.options.block_size
+    require(block > 0, f"its block size {block} is not positive")
     batch, height, width, depth = x.shape
     blocks = x.reshape(batch * (height // block), block, width // block, block * depth)
     return blocks.transpose(0, 2, 1, 3).reshape(batch, height // block, width // block, -1)
@@ -60,7 +61,8 @@ def space_to_depth(node: Node) -> Tensor:
 
 @lowering("DEPTH_TO_SPACE", types="moved")
 def depth_to_space(node: Node) -> Tensor:
-    x, block = node.input(0), node.options.block_size
+    x, block = node.input(0, 4), node.options.block_size
+    require(block > 0, f"its block size {block} is not positive")
     batch, height, width, depth = x.shape
     blocks = x.reshape(batch * height, width, block, depth // block)
     return blocks.transpose(0, 2, 1, 3).reshape(batch, height * block, width * block, -1)
@@ -69,7 +71,8 @@ def depth_to_space(node: Node) -> Tensor:
 def _blocks_and_margins(node: Node) -> tuple[list[int], list[list[int]]]:
     """The block's size on each spatial axis, and the padding or cropping on every axis."""
     blocks = node.ints(1, "block shape")
-    margins = np.reshape(node.ints(2, "margins"), (len(blocks), 2))
+    require(0 < len(blocks) < node.rows(0).rank, f"it has blocks of {blocks} for {node.input(0)}")
+    margins = np.reshape(node.ints(2, "margins", 2 * len(blocks)), (len(blocks), 2))
     if min(blocks) < 1 or margins.min() < 0:
         raise FileError(f"its blocks {blocks} or its margins {margins.tolist()} are not valid")
     limits.check_shape([*blocks, int(margins.max())])

@@ -50,9 +50,9 @@ def _lstm_weights(node: Node, first: int, *, norms: int | None = None, aux: int 
     """`first`, `norms` and `aux` are where one direction's groups of inputs start."""
     gates = {
         name: Gate(
-            node.input(first + i),
-            node.input(first + _RECURRENT + i),
-            node.input(first + _BIASES + i),
+            node.input(first + i, 2),
+            node.input(first + _RECURRENT + i, 1, 2),
+            node.input(first + _BIASES + i, 1),
             node.optional(first + _PEEPHOLES[name]) if name in _PEEPHOLES else None,
             None if norms is None else node.optional(norms + i),
             None if aux is None else node.optional(aux + i),
@@ -68,7 +68,7 @@ def _lstm_weights(node: Node, first: int, *, norms: int | None = None, aux: int 
 def lstm(node: Node) -> Tensor:
     if getattr(node.options, "kernel_type", 0):
         raise UnsupportedError("the BASIC kernel_type is not supported; convert the model again")
-    x, weights, states = node.input(0), _lstm_weights(node, 1, norms=20), (18, 19)
+    x, weights, states = node.input(0, 2, 3), _lstm_weights(node, 1, norms=20), (18, 19)
     layer = FloatLstm(weights, _activation(node)) if x.dtype.kind == "f" else _integer_lstm(node, weights)
     return _run(node, layer.step, layer.from_inputs(x), states)
 
@@ -91,7 +91,7 @@ def _bidirectional(
     node: Node, aux_input: int, aux_weights: int, direction: Callable[[Tensor, Tensor | None, bool], Tensor]
 ) -> list[Tensor]:
     """An auxiliary input that has no weights of its own is what the backward direction reads."""
-    x, aux = node.input(0), node.optional(aux_input)
+    x, aux = node.input(0, 3), node.optional(aux_input, 3)
     if aux is not None and node.optional(aux_weights) is None:
         outputs = [direction(x, None, False), direction(aux, None, True)]
     else:
@@ -112,7 +112,7 @@ def bidirectional_sequence_lstm(node: Node) -> list[Tensor]:
 def _weighted(node: Node, x: Tensor, position: int) -> Tensor:
     if x.dtype.kind != "f":
         raise UnsupportedError("only float inputs are supported, as in LiteRT")
-    return x @ float_weights(node.input(position), x).transpose(1, 0)
+    return x @ float_weights(node.input(position, 2), x).transpose(1, 0)
 
 
 def _simple_rnn(node: Node, sums: Tensor, first: int, *, backward: bool = False) -> Tensor:
@@ -126,7 +126,7 @@ def _simple_rnn(node: Node, sums: Tensor, first: int, *, backward: bool = False)
 
 @lowering("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", ignores=_IGNORED)
 def rnn(node: Node) -> Tensor:
-    return _simple_rnn(node, _weighted(node, node.input(0), 1), 1)
+    return _simple_rnn(node, _weighted(node, node.input(0, 2, 3), 1), 1)
 
 
 @lowering("BIDIRECTIONAL_SEQUENCE_RNN", ignores=_IGNORED)
@@ -143,7 +143,7 @@ def bidirectional_sequence_rnn(node: Node) -> list[Tensor]:
 @lowering("SVDF", ignores=[*_IGNORED, "fused_activation_function"])  # LiteRT's integer kernel applies none
 def svdf(node: Node) -> Tensor:
     """Each filter remembers its last few features, and weighs them by age. `rank` filters make one output."""
-    x, feature_weights, time_weights, bias = node.input(0), node.input(1), node.input(2), node.optional(3)
+    x, feature_weights, time_weights, bias = node.input(0, 2), node.input(1, 2), node.input(2, 2), node.optional(3)
 
     def remembered(features: Tensor, weights: Tensor) -> Tensor:
         memory = node.input(4).reshape(*features.shape, -1)

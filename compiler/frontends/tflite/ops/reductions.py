@@ -8,7 +8,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply, saturate
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.scan import scan
@@ -24,12 +24,14 @@ _SELECTING = {
 
 
 def _axes(node: Node) -> list[int]:
-    rank = node.input(0).rank
-    return normalize_axes(node.ints(1, "axes"), rank) if rank else []
+    rank, axes = node.input(0).rank, node.ints(1, "axes")
+    return normalize_axes(axes, rank) if rank else []
 
 
 def _count(node: Node) -> int:
-    return math.prod(node.input(0).shape[axis] for axis in _axes(node))
+    count = math.prod(node.input(0).shape[axis] for axis in _axes(node))
+    require(count, f"it reduces an empty axis of {node.input(0)}")
+    return count
 
 
 def _reduce(node: Node, reduction: Reduction, x: Tensor) -> Tensor:
@@ -101,8 +103,8 @@ def reduce_prod(node: Node) -> Tensor:
 
 @lowering("ARG_MAX", "ARG_MIN", ignores=["output_type"])  # the output tensor has that type
 def arg_extreme(node: Node) -> Tensor:
-    (axis,) = node.ints(1, "axis")
     x: Tensor = node.input(0)
+    axis = node.axis(1, x.rank)
     x = tosa.cast(x, np.int8) if x.dtype.kind == "b" else x
     if node.name == "ARG_MIN":
         x = -x if x.dtype.kind == "f" else ~x

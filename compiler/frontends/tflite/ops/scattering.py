@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.ops.gathering import flat_positions
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
@@ -26,6 +26,7 @@ _SEGMENT_COMBINERS: dict[str, Combiner] = {
 def scatter_at(x: Tensor, coordinates: Tensor, updates: Tensor, combiner: Combiner) -> Tensor:
     """`coordinates` `[W, D]` address the first D axes of `x`."""
     count, depth = coordinates.shape
+    require(depth <= x.rank and coordinates.dtype.kind == "i", f"{coordinates} are not coordinates in {x}")
     extents, inner = x.shape[:depth], math.prod(x.shape[depth:])
     inside = tosa.reduce_all((coordinates >= 0) & (coordinates < np.array(extents)), 1)
     rows = tosa.select(inside, flat_positions(coordinates, extents), -1)
@@ -52,6 +53,7 @@ def sparse_to_dense(node: Node) -> Tensor:
 
 
 def _reduce_segments(x: Tensor, ids: Tensor, count: int, combiner: Combiner) -> Tensor:
+    require(x.dtype.kind != "b", "it cannot combine bools")
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     neutral = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[combiner]
     return scatter_at(tosa.full((count, *x.shape[ids.rank :]), neutral, x.dtype), ids.reshape(-1, 1), x, combiner)
@@ -59,19 +61,19 @@ def _reduce_segments(x: Tensor, ids: Tensor, count: int, combiner: Combiner) -> 
 
 @lowering(*_SEGMENT_COMBINERS, note=_DROPPED)
 def unsorted_segments(node: Node) -> Tensor:
-    (count,) = node.shape(2)
+    (count,) = node.shape(2, 1)
     return _reduce_segments(node.input(0), node.input(1), count, _SEGMENT_COMBINERS[node.name])
 
 
 @lowering("SEGMENT_SUM", note="the segment ids set the shape, so they must be constant")
 def segment_sum(node: Node) -> Tensor:
-    return _reduce_segments(node.input(0), node.input(1), max(node.ints(1, "segment ids")) + 1, "add")
+    return _reduce_segments(node.input(0), node.input(1), max(node.ints(1, "segment ids"), default=-1) + 1, "add")
 
 
 @lowering("CUMSUM")
 def cumsum(node: Node) -> Tensor:
     x: Tensor = node.input(0)
-    axis, backwards = range(x.rank)[node.ints(1, "axis")[0]], node.options.reverse
+    axis, backwards = node.axis(1, x.rank), node.options.reverse
     x = tosa.reverse(x, axis) if backwards else x
     if node.options.exclusive:
         x = tosa.pad(x, [(1, -1) if i == axis else (0, 0) for i in range(x.rank)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, broadcast
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.emit import normalize_axis
@@ -40,7 +40,7 @@ def squeeze(node: Node) -> Tensor:
 
 @lowering("EXPAND_DIMS", types="moved")
 def expand_dims(node: Node) -> Tensor:
-    (axis,) = node.ints(1, "axis")
+    (axis,) = node.ints(1, "axis", 1)
     return tosa.expand_dims(node.input(0), axis)
 
 
@@ -56,7 +56,7 @@ def rank(node: Node) -> Tensor:
 
 @lowering("BROADCAST_ARGS", note="evaluated at compile time")
 def broadcast_args(node: Node) -> Tensor:
-    shape = np.broadcast_shapes(tuple(node.ints(0, "first shape")), tuple(node.ints(1, "second shape")))
+    shape = broadcast(node.shape(0), node.shape(1))
     return tosa.const(np.array(shape, node.output.dtype))
 
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.symbolic import Sum, sums
 from tosakit.compiler.frontends.tflite.values import Ragged
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.emit import normalize_axis
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 
@@ -69,6 +70,7 @@ def dynamic_update_slice(node: Node) -> Tensor:
 @lowering("SLICE", types="moved", note="the start may be computed at run time")
 def slice_(node: Node) -> Tensor | Ragged:
     x, begin = node.input(0), node.input(1)
+    require(begin.size == node.input(2).size == x.rank, f"it needs a start and a size for each axis of {x}")
     starts = sums(begin)
     sizes = [
         Sum(extent) - start if size.known == -1 else size
@@ -90,7 +92,7 @@ def splice(parts: Sequence[object], axis: int) -> Tensor | None:
     match parts:
         case [Ragged() as head, Tensor() as item, Ragged() as tail] if head.source == tail.source:
             x = head.source
-            axis, whole = range(x.rank)[axis], [Sum(extent) for extent in x.shape]
+            axis, whole = normalize_axis(axis, x.rank), [Sum(extent) for extent in x.shape]
             at = head.sizes[axis]
             after = at + Sum(item.shape[axis])
             windows = [(Sum(0), at), (after, whole[axis] - after)]
@@ -98,7 +100,10 @@ def splice(parts: Sequence[object], axis: int) -> Tensor | None:
                 expected = [window if i == axis else (Sum(0), extent) for i, extent in enumerate(whole)]
                 if list(zip(part.starts, part.sizes, strict=True)) != expected:
                     return None
-            if item.shape[:axis] + item.shape[axis + 1 :] == x.shape[:axis] + x.shape[axis + 1 :]:
+            if (
+                item.rank == x.rank
+                and item.shape[:axis] + item.shape[axis + 1 :] == x.shape[:axis] + x.shape[axis + 1 :]
+            ):
                 return _write(x, axis, _element(tail.begin, axis) - item.shape[axis], item)
     return None
 
@@ -111,6 +116,8 @@ def strided_slice(node: Node) -> Tensor:
     x: Tensor = node.input(0)
     starts, ends, end_is_size = sums(begin), sums(node.input(2)), options.offset
     skipped = x.rank - sum(not (ellipsis or new_axis) for ellipsis, new_axis, *_ in flags)
+    fits = len(starts) == len(ends) == len(strides) and skipped >= 0 and options.ellipsis_mask.bit_count() < 2
+    require(fits and 0 not in strides, f"its starts, ends and strides do not fit {x}")
     key: list[object] = []
     axis = 0
     for position, (ellipsis, new_axis, shrink, from_edge, to_edge) in enumerate(flags):

@@ -21,8 +21,8 @@ def spectrum(x: fourier.Complex, length: int, bins: int) -> fourier.Complex:
 
 @lowering("RFFT2D", types="any")
 def rfft2d(node: Node) -> Complex:
-    height, width = node.ints(1, "lengths")
-    rows = spectrum(fourier.Complex(node.input(0)), width, width // 2 + 1)
+    height, width = node.ints(1, "lengths", 2)
+    rows = spectrum(fourier.Complex(node.rows(0, 2, kinds="f")), width, width // 2 + 1)
     if height == 1:
         return Complex(*rows.map(lambda part: part[..., :1, :]).parts)
     return Complex(*spectrum(rows.map(_swapped), height, height).map(_swapped).parts)
@@ -34,7 +34,7 @@ def _swapped(x: Tensor) -> Tensor:
 
 @lowering("REAL", "IMAG", "COMPLEX_ABS", types="any")
 def complex_part(node: Node) -> Tensor:
-    z = node.values[0]
+    z = node.value(0)
     if not isinstance(z, Complex):
         raise FileError("its input is not complex")
     if node.name != "COMPLEX_ABS":

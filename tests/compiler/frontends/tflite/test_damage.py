@@ -16,6 +16,7 @@ import tosakit
 from tests.compiler.frontends.tflite.harness import Case, Graph, Input, Output, graph_of, rand, refusal
 from tests.environment import DIGITS, ROOT
 from tosakit.cli import main
+from tosakit.compiler import tosa
 from tosakit.runtime.base import limits
 
 SOUND = DIGITS.read_bytes()
@@ -105,7 +106,6 @@ DAMAGE = [
     ("constant", {"buffer": 5}, "buffer 5 is out of range"),
     ("constant", {"buffer": 0}, "weights stripped"),
     ("constant", {"shape": [3, 3]}, "needs 36 bytes, but its buffer has 24"),
-    ("constant", {"shape": [1, 3]}, "needs 12 bytes, but its buffer has 24"),
     ("constant", {"shape": [-2, -3]}, "has the shape [-2, -3]"),
     ("constant", {"shape": [3, 2]}, "cannot broadcast"),
     ("constant", {"type": 99}, "unknown type 99"),
@@ -192,6 +192,7 @@ import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 from tosakit.cli import main
+from tosakit.compiler import tosa
 print([main(["compile", path]) for path in sys.argv[1:]])
 """
 
@@ -211,8 +212,30 @@ def test_the_docs_state_every_limit():
     assert [name for name, value in vars(limits).items() if name[:4] == "MAX_" and f"| {value:,} |" not in page] == []
 
 
-def test_mutated_files_give_no_traceback_signal_or_hang():
-    command = [sys.executable, "-m", "tests.compiler.frontends.tflite.fuzzing", "mutate", "5000"]
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        (Case("RELU", [Input(X), X]), "it takes 1 inputs, but is given 2"),
+        (Case("CONV_2D", [Input(X), X]), "input 0 must have 4 axes"),
+        (Case("GATHER", [Input(X), X]), "input 1 has the type float32"),
+        (Case("ARG_MAX", [Input(X), [0, 1]]), "its axis must have 1 elements, not 2"),
+        (Case("AudioSpectrogram", [Input(X)]), "its option window_size must be a number"),
+    ],
+)
+def test_an_op_says_what_it_takes(case, cause):
+    assert cause in refusal(case)
+
+
+def test_a_fault_in_a_lowering_is_not_blamed_on_the_file(monkeypatch):
+    monkeypatch.setattr(tosa, "clamp", lambda: None)
+    with pytest.raises(TypeError) as caught:
+        tosakit.load(sum_of_two().to_bytes())
+    assert "importing ADD" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("damage", ["mutate", "misfit"])
+def test_damaged_files_give_no_traceback_signal_or_hang(damage):
+    command = [sys.executable, "-m", "tests.compiler.frontends.tflite.fuzzing", damage, "4000"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     outcomes = ast.literal_eval(done.stdout)

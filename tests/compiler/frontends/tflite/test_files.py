@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from tests.compiler.frontends.tflite.harness import Const, FoldedSuite, Graph, Input, Output, load, rand
+from tests.compiler.frontends.tflite.harness import Case, Const, FoldedSuite, Graph, Input, Output, load, rand
 
 SPARSE = np.float32([[1, 0, 2, 3], [0, 4, 0, 0], [0, 0, 0, 0], [0, 0, 5, 6]])
 
@@ -42,6 +42,14 @@ test_sparse = FoldedSuite(
         "blocks-int8": densify(np.int8([1, 0, 0, 4, 2, 3, 0, 0, 0, 0, 5, 6]), [0, 1, 2, 3], [0, 1], BLOCKS),
     }
 ).test
+
+
+def fine_and_coarse(op):
+    inputs = [Input(rand(512, "int16", -8000, 8000, seed), 2.0**power) for seed, power in enumerate((-12, -9))]
+    return Case(op, inputs, [Output("int16", 2.0**-9)])
+
+
+test_without_an_options_table = FoldedSuite({op: fine_and_coarse(op) for op in ("ADD", "SUB")}).test
 
 
 def depthwise():
@@ -81,6 +89,10 @@ def a_buffer_by_offset(graph):
     return graph.to_bytes().ljust(4097, b"\0") + weights
 
 
+def a_buffer_longer_than_its_tensor(graph):
+    graph.model.buffers[1].data = np.pad(graph.model.buffers[1].data, (0, 5))
+
+
 @pytest.mark.parametrize(
     "oddity",
     [
@@ -90,6 +102,7 @@ def a_buffer_by_offset(graph):
         a_bias_with_its_filters_axis,
         an_appended_zip,
         a_buffer_by_offset,
+        a_buffer_longer_than_its_tensor,
     ],
 )
 def test_an_oddity_changes_nothing(oddity):

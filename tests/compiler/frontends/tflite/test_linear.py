@@ -75,6 +75,12 @@ def conv_with_scales(scales, output_scale=0.1):
     return case
 
 
+def with_dead_channels(case):
+    """Converters leave these scales where a channel's weights are all zero."""
+    case.inputs[1].scale[[0, 2]] = case.inputs[2].scale[[0, 2]] = np.inf
+    return case
+
+
 def matmul(dtype, left=(2, 3, 8), right=(2, 8, 5), adjoint=(False, False), right_type=None, output=None):
     inputs = [tensor(left, dtype), tensor(right, right_type or dtype, 0.003, 0 if right_type else 7)]
     return Case("BATCH_MATMUL", inputs, [output or result(dtype)], schema.BatchMatMulOptionsT(*adjoint))
@@ -106,6 +112,9 @@ CASES = {
     "conv-int8-int4-weights": conv("int8", weight_type="int4"),
     "conv-int8-zero-and-tiny-scales": conv_with_scales([0, 1e-30, 1e-10, 2e-9, 0.002]),
     "conv-int8-multiplier-above-one": conv_with_scales([0.002] * 5, 3e-5),
+    "conv-int8-infinite-scales": with_dead_channels(conv("int8")),
+    "conv-int16-infinite-scales": with_dead_channels(conv("int16")),
+    "depthwise-int8-infinite-scales": with_dead_channels(depthwise("int8")),
     "conv-int16-int32-bias": conv("int16", bias_type="int32"),
     "conv-hybrid": conv("float32", weight_type="int8"),
     "conv-hybrid-per-tensor": conv("float32", weight_type="int8", per_channel=False),

@@ -1,5 +1,7 @@
 """Pools, resizes and reductions against LiteRT."""
 
+import struct
+
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
@@ -90,3 +92,33 @@ test_op = Suite(CASES).test
 
 def test_a_size_that_depends_on_data_is_refused():
     assert "compile time" in refusal(Case("RESIZE_BILINEAR", [Input(rand((1, 2, 2, 1))), Input([4, 4])]))
+
+
+def pool_and_unpool(shape, kernel):
+    """XNNPACK runs the pair, and keeps the positions in a form of its own."""
+
+    def case(graph):
+        options = struct.pack("<10i", 2, *kernel[::-1], *kernel[::-1], *[0] * 5)
+        pooled = [Output(shape=(shape[0], shape[1] // kernel[0], shape[2] // kernel[1], shape[3]))] * 2
+        best, where = graph.op("MaxPoolingWithArgmax2D", [Input(rand(shape))], pooled, custom_options=options)
+        return [best, graph.op("MaxUnpooling2D", [best, where], Output(shape=shape), custom_options=options)]
+
+    return case
+
+
+def where_the_maxima_are(padding, stride, best, where):
+    x = np.float32([[1, 5, 5], [-2, 0, 7], [-9, -8, -7]]).reshape(1, 3, 3, 1)
+    expected = [np.float32(values).reshape(1, 2, 2, 1) for values in (best, np.add(where, 0.1))]
+    options = struct.pack("<6i", padding, stride, stride, 2, 2, 0)
+    return Case("MaxPoolingWithArgmax2D", [Input(x)], [Output()] * 2, custom_options=options, expected=expected)
+
+
+test_mediapipe = Suite(
+    {
+        "square": pool_and_unpool((1, 6, 8, 3), (2, 2)),
+        "oblong": pool_and_unpool((1, 6, 8, 5), (3, 2)),
+        "padding-never-wins": where_the_maxima_are(1, 2, [5, 7, -8, -7], [1, 2, 1, 0]),
+        "overlapping": where_the_maxima_are(2, 1, [5, 7, 0, 7], [1, 3, 1, 1]),
+    },
+    kernels="xnnpack",
+).test

@@ -28,10 +28,10 @@ def spectrogram(squared):
     return Case("AudioSpectrogram", [Input(rand((130, 2)))], custom_options=options)
 
 
-def mfcc():
-    limits = {"upper_frequency_limit": 4000, "lower_frequency_limit": 20}
+def mfcc(rate, low=20):
+    limits = {"upper_frequency_limit": 4000, "lower_frequency_limit": low}
     options = flexbuffers.Dumps(limits | {"filterbank_channel_count": 40, "dct_coefficient_count": 13})
-    return Case("Mfcc", [Input(rand((1, 3, 257), low=0)), np.int32(16000)], custom_options=options)
+    return Case("Mfcc", [Input(rand((1, 3, 257), low=0)), rate], custom_options=options)
 
 
 BOXES = np.concatenate([rand((40, 2), low=0, high=0.6), rand((40, 2), low=0.4, high=1)], 1)
@@ -68,7 +68,9 @@ test_op = Suite(
         "complex-casts": complex_casts,
         "spectrogram": spectrogram(False),
         "spectrogram-squared": spectrogram(True),
-        "mfcc": mfcc(),
+        "mfcc": mfcc(np.int32(16000)),
+        "mfcc-rate-as-input": mfcc(Input(np.int32([22050]))),
+        "mfcc-band-starts-half-way-between-bins": mfcc(Input(np.int32([10240])), low=50),
         "nms-runs-out": suppression(30, 0.3, 0.4),
         "nms-overlap-at-the-threshold": suppression(3, 0.5, 0, boxes=HALF_OVERLAP),
         "nms-soft": suppression(12, 0.8, 0.2, 0.5),

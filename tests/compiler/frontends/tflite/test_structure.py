@@ -291,6 +291,15 @@ def test_another_input_size_for_a_model_that_has_its_own_built_in():
         load(graph, input_shapes={"t0": (4, 3)})
 
 
+@pytest.mark.parametrize("declared", [[1, -1, -1, 2], None])
+def test_an_open_image_that_fails_as_one_pixel_is_told_about_input_shape(declared):
+    options = schema.Conv2DOptionsT(schema.Padding.VALID, 1, 1)
+    graph, _ = graph_of(Case("CONV_2D", [Input(rand((1, 1, 1, 2))), rand((4, 3, 3, 2)), rand(4)], options=options))
+    graph.table.tensors[0].shapeSignature = declared
+    assert "'t0' was taken as [1, 1, 1, 2]; give the real sizes with --input-shape t0=" in refusal(graph)
+    assert load(graph, input_shapes={"t0": (1, 5, 5, 2)}).signatures[0].outputs[0].shape == (1, 3, 3, 4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
