@@ -14,6 +14,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
 from tosakit.compiler.frameworks.keras.framework import quiet
+from tosakit.compiler.frameworks.litert.batches import built_in_batch
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 _RESOLVERS = {
@@ -75,6 +76,9 @@ class LiteRTReference:
             names += [(alias.name, alias.tensorIndex) for alias in entry.inputs or []]
         indices = {(name or b"").decode(errors="replace"): index for name, index in names}
         self._input_shapes = {indices[name]: shape for name, shape in (input_shapes or {}).items() if name in indices}
+        self._batch = built_in_batch(self._model, self._subgraph, self._input_shapes)
+        for index in self._batch.tensors if self._batch else ():
+            self._input_shapes[index] = (1, *self._input_shapes[index][1:])
         self._needs_rehearsal = kernels == "reference" and _may_abort(root)
         self.reset()
 
@@ -82,8 +86,8 @@ class LiteRTReference:
         return vars(self) | {"_interpreter": None, "_needs_rehearsal": False}
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
-        self._invoke(self._interpreter, arrays)
-        return [self._interpreter.get_tensor(index, self._subgraph) for index in self._outputs]
+        found = self._run(self._interpreter, arrays, self._outputs)
+        return [found[index] for index in self._outputs]
 
     def reset(self) -> None:
         """A new interpreter: resetting the old one would leave its resource variables as they are."""
@@ -94,13 +98,30 @@ class LiteRTReference:
         """A key is a tensor's index. The run starts from the initial state, and leaves the current one alone."""
         with quiet():  # it warns that keeping every tensor costs memory
             interpreter = self._start(experimental_preserve_all_tensors=True)
+        return {str(index): y for index, y in self._run(interpreter, arrays, list(map(int, keys))).items()}
+
+    def _run(self, interpreter: Any, arrays: Sequence[NDArray[Any]], wanted: Sequence[int]) -> dict[int, NDArray[Any]]:
+        """A model that has a batch of 1 built in is run for one item after another."""
+        if (batch := self._batch) is None:
+            return self._run_once(interpreter, arrays, wanted)
+        pairs = list(zip(self._inputs, arrays, strict=True))
+        items = [
+            self._run_once(interpreter, [x[i : i + 1] if index in batch.tensors else x for index, x in pairs], wanted)
+            for i in range(batch.size)
+        ]
+        return {key: np.reshape([item[key] for item in items], batch.shape_of(y.shape)) for key, y in items[0].items()}
+
+    def _run_once(
+        self, interpreter: Any, arrays: Sequence[NDArray[Any]], wanted: Sequence[int]
+    ) -> dict[int, NDArray[Any]]:
         self._invoke(interpreter, arrays)
         found = {}
-        for key in keys:
+        for index in wanted:
             try:
-                found[key] = interpreter.get_tensor(int(key), self._subgraph)
-            except ValueError:  # a delegate kept it to itself
-                continue
+                found[index] = interpreter.get_tensor(index, self._subgraph)
+            except ValueError as error:  # a delegate may keep an inner tensor to itself
+                if index in self._outputs:
+                    raise self._cannot_run(error) from None
         return found
 
     def _start(self, **settings: Any) -> Any:

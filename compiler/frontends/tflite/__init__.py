@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
+from tosakit.compiler.frameworks.litert.batches import built_in_batch
 from tosakit.compiler.frontends.custom_ops import custom_op
 from tosakit.compiler.frontends.options import ImportOptions, Tap
+from tosakit.compiler.frontends.tflite.batching import take_batch
 from tosakit.compiler.frontends.tflite.custom import CustomOp, lowerings_with
 from tosakit.compiler.frontends.tflite.entry_points import EntryPoint, entry_points
 from tosakit.compiler.frontends.tflite.importer import Importer
@@ -36,15 +39,16 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
         raise UsageError("gradients=True needs a PyTorch model; a .tflite holds only the forward pass")
     subject = os.fspath(source) if isinstance(source, str | os.PathLike) else "the .tflite"
     try:
-        model = read_model(Path(source).read_bytes() if isinstance(source, str | os.PathLike) else bytes(source))
+        data = Path(source).read_bytes() if isinstance(source, str | os.PathLike) else bytes(source)
+        model = read_model(data)
         first, *others = entry_points(model, options.signature, options.input_shapes)
         if not any(entry.output_names for entry in (first, *others)):
             raise UnsupportedError("it has no output, so there is nothing to compute")
         importer = Importer(model, lowerings_with(options.custom_ops))
         importer.refuse_unknown_ops([first, *others])
-        taps = _export(importer, first, tapped=tapped)
+        taps = _export(importer, data, first, tapped=tapped)
         for entry in [] if tapped else others:
-            _export(importer, entry, tapped=False)
+            _export(importer, data, entry, tapped=False)
         importer.module.verify()
     except OSError as error:
         raise FileError(f"cannot read {subject}: {error.strerror or error}") from None
@@ -55,9 +59,17 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
     return importer.module, taps
 
 
-def _export(importer: Importer, entry: EntryPoint, *, tapped: bool) -> list[Tap]:
+def _export(importer: Importer, data: bytes, entry: EntryPoint, *, tapped: bool) -> list[Tap]:
+    shapes = list(zip(importer.subgraph(entry.subgraph).inputs, entry.input_shapes, strict=True))
+    batch = built_in_batch(data, entry.subgraph, dict(shapes))
     try:
-        return importer.export(entry, tapped=tapped)
+        if batch is None:
+            return importer.export(entry, tapped=tapped)
+        one = [(1, *shape[1:]) if index in batch.tensors else shape for index, shape in shapes]
+        taps = importer.export(replace(entry, input_shapes=one), tapped=tapped)
+        positions = [position for position, (index, _) in enumerate(shapes) if index in batch.tensors]
+        take_batch(importer.module.functions[-1], batch, positions)
+        return taps
     except (FileError, UnsupportedError) as error:
         if not entry.guessed:
             raise
