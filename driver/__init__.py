@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tosakit.analysis.verify import verify
     from tosakit.building.compile import compile
     from tosakit.building.load import load
+    from tosakit.building.quantize import quantize
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.tosa.module import Module
     from tosakit.pipeline.optimize import optimize
@@ -33,6 +34,7 @@ __all__ = [
     "load_executable",
     "optimize",
     "profile",
+    "quantize",
     "verify",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "load_executable": "runtime.executable",
     "optimize": "pipeline.optimize",
     "profile": "analysis.profile",
+    "quantize": "building.quantize",
     "verify": "analysis.verify",
 }
 

@@ -33,6 +33,7 @@ EXIT_REFUSED = 2
 COMMANDS = {
     "compile": "compile a model to an IREE .vmfb",
     "import": "write a model as TOSA",
+    "quantize": "write a model as integer TOSA, or with smaller weights",
     "run": "run a model or a .vmfb on your inputs",
     "verify": "check the compiled model against its own framework",
     "bench": "measure latency, beside the framework's",
