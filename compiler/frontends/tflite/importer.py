@@ -54,6 +54,8 @@ class Importer:
         inputs = list(map(_spec, entry.input_names, infos, entry.input_shapes))
         with self.module.function(entry.name, inputs) as function:
             arguments = list(map(_across_boundary, function.arguments, inputs, infos))
+            for argument, info in zip(arguments, infos, strict=True):
+                _note_scale(argument, info)
             results, computed = self._run(subgraph, arguments)
             outputs = list(zip(entry.output_names, subgraph.outputs, results, strict=True))
             taps = []
@@ -146,6 +148,8 @@ class Importer:
             raise FileError(f"it gives {len(results)} results, but the file lists {len(node.outputs)}")
         for result, info in zip(results, node.outputs, strict=True):
             _check(result, info)
+            if result not in inputs:
+                _note_scale(result, info)
             if info.is_variable and isinstance(result, Tensor):
                 self.state.tensor(info).write(result)
         return results
@@ -158,6 +162,13 @@ def _check(value: Value, info: TensorInfo) -> None:
     if not isinstance(tensor, Tensor) or tensor.dtype != info.dtype:
         raise UnsupportedError(f"tensor {info.name!r} is declared as {info.type}, but comes out as {value}")
     limits.check_shape(tensor.shape)
+
+
+def _note_scale(value: Value, info: TensorInfo) -> None:
+    """For passes and partitioning, which see only the TOSA."""
+    quantization = info.quantization
+    if isinstance(value, Tensor) and value.dtype.kind == "i" and quantization and not quantization.per_channel:
+        value.quantized_as(quantization.scale, quantization.zero_point)
 
 
 def _spec(name: str, info: TensorInfo, shape: Sequence[int]) -> TensorSpec:
