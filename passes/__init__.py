@@ -12,6 +12,7 @@ The modules beside this one are the built-in passes, and use nothing but these n
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.module import Module, build
+from tosakit.passes.engine.approximations import approximate
 from tosakit.passes.engine.base import Pass, decline
 from tosakit.passes.engine.module_pass import module_pass, rewrite
 from tosakit.passes.engine.retype import retype
@@ -22,6 +23,7 @@ __all__ = [
     "Op",
     "Pass",
     "Tensor",
+    "approximate",
     "build",
     "decline",
     "group",

@@ -109,6 +109,12 @@ class Module:
     def signatures(self) -> list[Signature]:
         return [function.signature for function in self.functions if function.is_public]
 
+    @property
+    def variables(self) -> dict[str, Array]:
+        """The state, by name, with its initial values."""
+        declared = (op.attrs for op in Block(self.mlir.body).ops if op.name == "tosa.variable")
+        return {attrs["sym_name"]: attrs["initial_value"] for attrs in declared}
+
     def walk(self) -> Iterator[Op]:
         """Every op inside every function."""
         for function in self.functions:

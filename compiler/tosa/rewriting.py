@@ -15,11 +15,11 @@ from typing import Any, Self
 from iree.compiler import ir
 from iree.compiler import rewrite as greedy
 
-from tosakit.compiler.tosa import Op, Origin, notes
+from tosakit.compiler.tosa import Block, Op, Origin, notes
 from tosakit.compiler.tosa.editing import Edit, Editor, Pattern, definition_of
 from tosakit.compiler.tosa.graph import address_of
 from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.traits import EFFECTS
+from tosakit.compiler.tosa.traits import ACCESSES, EFFECTS
 from tosakit.runtime.base.errors import PassError
 
 __all__ = ["Pattern", "Rewriter", "operator_of", "rewrite_all"]
@@ -169,6 +169,11 @@ class Rewriter:
         for op in reversed(list(self.module.walk()) if self._replaced else []):
             if address_of(op.mlir) in self._replaced and not any(result.users for result in op.results):
                 op.mlir.erase()
+        if self._replaced and self.module.variables:
+            used = {op.attrs["name"] for op in self.module.walk() if op.name in ACCESSES}
+            for op in Block(self.module.mlir.body).ops:
+                if op.name == "tosa.variable" and op.attrs["sym_name"] not in used:
+                    op.mlir.erase()
         self._replaced.clear()
         config = greedy.GreedyRewriteConfig()
         # MLIR's TOSA folders are not all exact, and its merging of constants reaches into loops, which TOSA forbids.

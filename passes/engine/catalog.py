@@ -63,7 +63,7 @@ class Catalog:
 
 @functools.cache
 def _built_in() -> list[Pass]:
-    names = [found.name for found in pkgutil.iter_modules(passes.__path__) if not found.ispkg]
+    names = [found.name for found in pkgutil.iter_modules(passes.__path__) if found.name != "engine"]
     return [step for name in names for step in _passes_in(importlib.import_module(f"{passes.__name__}.{name}"))]
 
 
