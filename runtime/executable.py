@@ -32,6 +32,7 @@ class Entry:
 
     def __init__(self, program: _Program, sizes: Sequence[Signature]) -> None:
         self._program = program
+        self._sizes = sizes
         self._signature = signature = sizes[0]
         self._chooser = Chooser.of(sizes, lambda size: Entry(program, [size]))
         self._types = [(spec.shape, spec.dtype) for spec in signature.inputs]
