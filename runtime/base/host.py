@@ -7,16 +7,37 @@ import math
 import os
 import platform
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import util
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tosakit.runtime.base.errors import UsageError
 
 MOST_THREADS = 256  # IREE's limit
 
-# Features that LLVM may use and that iree-cpuinfo does not report, with Linux's names for them.
-_LINUX_FLAGS = {"avxvnni": "avx_vnni", "avxvnniint8": "avx_vnni_int8", "bmi2": "bmi2", "gfni": "gfni"}
+_PROC = Path("/proc")
+
+# Linux's names for LLVM's features. It lists only those that it has switched on, where iree-cpuinfo asks the CPU.
+_LINUX_FLAGS = {
+    "x86_64": {
+        **{name: name for name in ("ssse3", "sse4a", "avx", "fma", "fma4", "xop", "f16c", "avx2", "bmi2", "gfni")},
+        **{f"avx512{part}": f"avx512{part}" for part in ("f", "cd", "vl", "dq", "bw", "ifma", "vbmi")},
+        **{f"avx512{part}": f"avx512_{part}" for part in ("vpopcntdq", "vnni", "vbmi2", "bitalg", "bf16", "fp16")},
+        **{f"amx-{part}": f"amx_{part}" for part in ("tile", "int8", "bf16")},
+        "sse3": "pni",
+        "sse4.1": "sse4_1",
+        "sse4.2": "sse4_2",
+        "avxvnni": "avx_vnni",
+        "avxvnniint8": "avx_vnni_int8",
+    },
+    "aarch64": {
+        **{name: name for name in ("i8mm", "bf16", "sve", "sve2", "sme", "sme2")},
+        "dotprod": "asimddp",
+        "lse": "atomics",
+        "fullfp16": "asimdhp",
+        "fp16fml": "asimdfhm",
+    },
+}
 
 
 def architecture() -> str:
@@ -26,14 +47,27 @@ def architecture() -> str:
 
 @functools.cache
 def features() -> Mapping[str, bool]:
-    """Whether this CPU has each feature that can be detected, by LLVM's name for it."""
+    """Whether programs can use each feature that can be detected, by LLVM's name. No source may deny it."""
+    reported, linux_names = _iree_features(), _LINUX_FLAGS.get(architecture(), {})
+    if flags := (_first_processor().get("flags") or _first_processor().get("Features", "")).split():
+        return reported | {name: flag in flags and reported.get(name, True) for name, flag in linux_names.items()}
+    return reported or dict.fromkeys(linux_names, False)
+
+
+def _iree_features() -> dict[str, bool]:
+    """Empty if iree-cpuinfo fails."""
     libraries = util.find_spec("iree._runtime_libs")
     assert libraries and libraries.origin
-    report = subprocess.run([Path(libraries.origin).with_name("iree-cpuinfo")], capture_output=True, text=True)
-    found = {words[0]: words[1] == "1" for words in map(str.split, report.stdout.splitlines()) if len(words) == 2}
-    if flags := _first_processor().get("flags", "").split():
-        found |= {name: flag in flags for name, flag in _LINUX_FLAGS.items()}
-    return found
+    try:
+        program = Path(libraries.origin).with_name("iree-cpuinfo")
+        report = subprocess.run([program], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return {}
+    return {words[0]: words[1] == "1" for words in map(str.split, report.stdout.splitlines()) if len(words) == 2}
+
+
+def processor_name() -> str:
+    return _first_processor().get("model name") or platform.processor() or architecture()
 
 
 def identity() -> str:
@@ -53,17 +87,39 @@ def thread_count(requested: int | None) -> int:
 
 
 def _container_quota() -> int:
+    """The cores that the tightest CPU quota allows, of this process's control group and those around it."""
+    cores = MOST_THREADS
+    for group in _control_groups():
+        words = _read(group / "cpu.max").split() or [
+            _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
+        if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):  # not "max", and not -1
+            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
+
+
+def _control_groups() -> Iterator[Path]:
+    """Their folders, in version 2 and in version 1's hierarchy for the CPU. A container sees a part of each."""
+    memberships = (line.split(":", 2) for line in _read(_PROC / "self/cgroup").splitlines())
+    own = {name: PurePosixPath(path) for _, controllers, path in memberships for name in controllers.split(",")}
+    for line in _read(_PROC / "self/mountinfo").splitlines():
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        is_for_cpu = filesystem[0] == "cgroup" and "cpu" in filesystem[-1].split(",")
+        if group := own.get("cpu") if is_for_cpu else own.get("") if filesystem[0] == "cgroup2" else None:
+            root, folder = mount[3:5]
+            inside = group.relative_to(root).parts if group.is_relative_to(root) and ".." not in group.parts else ()
+            yield from (Path(folder, *inside[:depth]) for depth in range(len(inside) + 1))
+
+
+def _read(path: Path) -> str:
+    """Empty if the system has no such file."""
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):  # no cgroup, or the quota is "max"
-        return MOST_THREADS
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""
 
 
 @functools.cache
 def _first_processor() -> Mapping[str, str]:
-    try:
-        block = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    except OSError:
-        return {}
+    block = _read(_PROC / "cpuinfo").partition("\n\n")[0]
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in block.splitlines())}
