@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tosakit.compiler.tosa import patches
 from tosakit.passes import Op, Tensor, decline, rule
 from tosakit.passes.matching import uniform_value
@@ -19,7 +17,7 @@ def conv2d_to_matmul(op: Op) -> Tensor:
     A depthwise convolution becomes a batch of one matmul for each channel. A 1×1 convolution with
     stride 1 needs no unfold, so this also undoes `matmul-to-conv2d`.
     """
-    x, weight, bias, input_zp, weight_zp = op.operands
+    x, _, bias, input_zp, weight_zp = op.operands
     result, attrs = op.result, op.attrs
     if (x.dtype.name, result.dtype.name) not in (("float32", "float32"), ("float16", "float16"), ("int8", "int32")):
         decline(f"TOSA cannot multiply and add up {x.dtype.name} matrices into {result.dtype.name} as this op does")
@@ -27,17 +25,5 @@ def conv2d_to_matmul(op: Op) -> Tensor:
         decline(f"it accumulates in {attrs['acc_type'].name}, and a matmul would do so in {result.dtype.name}")
     if input_zp.constant is None or weight_zp.constant is None:
         decline("the zero points are not constants")
-    zero_points = {"input_zp": int(input_zp.constant.item()), "weight_zp": int(weight_zp.constant.item())}
-    groups = 1
-    if op.name == "tosa.depthwise_conv2d":
-        groups = x.shape[3]
-        weight = weight.transpose(2, 3, 0, 1).reshape(-1, *weight.shape[:2], 1)
-    kernel, stride = weight.shape[1:3], attrs["stride"]
-    if op.name == "tosa.transpose_conv2d":
-        before = tuple(np.negative(attrs["out_pad"][::2]))
-        windows = patches.Windows(result.shape[1:3], x.shape[1:3], kernel, stride, (1, 1), before)
-        y = patches.convolve_transposed(x, weight.transpose(3, 1, 2, 0), windows, **zero_points)
-    else:
-        windows = patches.Windows(x.shape[1:3], result.shape[1:3], kernel, stride, attrs["dilation"], attrs["pad"][::2])
-        y = patches.convolve(x, weight, windows, groups, **zero_points)
+    y = patches.convolve_as(op)
     return y if uniform_value(bias) == 0 else y + bias

@@ -92,3 +92,11 @@ def custom(
     kinds = [(shape, np.dtype(dtype)) for shape, dtype in results]
     attrs = {"operator_name": name, "domain_name": CUSTOM_DOMAIN, "implementation_attrs": json.dumps(options)}
     return create("custom", inputs, kinds, 0, **attrs).results
+
+
+def custom_options(op: Op) -> dict[str, Any]:
+    """Those that `custom` was given."""
+    try:
+        return dict(json.loads(op.attrs["implementation_attrs"] or "{}"))
+    except (ValueError, TypeError):
+        raise BuildError(f"{op.origin}: the options of a custom op must be a JSON object") from None

@@ -1,7 +1,7 @@
 """TOSA ops in NumPy, for folding constants at compile time.
 
-An evaluator takes the op's operands, its attributes and the result's `dtype`. The caller converts
-and reshapes what it returns.
+An evaluator takes the op's operands, its attributes and the result's `dtype`, and refuses an attribute that
+it does not read. The caller converts and reshapes what it returns.
 """
 
 from __future__ import annotations
@@ -12,23 +12,45 @@ from typing import Any
 
 import numpy as np
 
+from tosakit.compiler.tosa.strict import Strict
 from tosakit.compiler.tosa.types import Array, DType
 
 Evaluator = Callable[..., Any]
 
 
 def _plain(function: Callable[..., Any]) -> Evaluator:
-    return lambda *operands, **_: function(*operands)
+    return lambda *operands: function(*operands)
 
 
 def _reduction(function: Callable[..., Any]) -> Evaluator:
-    return lambda x, *, axis, **_: function(x, axis=axis)
+    return lambda x, *, axis: function(x, axis=axis)
 
 
-def _by_nan_mode(propagating: Evaluator, ignoring: Evaluator) -> Evaluator:
-    return lambda *operands, nan_mode="PROPAGATE", **attrs: (ignoring if nan_mode == "IGNORE" else propagating)(
-        *operands, **attrs
-    )
+def _extremum(propagating: np.ufunc, ignoring: np.ufunc) -> Evaluator:
+    return lambda a, b, *, nan_mode="PROPAGATE": (ignoring if nan_mode == "IGNORE" else propagating)(a, b)
+
+
+def _reduced_extremum(propagating: np.ufunc, ignoring: np.ufunc) -> Evaluator:
+    return lambda x, *, axis, nan_mode="PROPAGATE": (ignoring if nan_mode == "IGNORE" else propagating).reduce(x, axis)
+
+
+def _clamp(x: Array, *, min_val: float, max_val: float, nan_mode: str = "PROPAGATE") -> Array:
+    return np.asarray(np.clip(np.fmax(x, min_val) if nan_mode == "IGNORE" else x, min_val, max_val))
+
+
+def _argmax(x: Array, *, axis: int, nan_mode: str = "PROPAGATE") -> Array:
+    """With IGNORE a NaN loses even to -inf, and a row of NaNs gives 0."""
+    return np.asarray(np.argmax(x == np.fmax.reduce(x, axis, keepdims=True) if nan_mode == "IGNORE" else x, axis))
+
+
+def _wide(x: Array) -> Array:
+    """NumPy keeps one running total along every axis but the last, which drifts in a narrow float."""
+    return x.astype(np.float64) if x.dtype.kind == "f" else x
+
+
+def _clz(x: Array) -> Array:
+    bits = 8 * x.itemsize
+    return np.asarray(sum((_unsigned(x) >> shift) == 0 for shift in range(bits)))
 
 
 def _unsigned(x: Array) -> Array:
@@ -55,11 +77,11 @@ def _negate(x: Array, input_zp: Array, output_zp: Array, *, dtype: DType) -> Arr
     return np.clip(input_zp.item() + output_zp.item() - x.astype(np.int32), np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def _shift_right(x: Array, bits: Array, *, round: bool, **_: Any) -> Array:
+def _shift_right(x: Array, bits: Array, *, round: bool) -> Array:
     return np.asarray((x >> bits) + (round & (bits > 0) & ((x >> np.maximum(bits - 1, 0)) & 1)))
 
 
-def _table(x: Array, table: Array, **_: Any) -> Array:
+def _table(x: Array, table: Array) -> Array:
     wide, entries = x.astype(np.int32), table.astype(np.int32)
     if x.dtype == np.int8:
         return np.asarray(entries[wide + 128])
@@ -67,15 +89,28 @@ def _table(x: Array, table: Array, **_: Any) -> Array:
     return np.asarray((entries[position] << 7) + (entries[position + 1] - entries[position]) * (wide & 127))
 
 
-def _rescale(x: Array, multiplier: Array, shift: Array, input_zp: Array, output_zp: Array, **attrs: Any) -> Array:
-    dtype = attrs["dtype"]
-    if attrs["input_unsigned"]:
+def _rescale(
+    x: Array,
+    multiplier: Array,
+    shift: Array,
+    input_zp: Array,
+    output_zp: Array,
+    *,
+    dtype: DType,
+    input_unsigned: bool,
+    output_unsigned: bool,
+    rounding_mode: str,
+    scale32: bool,
+    per_channel: bool,
+) -> Array:
+    """The multiplier's type and size already say what `scale32` and `per_channel` do."""
+    if input_unsigned:
         x, input_zp = _unsigned(x), _unsigned(input_zp)
-    if attrs["output_unsigned"]:
+    if output_unsigned:
         output_zp, dtype = _unsigned(output_zp), np.dtype(f"u{dtype.itemsize}")
     value, bits = x.astype(np.int64) - input_zp.item(), shift.astype(np.int64)
     bias = 1 << (bits - 1)
-    if attrs["rounding_mode"] == "DOUBLE_ROUND":
+    if rounding_mode == "DOUBLE_ROUND":
         bias = bias + np.where(bits > 31, np.where(value >= 0, 1 << 30, -(1 << 30)), 0)
     scaled = ((value * multiplier + bias) >> bits) + output_zp.item()
     return np.asarray(np.clip(scaled, np.iinfo(dtype).min, np.iinfo(dtype).max))
@@ -91,14 +126,14 @@ def _scatter(values: Array, rows: Array, updates: Array) -> Array:
     return result
 
 
-def _slice(x: Array, start: Array, size: Array, **_: Any) -> Array:
+def _slice(x: Array, start: Array, size: Array) -> Array:
     return x[tuple(slice(first, first + count) for first, count in zip(start, size, strict=True))]
 
 
-EVALUATORS: dict[str, Evaluator] = {
+_EVALUATORS: dict[str, Evaluator] = {
     "abs": _plain(np.abs),
     "add": _plain(np.add),
-    "argmax": _reduction(np.argmax),
+    "argmax": _argmax,
     "arithmetic_right_shift": _shift_right,
     "bitwise_and": _plain(np.bitwise_and),
     "bitwise_not": _plain(np.invert),
@@ -106,12 +141,9 @@ EVALUATORS: dict[str, Evaluator] = {
     "bitwise_xor": _plain(np.bitwise_xor),
     "cast": _cast,
     "ceil": _plain(np.ceil),
-    "clamp": _by_nan_mode(
-        lambda x, *, min_val, max_val, **_: np.clip(x, min_val, max_val),
-        lambda x, *, min_val, max_val, **_: np.fmin(np.fmax(x, min_val), max_val),
-    ),
-    "clz": _plain(lambda x: 8 * x.itemsize - np.frexp(_unsigned(x).astype(np.float64))[1]),
-    "concat": lambda *parts, axis, **_: np.concatenate(parts, axis),
+    "clamp": _clamp,
+    "clz": _clz,
+    "concat": lambda *parts, axis: np.concatenate(parts, axis),
     "cos": _plain(np.cos),
     "equal": _plain(np.equal),
     "erf": _plain(np.vectorize(math.erf, otypes=[np.float64])),
@@ -130,19 +162,19 @@ EVALUATORS: dict[str, Evaluator] = {
     "logical_right_shift": _plain(lambda x, bits: _unsigned(x) >> _unsigned(bits)),
     "logical_xor": _plain(np.logical_xor),
     "matmul": _matmul,
-    "maximum": _by_nan_mode(_plain(np.maximum), _plain(np.fmax)),
-    "minimum": _by_nan_mode(_plain(np.minimum), _plain(np.fmin)),
+    "maximum": _extremum(np.maximum, np.fmax),
+    "minimum": _extremum(np.minimum, np.fmin),
     "mul": _mul,
     "negate": _negate,
     "pad": _plain(lambda x, padding, value: np.pad(x, padding.reshape(-1, 2), constant_values=value.item())),
-    "pow": _plain(np.power),
+    "pow": lambda x, exponent: np.where(np.all(exponent == 0.5), np.sqrt(x), np.power(x, exponent)),
     "reciprocal": _plain(np.reciprocal),
     "reduce_all": _reduction(np.all),
     "reduce_any": _reduction(np.any),
-    "reduce_max": _by_nan_mode(_reduction(np.max), _reduction(np.fmax.reduce)),
-    "reduce_min": _by_nan_mode(_reduction(np.min), _reduction(np.fmin.reduce)),
-    "reduce_product": _reduction(np.prod),
-    "reduce_sum": _reduction(np.sum),
+    "reduce_max": _reduced_extremum(np.maximum, np.fmax),
+    "reduce_min": _reduced_extremum(np.minimum, np.fmin),
+    "reduce_product": lambda x, *, axis: _wide(x).prod(axis),
+    "reduce_sum": lambda x, *, axis: _wide(x).sum(axis),
     "rescale": _rescale,
     "reshape": _plain(lambda x, shape: x),
     "reverse": _reduction(np.flip),
@@ -156,5 +188,6 @@ EVALUATORS: dict[str, Evaluator] = {
     "table": _table,
     "tanh": _plain(np.tanh),
     "tile": _plain(np.tile),
-    "transpose": lambda x, *, perms, **_: x.transpose(perms),
+    "transpose": lambda x, *, perms: x.transpose(perms),
 }
+EVALUATORS = {name: Strict(f"tosa.{name}", evaluator) for name, evaluator in _EVALUATORS.items()}

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -11,15 +14,46 @@ from tosakit.compiler.tosa.emit import as_tensor, full
 from tosakit.compiler.tosa.graph import Tensor, TensorLike
 from tosakit.compiler.tosa.reduction import Axes, mean, reduce_max, reduce_sum
 
+Formula = TypeVar("Formula", bound=Callable[..., Tensor])
+
 _MAX_UNROLLED_POWER = 16
 
 
+def _in_float32(function: Formula) -> Formula:
+    """For a formula whose steps would overflow in float16, or round too coarsely."""
+
+    @wraps(function)
+    def widened(x: Any, *arguments: Any, **options: Any) -> Tensor:
+        if not isinstance(x, Tensor) or x.dtype != np.float16:
+            return function(x, *arguments, **options)
+
+        def wide(value: Any) -> Any:
+            return ew.cast(value, np.float32) if isinstance(value, Tensor) else value
+
+        y = function(wide(x), *map(wide, arguments), **{key: wide(value) for key, value in options.items()})
+        return ew.cast(y, np.float16)
+
+    return cast(Formula, widened)
+
+
 def divide(a: TensorLike, b: TensorLike) -> Tensor:
-    """TOSA has no float division: this is `a * (1 / b)`, which may be one unit off in the last place."""
+    """TOSA has no float division: this is `a * (1 / b)`, which the back ends make a true one unless `b` is constant."""
     a, b = ew.pair("divide", a, b)
-    if a.constant is not None and b.constant is not None and a.dtype.kind == "f":
-        with np.errstate(all="ignore"):
+    if a.dtype.kind != "f" or b.constant is None:
+        return _quotient(a, b)
+    with np.errstate(all="ignore"):
+        if a.constant is not None:
             return Tensor(np.asarray(a.constant / b.constant))
+        size, limits = np.abs(b.constant), np.finfo(b.dtype)
+        is_huge, is_tiny = (size > 1 / limits.smallest_normal) & (size < np.inf), (size < 1 / limits.max) & (size > 0)
+    if b.dtype == np.float16 or not (is_huge | is_tiny).any():
+        return _quotient(a, b)
+    scale = np.select([is_huge, is_tiny], [0.25, 1 / limits.eps], 1).astype(b.dtype)  # keeps the reciprocal in range
+    return _quotient(a * scale, b * scale)
+
+
+@_in_float32
+def _quotient(a: Tensor, b: Tensor) -> Tensor:
     return a * ew.reciprocal(b)
 
 
@@ -42,9 +76,13 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
             return sqrt(base) if n > 0 else ew.rsqrt(base)
     if base.constant is not None and (base.constant > 0).all():
         return ew.pow(base, exponent)
-    magnitude = ew.select(ew.equal(exponent, 0), 1, ew.pow(abs(base), exponent))
-    whole, even = (ew.equal(ew.floor(value), value) for value in (exponent, exponent * 0.5))
-    return ew.select(base < 0, ew.select(even, magnitude, ew.select(whole, -magnitude, math.nan)), magnitude)
+    size = abs(base)
+    y = ew.select(ew.equal(exponent, 0) | ew.equal(size, 1), 1, ew.pow(size, exponent))
+    is_whole = ew.equal(ew.floor(exponent), exponent)
+    is_odd = is_whole & (exponent * 0.5 > ew.floor(exponent * 0.5))
+    if is_odd.constant is None or is_odd.constant.any():
+        y = ew.select(is_odd & ((base < 0) | (ew.reciprocal(base) < 0)), -y, y)
+    return ew.select((base < 0) & (size < math.inf) & ~is_whole, math.nan, y)
 
 
 def _repeated_product(x: Tensor, n: int) -> Tensor:
@@ -54,16 +92,19 @@ def _repeated_product(x: Tensor, n: int) -> Tensor:
     return half * half * x if n % 2 else half * half
 
 
+@_in_float32
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     exponentials = ew.exp(x - reduce_max(x, axis, keepdims=True))
     return exponentials / reduce_sum(exponentials, axis, keepdims=True)
 
 
+@_in_float32
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = x - reduce_max(x, axis, keepdims=True)
     return shifted - ew.log(reduce_sum(ew.exp(shifted), axis, keepdims=True))
 
 
+@_in_float32
 def layer_norm(
     x: Tensor, axes: Axes = -1, weight: TensorLike | None = None, bias: TensorLike | None = None, epsilon: float = 1e-5
 ) -> Tensor:
@@ -73,6 +114,7 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
+@_in_float32
 def gelu(x: TensorLike, *, approximate: bool = False) -> Tensor:
     x = as_tensor(x)
     if approximate:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tosakit.compiler.tosa import layout
-from tosakit.compiler.tosa.graph import Tensor
+from tosakit.compiler.tosa.graph import Op, Tensor
 from tosakit.compiler.tosa.indexing import take
 from tosakit.compiler.tosa.linear import matmul
 from tosakit.compiler.tosa.reduction import reduce_sum
@@ -97,6 +97,21 @@ def convolve_transposed(
     product = matmul(rows, weight_ihwo.reshape(groups, rows.shape[2], -1), a_zp=input_zp, b_zp=weight_zp)
     patches = _across_groups(product, math.prod(windows.kernel))
     return fold(patches.reshape(x.shape[0], -1, groups * weight_ihwo.shape[-1]), windows)
+
+
+def convolve_as(op: Op) -> Tensor:
+    """What one of TOSA's convolutions gives before its bias. Its dot products are direct, as `local_bound` may ask."""
+    x, weight, _, input_zp, weight_zp = op.operands
+    attrs, sizes, outputs, groups = dict(op.attrs), x.shape[1:-1], op.result.shape[1:-1], 1
+    zero_points = {"input_zp": int(input_zp.numpy().item()), "weight_zp": int(weight_zp.numpy().item())}
+    if op.name == "tosa.depthwise_conv2d":
+        weight, groups = weight.transpose(2, 3, 0, 1).reshape(-1, *weight.shape[:2], 1), x.shape[3]
+    kernel, stride = weight.shape[1:-1], attrs["stride"]
+    if op.name == "tosa.transpose_conv2d":
+        windows = Windows(outputs, sizes, kernel, stride, (1, 1), tuple(np.negative(attrs["out_pad"][::2])))
+        return convolve_transposed(x, weight.transpose(3, 1, 2, 0), windows, **zero_points)
+    windows = Windows(sizes, outputs, kernel, stride, attrs["dilation"], attrs["pad"][::2])
+    return convolve(x, weight, windows, groups, **zero_points)
 
 
 def weight_gradient(image: Tensor, cotangent: Tensor, windows: Windows, groups: int = 1) -> Tensor:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.graph import Tensor
+from tosakit.compiler.tosa.control import custom
+from tosakit.compiler.tosa.graph import Op, Tensor
 
 
 def series(x: Tensor, limit: float, coefficient: Callable[[int], float]) -> Tensor:
@@ -20,6 +22,22 @@ def series(x: Tensor, limit: float, coefficient: Callable[[int], float]) -> Tens
     for n in reversed(range(count - 2)):
         total = total * x + coefficient(n)
     return total
+
+
+@cache
+def scaled_inverse_pi(bits: int) -> int:
+    """`2 ** bits / π`, rounded down, by Machin's formula."""
+    one = 1 << (bits + 64)
+
+    def arctan_of_inverse(n: int) -> int:
+        return sum((-1) ** k * (one // (n ** (2 * k + 1) * (2 * k + 1))) for k in range((bits + 64) // 4))
+
+    return (one << bits) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
+
+
+def is_square_root(op: Op) -> bool:
+    exponent = op.operands[1].constant if op.name == "tosa.pow" else None
+    return exponent is not None and bool(np.all(exponent == 0.5))
 
 
 def is_nan(x: Tensor) -> Tensor:
@@ -38,7 +56,7 @@ def negated_where(condition: Tensor, x: Tensor) -> Tensor:
 def round_half_even(x: Tensor) -> Tensor:
     below = tosa.floor(x)
     odd = below * 0.5 > tosa.floor(below * 0.5)
-    return tosa.select((x - below > 0.5) | ((x - below >= 0.5) & odd), below + 1, below)
+    return tosa.select((x - below > 0.5) | ((x - below >= 0.5) & odd), tosa.ceil(x), below)
 
 
 def minus_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -63,6 +81,58 @@ def exact_quotient(a: Tensor, b: Tensor) -> Tensor:
     estimate = a * inverse
     correction = minus_product(a, estimate, b) * inverse
     return tosa.select(abs(correction) < math.inf, estimate + correction, estimate)
+
+
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    """C's `fmod`, which has the sign of `a` and is exact. In plain TOSA that would take hundreds of ops."""
+    if a.constant is not None and b.constant is not None:
+        with np.errstate(all="ignore"):
+            return tosa.const(np.fmod(a.constant, b.constant))
+    if b.constant is not None and np.all((np.frexp(np.abs(b.constant))[0] == 0.5) & (np.abs(b.constant) >= 1)):
+        size, step = abs(a), abs(b)  # a power of two divides without rounding
+        return negated_where(has_sign_bit(a), size - tosa.floor(size / step) * step)
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    if 0 in shape:
+        return tosa.full(shape, 0, a.dtype)
+    return custom("remainder", [x.reshape((1,) * (len(shape) - x.rank) + x.shape) for x in (a, b)], [(shape, a.dtype)])[
+        0
+    ]
+
+
+def _opposes(rest: Tensor, b: Tensor) -> Tensor:
+    return tosa.select(b < 0, rest > 0, rest < 0)
+
+
+def floor_remainder(a: Tensor, b: Tensor) -> Tensor:
+    """Python's `a % b`, which has the sign of `b`."""
+    rest = remainder(a, b)
+    return tosa.select(_opposes(rest, b), rest + b, rest)
+
+
+def floor_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """Python's `a // b`: the floor of the true quotient, also where `a / b` rounds up to a whole number."""
+    if a.dtype == np.float16:
+        return tosa.cast(floor_quotient(tosa.cast(a, np.float32), tosa.cast(b, np.float32)), a.dtype)
+    count, scale = round_half_even(a / b), _moderating(abs(b))
+    rest = tosa.select(tosa.equal(count, 0), a, minus_product(a * scale, count, b * scale))
+    count = tosa.select(_opposes(rest, b), count - 1, count)
+    return tosa.select(tosa.equal(abs(a), math.inf) & ~tosa.equal(b, 0), math.nan, count)
+
+
+def _moderating(size: Tensor) -> Tensor:
+    """A power of two that brings a number to where its square is far from overflow and from underflow."""
+    exponent = np.finfo(size.dtype).maxexp
+    limit, factor = 2.0 ** (exponent * 3 // 8), 2.0 ** (exponent * 11 // 16)
+    return tosa.select(size > limit, 1 / factor, tosa.select(size < 1 / limit, tosa.const(factor, size.dtype), 1))
+
+
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == np.float16:
+        return tosa.cast(hypot(tosa.cast(a, np.float32), tosa.cast(b, np.float32)), a.dtype)
+    a, b = abs(a), abs(b)
+    scale = _moderating(tosa.maximum(a, b))
+    x, y = a * scale, b * scale
+    return tosa.select(tosa.equal(a, math.inf) | tosa.equal(b, math.inf), math.inf, tosa.sqrt(x * x + y * y) / scale)
 
 
 def expm1(x: Tensor) -> Tensor:

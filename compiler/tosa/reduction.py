@@ -50,6 +50,8 @@ reduce_sum = _reduction("reduce_sum", "if", widen=True)
 
 def mean(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tensor:
     require_kind("mean", x, "f")
+    if x.dtype == np.float16:  # in which neither the sum nor the count may fit
+        return cast(mean(cast(x, np.float32), axes, keepdims=keepdims), x.dtype)
     count = math.prod(x.shape[axis] for axis in normalize_axes(axes, x.rank))
     return reduce_sum(x, axes, keepdims=keepdims) / count
 
