@@ -8,23 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen.elementwise import COSTS, REDUCTIONS, RULES
+from tosakit.compiler.cpu.codegen.elementwise import COSTS, FLOAT32_ONLY, REDUCTIONS, RULES
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame
 from tosakit.compiler.cpu.codegen.rescale import Range, Rescale
 from tosakit.compiler.cpu.codegen.tables import look_up
-from tosakit.compiler.cpu.codegen.value import I32, Index, Value
-from tosakit.compiler.cpu.codegen.views import ALIASES, View
+from tosakit.compiler.cpu.codegen.value import F16, F64, I16, I32, Index, Value
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.control import custom_options
+from tosakit.compiler.tosa.real import is_square_root
+from tosakit.compiler.tosa.rewriting import operator_of
+from tosakit.compiler.tosa.traits import ALIASES, PARAMETERS
 from tosakit.compiler.tosa.types import Array, DType, Shape, element_name
 
-_ELEMENTS = {"i1", "i8", "i16", "i32", "i64", "f32"}
-# Trailing operands that must be constants, which rules take as attributes.
-_PARAMETERS = {
-    "tosa.mul": ("shift",),
-    "tosa.negate": ("input_zp", "output_zp"),
-    "tosa.rescale": ("multiplier", "shift", "input_zp", "output_zp"),
-    "tosa.table": ("table",),
-}
+_ELEMENTS = {"i1", "i8", "i16", "i32", "i64", "f16", "f32", "f64"}
+# Other ops are widened to float32 before they get here.
+_ON_HALVES = ("tosa.cast", "tosa.select", "tosakit.bitcast")
 
 
 def is_supported(*tensors: Tensor) -> bool:
@@ -33,16 +32,27 @@ def is_supported(*tensors: Tensor) -> bool:
 
 def data_operands(op: Op) -> list[Tensor]:
     operands = op.operands
-    return operands[:1] if op.name in ALIASES else operands[: len(operands) - len(_PARAMETERS.get(op.name, ()))]
+    return operands[:1] if op.name in ALIASES else operands[: len(operands) - len(PARAMETERS.get(op.name, ()))]
+
+
+def _rule_name(op: Op) -> str:
+    return "sqrt" if is_square_root(op) else operator_of(op.mlir)
+
+
+def _attributes(op: Op) -> dict[str, Any]:
+    return custom_options(op) if op.name == "tosa.custom" else op.attrs
 
 
 def is_elementwise(op: Op) -> bool:
-    if op.name not in RULES and op.name not in _PARAMETERS:
+    name = _rule_name(op)
+    if name not in RULES and name not in PARAMETERS:
         return False
     data, operands = data_operands(op), op.operands
-    if op.name == "tosa.pow" and (operands[1].constant is None or np.any(operands[1].constant != 0.5)):
+    if name in FLOAT32_ONLY and data[0].dtype == F64:
         return False
-    if op.name == "tosa.rescale" and data[0].dtype.itemsize > 4:
+    if name not in _ON_HALVES and data[0].dtype == F16:
+        return False
+    if name == "tosa.rescale" and data[0].dtype.itemsize > 4:
         return False
     return is_supported(op.result, *data) and all(x.constant is not None for x in operands[len(data) :])
 
@@ -136,15 +146,16 @@ class Expression:
         inputs = [self._operand(x, x.shape if op.name in (*ALIASES, *REDUCTIONS) else result.shape) for x in data]
         if op.name in ALIASES:
             return inputs[0]
-        parameters = zip(_PARAMETERS.get(op.name, ()), op.operands[len(data) :], strict=True)
-        attrs = op.attrs | {
+        parameters = zip(PARAMETERS.get(op.name, ()), op.operands[len(data) :], strict=True)
+        attrs = _attributes(op) | {
             name: x.numpy() if name == "table" or x.size > 1 else x.numpy().item() for name, x in parameters
         }
         if op.name == "tosa.rescale":
             return self._rescale(op, inputs[0], attrs)
         if op.name == "tosa.clamp" and inputs[0].name == "tosa.rescale" and not inputs[0].attrs["output_unsigned"]:
             return _clamped(inputs[0], op.attrs["min_val"], op.attrs["max_val"])
-        return Node(op.name, result.dtype, inputs, attrs, range=_range_after(op.name, inputs, attrs, result.dtype))
+        name = _rule_name(op)
+        return Node(name, result.dtype, inputs, attrs, range=_range_after(name, inputs, attrs, result.dtype))
 
     def _rescale(self, op: Op, x: Node, attrs: dict[str, Any]) -> Node:
         dtype, unsigned = op.result.dtype, attrs["output_unsigned"]
@@ -247,6 +258,8 @@ class Evaluator:
 
     def _compute(self, node: Node, operands: list[Value], position: Sequence[Index], lanes: int) -> Value:
         frame, attrs = self._frame, node.attrs
+        if node.name == "number" and node.dtype == F16:
+            return frame.code.constant(np.float16(attrs["number"]).view(I16), I16).bitcast(F16)
         if node.name == "number":
             return frame.code.constant(attrs["number"], node.dtype)
         if node.name == "load":

@@ -5,24 +5,25 @@ An index that is known at compile time is a Python int, and the same arithmetic 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.tosa.types import DType, element_name
 
 if TYPE_CHECKING:
     from tosakit.compiler.cpu.codegen.code import Code
 
-BOOL, I8, I16, I32, I64, F32 = (np.dtype(name) for name in ("bool", "int8", "int16", "int32", "int64", "float32"))
+BOOL, I8, I16, I32, I64 = (np.dtype(name) for name in ("bool", "int8", "int16", "int32", "int64"))
+F16, F32, F64 = (np.dtype(name) for name in ("float16", "float32", "float64"))
 
 Index: TypeAlias = "Value | int"
 Operand: TypeAlias = "Value | float"
 
-
-_ELEMENTS = {BOOL: "i1", I8: "i8", I16: "i16", I32: "i32", I64: "i64", F32: "float"}
+# A float16 is only moved and converted. It is kept as its bits, since LLVM calls a library for `half` on older CPUs.
+_ELEMENTS = {BOOL: "i1", I8: "i8", I16: "i16", I32: "i32", I64: "i64", F16: "i16", F32: "float", F64: "double"}
 
 
 def type_name(dtype: DType, lanes: int) -> str:
@@ -69,7 +70,7 @@ class Value:
         """The same for one of LLVM's overloaded intrinsics."""
         operands = self._together(*others)
         lanes = operands[0].lanes
-        suffix = ("" if lanes == 1 else f"v{lanes}") + ("f32" if self.dtype == F32 else _ELEMENTS[self.dtype])
+        suffix = ("" if lanes == 1 else f"v{lanes}") + element_name(self.dtype)
         return self.code.intrinsic(f"{intrinsic}.{suffix}", [*operands, *flags], self.dtype, lanes)
 
     def _arithmetic(self, stem: str, other: Operand) -> Value:
@@ -173,15 +174,20 @@ class Value:
         """As C converts: integers wrap, and floats are truncated and must be in range."""
         if dtype == self.dtype:
             return self
+        if self.dtype == F16:
+            return _from_half(self).convert(dtype)
+        if dtype == F16:
+            return _to_half(self.convert(F32, unsigned=unsigned))
         if dtype.kind == "b":
-            return self.compare("ne", 0)
-        unsigned = unsigned or self.dtype.kind == "b"
-        if dtype.kind == "f":
+            return self.compare("une" if self.dtype.kind == "f" else "ne", 0)
+        unsigned, narrows = unsigned or self.dtype.kind == "b", dtype.itemsize < self.dtype.itemsize
+        if dtype.kind == self.dtype.kind == "f":
+            op = "fptrunc" if narrows else "fpext"
+        elif dtype.kind == "f":
             op = "uitofp" if unsigned else "sitofp"
         elif self.dtype.kind == "f":
             op = "fptosi"
         else:
-            narrows = dtype.itemsize < self.dtype.itemsize
             op = "trunc" if narrows else "zext" if unsigned else "sext"
         return self.code.value(f"{op} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
 
@@ -211,6 +217,44 @@ class Value:
             return self.lane(positions[0]) if len(positions) == 1 else self
         mask = f"<{len(positions)} x i32> <{', '.join(f'i32 {position}' for position in positions)}>"
         return self.code.value(f"shufflevector {self}, {other or self}, {mask}", self.dtype, len(positions))
+
+    def any(self) -> Value:
+        """Whether some lane is true."""
+        return self if self.lanes == 1 else self.code.intrinsic(f"vector.reduce.or.v{self.lanes}i1", [self], BOOL, 1)
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes as one scalar."""
+        if self.lanes == 1:
+            return self
+        half = self.lanes // 2
+        folded = combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine)
+        return combine(folded, self.lane(2 * half)) if self.lanes % 2 else folded
+
+
+def _from_half(x: Value) -> Value:
+    if x.code.converts_halves:
+        halves = x.type.replace("i16", "half")
+        name = x.code.define(f"bitcast {x} to {halves}")
+        return x.code.value(f"fpext {halves} {name} to {type_name(F32, x.lanes)}", F32, x.lanes)
+    bits = x.bitcast(I16).convert(I32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + (size >= 0x7C00).select(size.like(224 << 23), 112 << 23)
+    magnitude = (size < 0x400).select((size.convert(F32) * 2.0**-24).bitcast(I32), normal)
+    return (magnitude | (bits & -(1 << 31))).bitcast(F32)
+
+
+def _to_half(x: Value) -> Value:
+    """Rounded to the nearest, and a tie to the even."""
+    if x.code.converts_halves:
+        kind = type_name(F16, x.lanes)
+        name = x.code.define(f"fptrunc {x} to {(halves := kind.replace('i16', 'half'))}")
+        return x.code.value(f"bitcast {halves} {name} to {kind}", F16, x.lanes)
+    bits = x.bitcast(I32)
+    size = bits & 0x7FFFFFFF
+    normal = ((size + (0xFFF - (112 << 23)) + (size >> 13 & 1)) >> 13).at_most(0x7C00)
+    subnormal = (size.bitcast(F32) + 0.5).bitcast(I32) - (126 << 23)  # the last place of 0.5 is float16's least step
+    magnitude = (size < 113 << 23).select(subnormal, (size > 255 << 23).select(size.like(0x7E00), normal))
+    return (magnitude | (bits >> 16 & 0x8000)).convert(I16).bitcast(F16)
 
 
 def lesser(a: Index, b: Index) -> Index:

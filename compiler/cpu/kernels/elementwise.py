@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tosakit.compiler.cpu.codegen.elementwise import COSTS, REDUCTIONS
+from tosakit.compiler.cpu.codegen.elementwise import COSTS, REDUCTIONS, combiner
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node, in_order
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.sums import SHORT_SUM, long_sum
 from tosakit.compiler.cpu.codegen.value import Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Stage
@@ -106,7 +107,7 @@ class _RowValues:
 
     def reduce(self, node: Node) -> None:
         code, operand = self._frame.code, node.inputs[0]
-        combine = partial(REDUCTIONS[node.name], **node.attrs)
+        combine = combiner(node.name, node.attrs)
         keeps = operand not in self._kept and self._is_costly(operand)
         kept = self._frame.scratch(self._columns * keeps, operand.dtype)
 
@@ -119,23 +120,19 @@ class _RowValues:
 
         width = min(self._frame.machine.lanes * (1 if keeps else 2), self._columns)
         whole = self._columns - self._columns % width
-        totals = [values(0, width)]
-        for column in code.loop(width, whole, width, totals):
-            totals[0] = combine(totals[0], values(column, width))
-        total = _fold_lanes(totals[0], combine)
+        if node.name == "tosa.reduce_sum" and node.dtype.kind == "f" and whole > SHORT_SUM * width:
+            zeros = [code.constant(0, node.dtype, width)]
+            totals = long_sum(code, whole // width, zeros, lambda totals, i: [totals[0] + values(i * width, width)])
+        else:
+            totals = [values(0, width)]
+            for column in code.loop(width, whole, width, totals):
+                totals[0] = combine(totals[0], values(column, width))
+        total = totals[0].fold(combine)
         if whole < self._columns:
-            total = combine(total, _fold_lanes(values(whole, self._columns - whole), combine))
+            total = combine(total, values(whole, self._columns - whole).fold(combine))
         self._reduced[node] = total
         if keeps:
             self._kept[operand] = kept
 
     def _is_costly(self, node: Node) -> bool:
         return any(each.name in COSTS for each in in_order(node, {*self._reduced, *self._kept}))
-
-
-def _fold_lanes(value: Value, combine: partial[Value]) -> Value:
-    if value.lanes == 1:
-        return value
-    half = value.lanes // 2
-    folded = _fold_lanes(combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half))), combine)
-    return combine(folded, value.lane(2 * half)) if value.lanes % 2 else folded

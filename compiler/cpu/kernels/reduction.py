@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from tosakit.compiler.cpu.codegen.elementwise import REDUCTIONS
+from tosakit.compiler.cpu.codegen.code import Code
+from tosakit.compiler.cpu.codegen.elementwise import combiner
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.sums import long_sum
 from tosakit.compiler.cpu.codegen.value import I32, Index, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
@@ -46,30 +49,36 @@ class Reduction(Stage):
         )
         operand = Evaluator(frame, self.operand, self.operand.shape, None)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
+
+        def element(row: Index, index: Index) -> Value:
+            return operand.evaluate(self.operand.root, (row, index, column), self.width, {}).broadcast(self.width)
+
         for row in frame.code.loop(0, self.rows):
+            epilogue.finish((first + row, 0, column), self._reduce(frame.code, partial(element, first + row)))
 
-            def element(index: Index, row: Index = row) -> Value:
-                return operand.evaluate(self.operand.root, (first + row, index, column), self.width, {}).broadcast(
-                    self.width
-                )
+    def _reduce(self, code: Code, element: Callable[[Index], Value]) -> Value:
+        dtype = self.operand.root.dtype
+        if self.kind == "tosa.argmax":
+            return self._argmax(code, element)
+        if self.kind in ("tosa.reduce_sum", "tosa.avg_pool2d") and dtype.kind == "f":
+            zeros = [code.constant(0, dtype, self.width)]
+            (total,) = long_sum(code, self.count, zeros, lambda totals, index: [totals[0] + element(index)])
+            return total / self.count if self.kind == "tosa.avg_pool2d" else total
+        combine, totals = combiner(self.kind, self.attrs), [element(0)]
+        for index in code.loop(1, self.count, carrying=totals):
+            totals[0] = combine(totals[0], element(index))
+        return totals[0]
 
-            totals = [element(0)]
-            if self.kind == "tosa.argmax":
-                totals.append(frame.code.constant(0, I32, self.width))
-            for index in frame.code.loop(1, self.count, carrying=totals):
-                totals[:] = self._combine(totals, element(index), frame.code.index(index))
-            total = totals[-1] / self.count if self.kind == "tosa.avg_pool2d" else totals[-1]
-            epilogue.finish((first + row, 0, column), total)
-
-    def _combine(self, totals: list[Value], value: Value, index: Value) -> list[Value]:
-        if self.kind != "tosa.argmax":
-            return [REDUCTIONS.get(self.kind, REDUCTIONS["tosa.reduce_sum"])(totals[0], value, **self.attrs)]
-        best, position = totals
-        wins = value > best
-        if value.dtype.kind == "f":  # the first NaN wins, or with IGNORE the first number
-            newcomer, holder = (best, value) if self.attrs.get("nan_mode") == "IGNORE" else (value, best)
-            wins |= newcomer.compare("uno", newcomer) & holder.compare("ord", holder)
-        return [wins.select(value, best), wins.select(index.convert(I32), position)]
+    def _argmax(self, code: Code, element: Callable[[Index], Value]) -> Value:
+        state = [element(0), code.constant(0, I32, self.width)]
+        for index in code.loop(1, self.count, carrying=state):
+            (best, position), value = state, element(index)
+            wins = value > best
+            if value.dtype.kind == "f":  # the first NaN wins, or with IGNORE the first number
+                newcomer, holder = (best, value) if self.attrs.get("nan_mode") == "IGNORE" else (value, best)
+                wins |= newcomer.compare("uno", newcomer) & holder.compare("ord", holder)
+            state[:] = [wins.select(value, best), wins.select(code.index(index).convert(I32), position)]
+        return state[1]
 
 
 def reduction_shape(shape: Sequence[int], first_axis: int, last_axis: int) -> tuple[int, int, int]:

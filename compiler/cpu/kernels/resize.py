@@ -9,7 +9,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import F32, I32, I64, Index, Value, unravel
+from tosakit.compiler.cpu.codegen.value import I32, I64, Index, Value, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
@@ -28,7 +28,7 @@ class _Samples:
         if op.attrs["mode"] == "NEAREST_NEIGHBOR":
             self.inputs[:] = np.where(2 * part >= units, self.inputs[:, 1], self.inputs[:, 0])[:, None]
         weights = np.stack([units - part, part], 1)
-        self.weights = (weights / units).astype(F32) if source.dtype == F32 else weights.astype(I32)
+        self.weights = (weights / units).astype(source.dtype) if source.dtype.kind == "f" else weights.astype(I32)
 
     def at(self, frame: Frame, output: Index) -> tuple[list[Value], list[Value]]:
         inputs, weights = frame.constant(self.inputs) + output * 2, frame.constant(self.weights) + output * 2
