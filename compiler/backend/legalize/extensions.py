@@ -7,7 +7,7 @@ import json
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.backend.legalize.inline import inline_text, type_of
+from tosakit.compiler.backend.legalize.inline import inline_elementwise, inline_text, type_of
 from tosakit.compiler.backend.legalize.registry import legalizes
 from tosakit.compiler.tosa import Op, Tensor, types
 
@@ -73,6 +73,6 @@ def scatter_reduce(op: Op) -> Tensor:
 
 
 @legalizes("tosakit.bitcast")
-def bitcast(op: Op) -> list[Tensor]:
-    (x,), result = op.operands, type_of(op.result)
-    return inline_text(f"%bits = flow.tensor.bitcast %x : {type_of(x)} -> {result}", [f"%bits : {result}"], x=x)
+def bitcast(op: Op) -> Tensor:
+    source, target = (types.element_name(x.dtype) for x in (op.operands[0], op.result))
+    return inline_elementwise(f"arith.bitcast %x0 : {source} to {target}", op.operands, op.result)

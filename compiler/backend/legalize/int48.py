@@ -1,34 +1,53 @@
-"""IREE miscompiles 48-bit accumulators, so each is rebuilt as an int64 from int8 products."""
+"""Neither back end has 48-bit integers, so each is rebuilt as an int64, and each accumulator from int8 products."""
 
 from __future__ import annotations
 
 import numpy as np
+from iree.compiler import ir
 
 from tosakit.compiler import tosa
-from tosakit.compiler.backend.legalize.registry import legalizes
-from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.emit import emit, scalar_operand
+from tosakit.compiler.backend.legalize.registry import expands
+from tosakit.compiler.tosa import Op, Tensor, shapes, types
+from tosakit.compiler.tosa.emit import create, emit, scalar_operand
+from tosakit.compiler.tosa.module import Function
+from tosakit.compiler.tosa.traits import PRODUCTS
 from tosakit.compiler.tosa.types import is_int48
 from tosakit.runtime.base.errors import UnsupportedError
 
 _INT8, _INT32, _INT64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
-_CONVOLUTIONS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.transpose_conv2d")
-_MOVES = ("tosa.concat", "tosa.identity", "tosa.reshape", "tosa.slice", "tosa.transpose")
 
 
-@legalizes("tosa.rescale")
-def rescale_in_int64(op: Op) -> Tensor | None:
-    """RESCALE is the only op that computes on an int48, so the ops that made it are left without a user."""
-    x, multiplier, shift, _, output_zp = op.operands
-    if not is_int48(x.dtype):
+def widen_interface(function: Function) -> None:
+    """Callers pass and receive an int48 as an int64, with its sign."""
+    if not any(is_int48(x.dtype) for x in (*function.arguments, *function.results)):
+        return
+    with function.operation.context, function.operation.location:
+        for x in (x for x in function.arguments if is_int48(x.dtype)):
+            with ir.InsertionPoint.at_block_begin(function.mlir):
+                narrow = create("cast", [x], [(x.shape, x.dtype)])
+            x.mlir.replace_all_uses_except(narrow.result.mlir, narrow.mlir)
+            x.mlir.set_type(types.tensor_type(x.shape, _INT64))
+        terminator = function.ops[-1].mlir
+        with ir.InsertionPoint(terminator):
+            for position, y in enumerate(function.results):
+                terminator.operands[position] = tosa.cast(y, _INT64).mlir if is_int48(y.dtype) else y.mlir
+        sides = ([value.type for value in side] for side in (function.mlir.arguments, terminator.operands))
+        function.operation.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*sides))
+
+
+@expands(*(f"tosa.{name}" for name in shapes.RULES if name != "rescale"))
+def read_as_int64(op: Op) -> Tensor | None:
+    """At the op that ends a run of int48 tensors, which leaves that run without a user."""
+    if is_int48(op.result.dtype) or not any(is_int48(x.dtype) for x in op.operands):
         return None
-    bits = shift.numpy().astype(np.int64)
-    y = (_as_int64(x) * multiplier.numpy() + (1 << bits - 1)) >> bits
-    dtype = op.result.dtype
-    if op.attrs["output_unsigned"]:
-        dtype = np.dtype(f"u{dtype.itemsize}")
-    y = tosa.clamp(y + output_zp.numpy().view(dtype).item(), np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return tosa.cast(tosa.cast(y, _INT32), dtype)
+    return _on_int64(op, op.result.dtype)
+
+
+def _on_int64(op: Op, dtype: types.DType) -> Tensor:
+    operands, attrs = [as_int64(x) if is_int48(x.dtype) else x for x in op.operands], dict(op.attrs)
+    if op.name == "tosa.cast" and operands[0].dtype == dtype:
+        return operands[0]
+    return emit(op.name.removeprefix("tosa."), operands, op.result.shape, dtype, **attrs)
 
 
 def _bytes(x: Tensor) -> list[tuple[Tensor, Tensor, int]]:
@@ -37,17 +56,17 @@ def _bytes(x: Tensor) -> list[tuple[Tensor, Tensor, int]]:
     return [(high, scalar_operand(0, _INT8), 256), (low, scalar_operand(-128, _INT8), 1)]
 
 
-def _as_int64(x: Tensor) -> Tensor:
+def as_int64(x: Tensor) -> Tensor:
+    if not is_int48(x.dtype):
+        return tosa.cast(x, _INT64)
     if x.constant is not None:
         return tosa.const(x.constant, _INT64)
     op = x.producer
-    if op is None or op.name not in (*_CONVOLUTIONS, *_MOVES, "tosa.matmul", "tosa.resize"):
-        raise UnsupportedError(f"an int48 tensor that comes from {op or 'an argument'} is not supported")
-    name, operands, attrs = op.name.removeprefix("tosa."), op.operands, op.attrs
-    if op.name in _MOVES:
-        return emit(
-            name, [_as_int64(part) if is_int48(part.dtype) else part for part in operands], x.shape, _INT64, **attrs
-        )
+    if op is None or op.name.removeprefix("tosa.") not in shapes.RULES:
+        raise UnsupportedError(f"an int48 cannot pass through {op or 'a loop or a conditional'}; rescale it before")
+    if op.name not in (*PRODUCTS, "tosa.resize"):
+        return _on_int64(op, _INT64)
+    name, operands, attrs = op.name.removeprefix("tosa."), op.operands, dict(op.attrs)
 
     def product(*inputs: Tensor, **changed: object) -> Tensor:
         return tosa.cast(emit(name, inputs, x.shape, _INT32, **attrs | changed), _INT64)
@@ -62,5 +81,5 @@ def _as_int64(x: Tensor) -> Tensor:
         _, weight, bias, _, weight_zp = operands
         zeros = tosa.full(bias.shape, 0, _INT32)
         terms = [product(half, weight, zeros, zp, weight_zp, acc_type=_INT32) * factor for half, zp, factor in halves]
-        terms.append(_as_int64(bias))
+        terms.append(as_int64(bias))
     return sum(terms[1:], terms[0])

@@ -1,4 +1,4 @@
-"""Transcendental functions where IREE's approximations fall short: all in float64, and sines in float32."""
+"""Transcendental functions as series: all of them in float64, and in float32 those where IREE's fall short."""
 
 from __future__ import annotations
 
@@ -7,33 +7,26 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from numpy.polynomial import Chebyshev
 
 from tosakit.compiler import tosa
-from tosakit.compiler.backend.legalize.registry import legalizes
-from tosakit.compiler.tosa import Op, Tensor, real
+from tosakit.compiler.backend.legalize.inline import inline_elementwise
+from tosakit.compiler.backend.legalize.registry import expands, legalizes
+from tosakit.compiler.tosa import Op, Tensor, extensions, real
+from tosakit.compiler.tosa.types import Array, DType, element_name
 
-# Constants as sums of short parts, so that a whole multiple of each part but the last is exact.
-_LOG_2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
-_PI = (3.1415926218032837, 3.1786509424591713e-08, 1.2246467991473532e-16)
-_PI_FLOAT32 = (3.140625, 2**-10, -75 * 2**-23, math.pi - 3.140625 - 2**-10 + 75 * 2**-23)
+_LOG_2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)  # a whole multiple of the first part is exact
+_PIECES = 7
 _EXP_RANGE = 750  # beyond it the result is zero or infinite
 _HALF_EXPONENTS = 542
 _ERF_RANGE = 6  # beyond it the result is 1
-_ERF_DEGREE = 44
-
-
-def _reduced(x: Tensor, count: Tensor, parts: tuple[float, ...]) -> Tensor:
-    for part in parts:
-        x = x - count * part
-    return x
+_ERF_DEGREE = 36
 
 
 def _exp(x: Tensor) -> Tensor:
     """`2**n * exp(r)`. The power is applied in two halves, since it may lie outside the range of normal numbers."""
     x = tosa.clamp(x, -_EXP_RANGE, _EXP_RANGE)
     count = tosa.floor(tosa.select(real.is_nan(x), 0, x) / math.log(2) + 0.5)
-    y = real.series(_reduced(x, count, _LOG_2), math.log(2) / 2, lambda n: 1 / math.factorial(n))
+    y = real.series(x - count * _LOG_2[0] - count * _LOG_2[1], math.log(2) / 2, lambda n: 1 / math.factorial(n))
     powers, whole = 2.0 ** np.arange(-_HALF_EXPONENTS, _HALF_EXPONENTS + 1), tosa.cast(count, np.int32)
     for exponent in (whole >> 1, whole - (whole >> 1)):
         y = y * tosa.take(powers, exponent + _HALF_EXPONENTS)
@@ -53,8 +46,6 @@ def _log(x: Tensor) -> Tensor:
 
 
 def _pow(base: Tensor, exponent: Tensor) -> Tensor:
-    if exponent.constant is not None and (exponent.constant == 0.5).all() and exponent.size <= base.size:
-        return tosa.reciprocal(tosa.rsqrt(base))
     return tosa.select(tosa.equal(exponent, 0) | tosa.equal(base, 1), 1, _exp(exponent * _log(base)))
 
 
@@ -63,30 +54,64 @@ def _tanh(x: Tensor) -> Tensor:
     return grown / (grown + 2)
 
 
+@cache
+def _half_turns_by_exponent(dtype: DType) -> Array:
+    """`[piece, e]`: short numbers that add up to `2 ** e / π`, less what is whole turns for any mantissa."""
+    limits = np.finfo(dtype)
+    digits, width = limits.nmant + 1, (limits.nmant + 1) // 2
+    bits = limits.maxexp + _PIECES * width
+    inverse, table = real.scaled_inverse_pi(bits), np.zeros((_PIECES, limits.maxexp), dtype)
+    for piece, exponent in np.ndindex(table.shape):
+        lowest = digits - (piece + 1) * width
+        table[piece, exponent] = math.ldexp((inverse >> (bits - exponent + lowest)) % (1 << width), lowest)
+    return table
+
+
 def _sine(x: Tensor, shift: float) -> Tensor:
-    """`sin(x + shift * pi)`. The clamp bites only where neighbouring numbers lie whole turns apart."""
-    turns = tosa.floor(x / math.pi + (shift + 0.5))
-    t = tosa.clamp(_reduced(x, turns - shift, _PI if x.dtype == np.float64 else _PI_FLOAT32), -2, 2)
-    y = t * real.series(t * t, 2**2, lambda n: (-1) ** n / math.factorial(2 * n + 1))
-    return real.negated_where(turns * 0.5 > tosa.floor(turns * 0.5), y)
+    """`sin(x + shift * π)`. Half a mantissa times a piece of `1 / π` is exact, so no angle is too large."""
+    limits, size = np.finfo(x.dtype), abs(x)
+    bits, bias = extensions.bitcast(size, f"i{x.dtype.itemsize}"), limits.maxexp - 1
+    mantissa = bits & (1 << limits.nmant) - 1 | bias << limits.nmant
+    high = extensions.bitcast(mantissa & -1 << (limits.nmant + 1) // 2, x.dtype)
+    low = extensions.bitcast(mantissa, x.dtype) - high
+    exponent = tosa.cast((bits >> limits.nmant) - bias, np.int32)
+    pieces = [tosa.take(row, exponent) for row in _half_turns_by_exponent(x.dtype)]
+    terms = [half * piece for piece in pieces for half in (high, low)]
+
+    def within_one(value: Tensor) -> Tensor:
+        return value - tosa.floor(value * 0.5 + 0.5) * 2
+
+    turns = tosa.const(shift, x.dtype)
+    for term in terms[:5]:  # the rest are far less than a turn
+        turns = within_one(turns + within_one(term))
+    whole = tosa.floor(turns + 0.5)
+    angle = sum(terms[5:], turns - whole) * math.pi
+    t = tosa.select(size < 1, math.pi / 2 - size if shift else size, tosa.select(tosa.equal(whole, 0), angle, -angle))
+    y = tosa.clamp(t * real.series(t * t, 1.6**2, lambda n: (-1) ** n / math.factorial(2 * n + 1)), -1, 1)
+    y = tosa.select(size < math.sqrt(limits.eps) / 2, 1 if shift else x, y if shift else real.negated_where(x < 0, y))
+    return tosa.select(size < math.inf, y, math.nan)
 
 
 @cache
 def _erf_coefficients() -> list[float]:
-    """Of `erf(x) / x`, which keeps the relative error small near zero."""
-    ratio = np.vectorize(lambda x: math.erf(x) / x)
-    return list(Chebyshev.interpolate(ratio, _ERF_DEGREE, (0, _ERF_RANGE)).coef)
+    """Chebyshev's, of `1 - erf(x)` from 1 on. NumPy's `interpolate` would lose a digit to rounding."""
+    count = _ERF_DEGREE + 1
+    cosines = np.cos(np.outer(range(count), range(1, 2 * count, 2)) % (4 * count) * (np.pi / (2 * count)))
+    values = np.array([math.erfc(1 + (node + 1) * (_ERF_RANGE - 1) / 2) for node in cosines[1]])
+    return [math.fsum(row * values) * (2 if degree else 1) / count for degree, row in enumerate(cosines)]
 
 
 def _erf(x: Tensor) -> Tensor:
-    """Clenshaw's recurrence."""
+    """Clenshaw's recurrence, and near zero Taylor's series."""
     x = tosa.clamp(x, -_ERF_RANGE, _ERF_RANGE)
-    twice = abs(x) * (4 / _ERF_RANGE) - 2
+    twice = (abs(x) - 1) * (4 / (_ERF_RANGE - 1)) - 2
     first, *others = _erf_coefficients()
     current = previous = tosa.const(0, np.float64)
     for coefficient in reversed(others):
         current, previous = twice * current - previous + coefficient, current
-    return tosa.clamp(x * (twice * current * 0.5 - previous + first), -1, 1)
+    near = real.series(x * x, 1, lambda n: 2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)))
+    far = 1 - tosa.clamp(twice * current * 0.5 - previous + first, 0)
+    return tosa.select(abs(x) < 1, x * near, real.negated_where(x < 0, far))
 
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -101,9 +126,21 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-@legalizes(*_FUNCTIONS)
-def in_full_precision(op: Op) -> Tensor | None:
-    """IREE's float32 sine loses a digit for each digit of the angle, and rotary embeddings have large angles."""
-    if op.result.dtype != np.float64 and (op.result.dtype != np.float32 or op.name not in ("tosa.sin", "tosa.cos")):
+@expands(*_FUNCTIONS)
+def in_float64(op: Op) -> Tensor | None:
+    if op.result.dtype != np.float64 or real.is_square_root(op):
         return None
     return tosa.broadcast_to(_FUNCTIONS[op.name](*op.operands), op.result.shape)
+
+
+@legalizes("tosa.sin", "tosa.cos")
+def sine_of_any_angle(op: Op) -> Tensor:
+    """IREE's loses a digit for each digit of the angle, and rotary embeddings have large angles."""
+    return _FUNCTIONS[op.name](*op.operands)
+
+
+@legalizes("tosa.pow")
+def square_root(op: Op) -> Tensor | None:
+    if not real.is_square_root(op):
+        return None
+    return inline_elementwise(f"math.sqrt %x0 : {element_name(op.result.dtype)}", op.operands[:1], op.result)

@@ -1,13 +1,15 @@
-"""Ops on types that IREE can compile but that its TOSA validator rejects. We take them to linalg ourselves."""
+"""Ops that we take to linalg ourselves: on types that IREE's TOSA validator rejects, or to mend the conversion."""
 
 from __future__ import annotations
 
 import numpy as np
 from iree.compiler import ir, passmanager
 
+from tosakit.compiler import tosa
 from tosakit.compiler.backend.legalize.inline import inline
 from tosakit.compiler.backend.legalize.registry import legalizes
 from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.emit import emit
 
 _CHECKED = """
     abs add argmax cast ceil clamp clz cos equal erf exp floor gather greater greater_equal identity log maximum minimum
@@ -23,11 +25,38 @@ _REJECTED_INTEGERS = {
 }
 
 
+@legalizes("tosa.argmax", "tosa.reduce_max", "tosa.reduce_min")
+def start_from_infinity(op: Op) -> list[Tensor] | None:
+    """MLIR starts from the lowest finite number, which is then the maximum of -inf."""
+    dtype = op.operands[0].dtype
+    if dtype.kind != "f":
+        return None
+    if op.name == "tosa.argmax" and op.attrs.get("nan_mode") == "IGNORE":  # -inf must still win against a NaN
+        (x,), axis = op.operands, op.attrs["axis"]
+        peak = emit("reduce_max", [x], (*x.shape[:axis], 1, *x.shape[axis + 1 :]), dtype, **dict(op.attrs))
+        return [tosa.argmax(tosa.cast(tosa.equal(x, peak), np.int8), axis)]
+    scratch, inputs = _converted(op)
+
+    def mend(inner: ir.Operation) -> ir.WalkResult:
+        value = inner.attributes["value"] if inner.name == "arith.constant" else None
+        if isinstance(value, ir.FloatAttr) and abs(value.value) == np.finfo(dtype).max:
+            inner.attributes["value"] = ir.FloatAttr.get(value.type, value.value * np.inf)
+        return ir.WalkResult.ADVANCE
+
+    scratch.operation.walk(mend)
+    return inline(scratch, inputs)
+
+
 @legalizes(*(f"tosa.{name}" for name in _CHECKED.split()))
 def to_linalg(op: Op) -> list[Tensor] | None:
     ends = (op.operands[0], op.result) if op.name in ("tosa.cast", "tosa.select") else op.operands[:1]
     if not any(x.dtype == np.float64 or x.dtype.name in _REJECTED_INTEGERS.get(op.name, ()) for x in ends):
         return None
+    return inline(*_converted(op))
+
+
+def _converted(op: Op) -> tuple[ir.Module, list[Tensor]]:
+    """A function that does the op in linalg, and its inputs."""
     scratch, operands = ir.Module.create(), op.operands
     inputs = [x for x in operands if x.constant is None]  # the conversion reads shapes and shifts from their constants
     kind = ir.FunctionType.get([x.mlir.type for x in inputs], [op.result.mlir.type])
@@ -42,4 +71,4 @@ def to_linalg(op: Op) -> list[Tensor] | None:
             copy.operands[position] = value
         ir.Operation.create("func.return", operands=[copy.result])
     passmanager.PassManager.parse("builtin.module(func.func(tosa-to-linalg))").run(scratch.operation)
-    return inline(scratch, inputs)
+    return scratch, inputs
