@@ -19,6 +19,7 @@ Passes: TypeAlias = str | Pass | Iterable[str | Pass] | None
 
 DEFAULT_PIPELINE = (
     "fold-constants{large_views=false}",
+    "lower-quantized",
     "simplify",
     "merge-duplicates",
     "cancel-transposes",
