@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.runtime import arguments
-from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.base.errors import UsageError
 
 Array: TypeAlias = NDArray[Any]
@@ -86,6 +86,29 @@ def by_name(signatures: Iterable[Signature]) -> dict[str, list[Signature]]:
 
 def sizes_of_first(signatures: Sequence[Signature]) -> list[Signature]:
     return by_name(signatures)[signatures[0].name]
+
+
+def sizes_of(entry: Any) -> list[Signature]:
+    """For an `Entry`, or any other callable with `inputs` and `outputs`."""
+    return list(
+        getattr(entry, "_sizes", None) or [Signature("main", "main", tuple(entry.inputs), tuple(entry.outputs))]
+    )
+
+
+class OpenSpec(TensorSpec):
+    """An input that takes the shape of the array that is given for it. Its own is for what has none, like an image."""
+
+
+def open_inputs(sizes: Sequence[Signature]) -> Sequence[TensorSpec]:
+    if len(sizes) == 1 and not sizes[0].padding:
+        return sizes[0].inputs
+    return [OpenSpec(**vars(spec)) for spec in sizes[0].inputs]
+
+
+def shaped_for(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """`spec` with this shape if it is open. Leading axes of one element may be left out."""
+    is_open = isinstance(spec, OpenSpec) and len(shape) <= len(spec.shape)
+    return replace(spec, shape=(1,) * (len(spec.shape) - len(shape)) + shape) if is_open else spec
 
 
 def elements(signature: Signature) -> int:

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
+from tosakit.inputs.axes import Dims
 from tosakit.inputs.examples import Arrays, Supplier, calls_for, supplier_of
 from tosakit.inputs.sources import Source
 from tosakit.pipeline.spec import Passes
+from tosakit.report import Report
+from tosakit.report.document import Column, Document, Notes, Table
 from tosakit.runtime.base import host, progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
-from tosakit.runtime.base.terminal import duration, table
+from tosakit.runtime.base.terminal import duration
 from tosakit.runtime.executable import Entry
+from tosakit.runtime.sizes import open_inputs, pick, sizes_of
 from tosakit.runtime.timing import interleave
 
 
@@ -34,24 +39,30 @@ class Latency:
     threads: int
 
 
-@dataclass(frozen=True)
-class Benchmark:
+@dataclass(frozen=True, repr=False)
+class Benchmark(Report):
     """`ratio` is our latency over the reference's, so below 1 is faster. TOSA and a .vmfb have no reference."""
 
     compiled: Latency
     reference: Latency | None
     ratio: float | None
+    _model: str = "the model"
+    _size: str = ""
 
-    def __str__(self) -> str:
-        rows = [
-            (row.name, duration(row.median), duration(row.spread), row.calls, row.threads)
-            for row in (self.compiled, self.reference)
-            if row
-        ]
-        text = table(["Engine", "Median", "Spread", "Calls", "Threads"], rows, "<>>>>")
-        if not self.reference:
-            return text
-        return f"{text}\n\nRatio {self.ratio:.2f}: tosakit's latency over that of {self.reference.name}."
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if not key.startswith("_")}
+
+    def _records(self) -> list[dict[str, Any]]:
+        return [asdict(row) for row in (self.compiled, self.reference) if row]
+
+    def _document(self) -> Document:
+        columns = [Column("Engine"), Column("Median", duration), Column("Spread", duration)]
+        columns += [Column("Calls", str), Column("Threads", str)]
+        table = Table("Latency", columns, [list(record.values()) for record in self._records()])
+        ratio = (
+            [f"Ratio {self.ratio:.2f}: tosakit's latency over that of {self.reference.name}."] if self.reference else []
+        )
+        return Document(self._model, f"latency{self._size}", [table, Notes(ratio)])
 
 
 def benchmark(
@@ -67,10 +78,17 @@ def benchmark(
     gradients: bool = False,
     inputs: Any = None,
     seconds: float = 2.0,
+    dims: Dims | None = None,
+    sizes: Mapping[str, Sequence[int]] | None = None,
+    pad: Sequence[str] | None = None,
+    context: int | None = None,
+    tune: float = 0.0,
+    winograd: bool = True,
 ) -> Benchmark:
     """Compile a model, warm it up, and time it in turns with its framework on as many threads, for about `seconds`."""
-    model = Source.of(source, example_inputs, input_shapes, signature, gradients)
-    entry = Recipe.of(passes, BuildOptions(target, backend, threads)).entry(model)
+    shaping: dict[str, Any] = {"dims": dims, "sizes": sizes, "pad": pad, "context": context}
+    model = Source.of(source, example_inputs, input_shapes, signature, gradients, **shaping)
+    entry = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd)).entry(model)
     return benchmark_entry(model, entry, supplier_of(inputs), threads, seconds)
 
 
@@ -80,17 +98,40 @@ def benchmark_entry(
     if not 0 < seconds < math.inf:
         raise UsageError(f"the time to measure for must be a positive number of seconds, not {seconds!r}")
     [arrays] = calls_for(source, entry, supplier, 1)
+    size = ""
+    if open_inputs(choices := sizes_of(entry)) != entry.inputs:
+        shapes = {spec.name: array.shape for spec, array in zip(entry.inputs, arrays, strict=True)}
+        pick(choices, tuple(shapes.values()))
+        size = " at " + ", ".join(f"{name}{list(shape)}" for name, shape in shapes.items())
+        source = source.at(shapes)
     threads = host.thread_count(threads)
     engines: list[tuple[str, Callable[..., object], int]] = [("tosakit", entry, entry.threads)]
     if reference := _fastest_reference(source, arrays, threads):
         engines.append((reference.name, reference, threads))
     with progress.step("Timing"):
-        timings = interleave([functools.partial(run, *arrays) for _, run, _ in engines], seconds)
+        timings = interleave([_repeatable(run, arrays, source) for _, run, _ in engines], seconds)
     ours, *theirs = [
         Latency(name, timing.median, timing.spread, timing.calls, count)
         for (name, _, count), timing in zip(engines, timings, strict=True)
     ]
-    return Benchmark(ours, theirs[0], timings[0].ratio_to(timings[1])) if theirs else Benchmark(ours, None, None)
+    if not theirs:
+        return Benchmark(ours, None, None, source.name, size)
+    return Benchmark(ours, theirs[0], timings[0].ratio_to(timings[1]), source.name, size)
+
+
+def _repeatable(run: Any, arrays: Arrays, source: Source) -> Callable[[], object]:
+    """A language model starts a new text whenever its cache is full, which the medians hardly notice."""
+    call = functools.partial(run, *arrays)
+    if not source.options.context:
+        return call
+    turns = itertools.cycle(range(max(source.options.context // arrays[0].size, 1)))
+
+    def within_context() -> object:
+        if next(turns) == 0:
+            run.reset()
+        return call()
+
+    return within_context
 
 
 def _fastest_reference(source: Source, arrays: Arrays, threads: int) -> Reference | None:

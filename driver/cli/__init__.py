@@ -59,6 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         report("error", error)
         return EXIT_MISMATCH if isinstance(error, MismatchError) else EXIT_REFUSED
+    except ModuleNotFoundError as error:  # on a device that has only the runtime
+        report(
+            "error", f"this needs the package {error.name}, which is not installed; see 'A light device' in the manual"
+        )
+        return EXIT_REFUSED
     except MemoryError:
         report("error", "out of memory; try a smaller --input-shape, or a machine with more")
         return EXIT_REFUSED
@@ -109,7 +114,7 @@ def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the versions of tosakit and IREE")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, allow_abbrev=False, conflict_handler="resolve")
+        subparser = commands.add_parser(name, help=summary, allow_abbrev=False)
         if name in wanted:
             command = importlib.import_module(f"{__name__}.{'import_' if name == 'import' else name}")
             subparser.description = command.__doc__

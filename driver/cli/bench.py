@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 from typing import TYPE_CHECKING
 
 from tosakit.cli import flags, input_flags, report_flags
@@ -33,10 +32,7 @@ def run(args: argparse.Namespace) -> None:
         _profile(args, source, supplier)
         return
     result = benchmark_entry(source, flags.recipe(args).entry(source), supplier, args.threads, args.seconds)
-    if args.json:
-        flags.print_json("bench", dataclasses.asdict(result))
-    else:
-        print(result)
+    report_flags.show("bench", result, args)
 
 
 def _profile(args: argparse.Namespace, source: Source, supplier: Supplier | None) -> None:
@@ -51,6 +47,6 @@ def _profile(args: argparse.Namespace, source: Source, supplier: Supplier | None
     result = benchmark_entry(source, build.executable, supplier, args.threads, args.seconds)
     if args.json:
         report_flags.write_page(with_latencies(profile, result), args)
-        flags.print_json("bench", dataclasses.asdict(result) | {"profile": profile.to_dict()})
+        flags.print_json("bench", result.to_dict() | {"profile": profile.to_dict()})
     else:
         report_flags.show("bench", with_latencies(profile, result), args)

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import pipeline_flags
@@ -16,6 +16,7 @@ from tosakit.runtime.base.errors import FileError, UsageError
 if TYPE_CHECKING:
     from tosakit.building.compile import Recipe
     from tosakit.inputs.sources import Source
+    from tosakit.runtime.executable import Entry
 
 SCHEMA_VERSION = 1
 
@@ -93,6 +94,30 @@ def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
     return Recipe(lambda module: pipeline_flags.optimized(module, args), passes, options, cached=not args.no_cache)
 
 
+def entry(args: argparse.Namespace) -> Callable[[], Entry]:
+    """What compiles the model, or opens the .vmfb without loading the compiler. A missing model is refused now."""
+    from tosakit.inputs.compiled import open_entry
+
+    if not args.model.lower().endswith(".vmfb") or os.path.isdir(args.model):
+        model = source(args)
+        return lambda: recipe(args).build(model)
+    defaults = {"passes": "default", "backend": "tuned"}
+    ignored = (
+        "input_shape",
+        "dims",
+        "sizes",
+        "pad",
+        "no_winograd",
+        "plugin",
+        "verify_each",
+        "stats",
+        "explain",
+        "diff",
+    )
+    as_it_is = defaults.items() <= vars(args).items() and not any(vars(args)[key] for key in (*ignored, "dump_ir"))
+    return lambda: open_entry(args.model, args.signature, args.threads, args.target, as_it_is=as_it_is)
+
+
 def check_output(path: str, *sources: str | os.PathLike[str]) -> None:
     """Refuse now, and not after a long compilation, an output that cannot be written or that is also an input."""
     if os.path.isdir(path):
@@ -103,9 +128,10 @@ def check_output(path: str, *sources: str | os.PathLike[str]) -> None:
         raise UsageError(f"the output {path} is also an input; choose another name with -o")
 
 
-def print_json(command: str, fields: Mapping[str, Any]) -> None:
+def print_json(command: str, fields: Mapping[str, Any], *, one_line: bool = False) -> None:
     """One strict JSON object, headed by its schema's name and version."""
-    print(json.dumps({"schema": f"tosakit.{command}", "version": SCHEMA_VERSION, **_strict(fields)}, indent=2))
+    whole = {"schema": f"tosakit.{command}", "version": SCHEMA_VERSION, **_strict(fields)}
+    print(json.dumps(whole, indent=None if one_line else 2), flush=one_line)
 
 
 def positive(kind: type[int] | type[float]) -> Any:

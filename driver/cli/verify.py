@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 
-from tosakit.cli import EXIT_MISMATCH, flags, input_flags, report
+from tosakit.cli import EXIT_MISMATCH, flags, input_flags, report, report_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    parser.add_argument(
+        "--executable",
+        metavar="FILE",
+        help="check this .vmfb or C library, for this CPU or AArch64, and compile nothing",
+    )
     parser.add_argument("--layers", action="store_true", help="compare every source op, and name the first to diverge")
     parser.add_argument(
         "--reference",
@@ -22,24 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="the error allowed, as a share of the largest value (default: 1e-4 for float32, 0 for integers)",
     )
-    flags.add_json(parser)
+    report_flags.add_output(parser)
     input_flags.add_inputs(parser, "(default: seeded random data)")
+    input_flags.add_dataset(parser, help="check every item")
     flags.add_recipe(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from tosakit.analysis.verify import verify_source
 
-    supplier = input_flags.supplier(args)
-    result = verify_source(
-        flags.source(args), flags.recipe(args), supplier, args.reference, args.layers, args.tolerance
-    )
+    report_flags.check(args)
+    supplier, dataset = input_flags.supplier(args), input_flags.dataset(args)
+    how = args.reference, args.layers, args.tolerance
+    result = verify_source(flags.source(args), flags.recipe(args), supplier, *how, dataset, args.executable)
     for warning in result.warnings:
         report("warning", warning)
-    if args.json:
-        first = result.first_divergence
-        summary = {"ok": result.ok, "verdict": result.verdict, "first_divergence": first and dataclasses.asdict(first)}
-        flags.print_json("verify", summary | dataclasses.asdict(result))
-    else:
-        print(result)
+    report_flags.show("verify", result, args)
     return 0 if result.ok else EXIT_MISMATCH

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -23,6 +25,7 @@ from tosakit.runtime.arguments import conform
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import atomic_write, open_file
+from tosakit.runtime.sizes import shaped_for
 
 RAW_SUFFIXES = (".bin", ".raw", ".dat")
 
@@ -106,6 +109,7 @@ class InputReader:
 
 def converted(array: NDArray[Any], spec: TensorSpec, normalize: str | None, quantize: bool) -> NDArray[Any]:
     """`array` in the shape and the dtype of `spec`. Real values are quantized, and bytes scaled, only on request."""
+    spec = shaped_for(spec, array.shape)
     array = array.reshape(spec.shape)
     if normalize and array.dtype == np.uint8 != spec.dtype and (spec.scale or spec.dtype.kind == "f") and spec.shape:
         array = images.scaled_pixels(array, spec, normalize)
@@ -135,6 +139,7 @@ def npy_header(file: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.d
 def _read_npy(file: IO[bytes], path: Path, spec: TensorSpec) -> NDArray[Any]:
     """The header is checked first, so that it cannot ask for more memory than the input needs."""
     shape, _, dtype = npy_header(file, path)
+    spec = shaped_for(spec, shape)
     if without_ones(shape) != without_ones(spec.shape):  # axes of one element, such as a batch, move no data
         expected, found = type_name(spec.dtype, spec.shape), type_name(dtype, shape)
         resize = f"; to compile for that shape, give --input-shape {spec.name}={'x'.join(map(str, shape))}"
@@ -149,7 +154,9 @@ def _read_raw(path: Path, spec: TensorSpec) -> NDArray[Any]:
     with open_file(path) as file:
         if (found := os.fstat(file.fileno()).st_size) != needed:
             raise UsageError(f"the input {spec} takes {needed} bytes, and {path} has {found}")
-        return np.frombuffer(file.read(), np.uint8 if spec.dtype.kind == "b" else spec.dtype.newbyteorder("<"))
+        return np.frombuffer(file.read(), np.uint8 if spec.dtype.kind == "b" else spec.dtype.newbyteorder("<")).reshape(
+            spec.shape
+        )
 
 
 def without_ones(shape: Sequence[int]) -> list[int]:
@@ -180,15 +187,40 @@ def check_output_name(path: str, specs: Sequence[TensorSpec]) -> None:
 
 
 def write_outputs(path: str, specs: Sequence[TensorSpec], arrays: Sequence[NDArray[Any]]) -> None:
-    """An .npz has each output under its name, or under its position if two names are alike."""
     with atomic_write(path) as file:
-        if Path(path).suffix.lower() == ".npy":
-            npy.write_array(file, arrays[0])
-            return
-        keys = [spec.name for spec in specs]
-        if len(set(keys)) < len(keys) or not all(key.isprintable() for key in keys):
-            keys = [f"arr_{position}" for position in range(len(keys))]
-        with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an output called "file" for its own argument
-            for key, array in zip(keys, arrays, strict=True):
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    npy.write_array(member, array)
+        for member, array in zip(_members(path, file, specs), arrays, strict=True):
+            npy.write_array(member, array)
+
+
+def write_stacked(path: str, specs: Sequence[TensorSpec], results: Iterable[tuple[str, Sequence[NDArray[Any]]]]) -> int:
+    """The outputs of named items, stacked along a new first axis. They wait on disk until their number is known."""
+    with ExitStack() as stack:
+        spools = [stack.enter_context(tempfile.TemporaryFile()) for _ in specs]
+        count, shapes = 0, [spec.shape for spec in specs]
+        for name, arrays in results:
+            if count and shapes != [array.shape for array in arrays]:
+                raise UsageError(f"the outputs for {name} have another shape, so they cannot be stacked; leave out -o")
+            count, shapes = count + 1, [array.shape for array in arrays]
+            for spool, array in zip(spools, arrays, strict=True):
+                spool.write(array.tobytes())
+        file = stack.enter_context(atomic_write(path))
+        for member, spool, spec, shape in zip(_members(path, file, specs), spools, specs, shapes, strict=True):
+            header = {"descr": npy.dtype_to_descr(spec.dtype), "fortran_order": False, "shape": (count, *shape)}
+            npy.write_array_header_1_0(member, header)
+            spool.seek(0)
+            shutil.copyfileobj(spool, member)
+    return count
+
+
+def _members(path: str, file: IO[bytes], specs: Sequence[TensorSpec]) -> Iterator[IO[bytes]]:
+    """Where each output goes. An .npz has each under its name, or under its position if two names are alike."""
+    if Path(path).suffix.lower() == ".npy":
+        yield file
+        return
+    keys = [spec.name for spec in specs]
+    if len(set(keys)) < len(keys) or not all(key.isprintable() for key in keys):
+        keys = [f"arr_{position}" for position in range(len(keys))]
+    with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an output called "file" for its own argument
+        for key in keys:
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                yield member

@@ -15,7 +15,7 @@ from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import decoded, open_file
 
-_NUMBERED = re.compile(r"(\d+)[:,\s]\s*(\S.*)")
+_NUMBERED = re.compile(r"(\d{1,6})[:,\s]\s*(\S.*)")
 _SHOWN = 5
 
 
@@ -27,7 +27,7 @@ class Guess:
 
 
 def read_labels(path: str) -> list[str]:
-    """One label a line. Where every line starts with its own number, from 0, the numbers are dropped."""
+    """One label a line. Where every line starts with a number, rising from 0, that is its class."""
     with open_file(path) as file:
         data = file.read()
     try:
@@ -37,8 +37,10 @@ def read_labels(path: str) -> list[str]:
     if not text.strip():
         raise FileError(f"{path} is empty; a label file has one label a line")
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text.rstrip())]
-    numbered = [found[2] for i, line in enumerate(lines) if (found := _NUMBERED.fullmatch(line)) and found[1] == str(i)]
-    return numbered if len(numbered) == len(lines) else lines
+    numbered = {int(found[1]): found[2] for line in lines if (found := _NUMBERED.fullmatch(line))}
+    if len(numbered) < len(lines) or list(numbered) != sorted(numbered) or min(numbered) != 0:
+        return lines
+    return [numbered.get(index, "") for index in range(max(numbered) + 1)]
 
 
 def best_guesses(labels: Sequence[str], specs: Sequence[TensorSpec], outputs: Sequence[NDArray[Any]]) -> list[Guess]:
@@ -50,7 +52,7 @@ def best_guesses(labels: Sequence[str], specs: Sequence[TensorSpec], outputs: Se
             return [Guess(int(index), labels[index], float(scores[index])) for index in order]
     raise UsageError(
         f"there are {len(labels)} labels, and no output has that many scores: {'; '.join(map(str, specs))}. "
-        "Some lists begin with a background class, and some do not"
+        "Some lists begin with a background class, and some do not. A detector needs its suppression step"
     )
 
 

@@ -90,6 +90,10 @@ def import_sizes(source: Source, request: Sizes) -> Module:
     return module
 
 
+def first_shapes(source: Source, request: Sizes) -> dict[str, tuple[int, ...]]:
+    return shapes_at(_axes(source.at({}), request), request.combinations()[0])
+
+
 def _axes(plain: Source, request: Sizes) -> dict[str, list[Axis]]:
     """A name that has no sizes keeps the size that the model has without them."""
     dims = request.dims or plain.frontend.named_axes(plain.model)[0]

@@ -18,7 +18,7 @@ from tosakit.compiler.tosa.module import Module
 from tosakit.inputs import frontends
 from tosakit.inputs.axes import Dims
 from tosakit.inputs.frontends import Frontend
-from tosakit.inputs.sized import Sizes, import_sizes
+from tosakit.inputs.sized import Sizes, first_shapes, import_sizes
 from tosakit.runtime.base import progress, sniff
 from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
 from tosakit.runtime.base.files import open_file
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from tosakit.compiler.frameworks import Reference
     from tosakit.compiler.frontends.options import Tap
 
-KINDS = {suffix: frontend.name for suffix, frontend in frontends.BY_SUFFIX.items()}
 _FOLDER_MARKERS = ("saved_model.pb", "saved_model.pbtxt", "model.weights.h5")
 
 
@@ -70,10 +69,6 @@ class Source:
         return self.model.name if isinstance(self.model, Path) else "the model"
 
     @property
-    def kind(self) -> str:
-        return self.frontend.name
-
-    @property
     def is_compiled(self) -> bool:
         return not self.frontend.package
 
@@ -101,6 +96,8 @@ class Source:
     def reference(self, kernels: str = "reference", threads: int = 1) -> Reference:
         """The model in its own framework. `kernels` chooses among LiteRT's."""
         assert self.frontend.reference
+        if self.sizes:
+            return self.at(first_shapes(self, self.sizes)).reference(kernels, threads)
         with progress.step(f"Loading {self.name} in its framework"):
             return self.frontend.reference(self.model, self.options, kernels, threads)
 

@@ -1,0 +1,109 @@
+"""The file that is shipped, opened so that `verify` can call it: here, or for another CPU under qemu."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tosakit.runtime import sizes
+from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import RunError, UnsupportedError, UsageError
+from tosakit.runtime.base.versions import version_of
+from tosakit.runtime.executable import Executable, check_runnable, manifest_of, open_executable
+
+_RUNNER_VARIABLE = "TOSAKIT_AARCH64_RUN_MODULE"
+_LIBRARIES = "/usr/aarch64-linux-gnu"  # where Debian's cross packages put them, unless QEMU_LD_PREFIX says otherwise
+
+
+class Shipped:
+    """One signature of something compiled, behind the calls that a reference has too."""
+
+    def __init__(self, executable: Any, signature: str | None) -> None:
+        entries = getattr(executable, "signatures", {})
+        if signature is not None and entries and signature not in entries:
+            raise UsageError(f"the executable has no signature {signature!r}; it has {list(entries)}")
+        self._executable = executable
+        self._entry = entries.get(signature, executable)
+        self.sizes = sizes.sizes_of(self._entry)
+        is_ours = isinstance(executable, Executable)
+        self.stateful: bool = manifest_of(executable).stateful if is_ours else getattr(executable, "stateful", True)
+        self.keeps_state = True
+
+    def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
+        results = self._entry(*arrays)
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+    def reset(self) -> None:
+        if hasattr(self._executable, "reset"):
+            self._executable.reset()
+
+
+def opened(executable: Any, signature: str | None, threads: int | None) -> Shipped:
+    """`executable` is a path, an `Executable`, or any callable that has `inputs` and `outputs`."""
+    if isinstance(executable, str | os.PathLike):
+        executable = open_executable(executable, threads)
+    if isinstance(executable, Executable):
+        manifest = manifest_of(executable)
+        if manifest.device == "cpu" and manifest.architecture == "aarch64" != host.architecture():
+            return _Emulated(executable, signature)
+        check_runnable(executable)
+    elif not callable(executable) or not hasattr(executable, "inputs") or not hasattr(executable, "outputs"):
+        raise UsageError(f"executable is a path or what `compile` returns, not {type(executable).__name__}")
+    return Shipped(executable, signature)
+
+
+class _Emulated(Shipped):
+    """Each call is a run of IREE's own `iree-run-module` for AArch64, so no state outlasts it."""
+
+    def __init__(self, executable: Executable, signature: str | None) -> None:
+        super().__init__(executable, signature)
+        self.keeps_state = False
+        if not (qemu := shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")):
+            raise UnsupportedError(
+                "a module for AArch64 runs here only under qemu-user; on Debian or Ubuntu: "
+                "apt install qemu-user libc6-arm64-cross libstdc++6-arm64-cross"
+            )
+        if not os.path.isfile(runner := os.environ.get(_RUNNER_VARIABLE, "")):
+            raise UnsupportedError(
+                "a .vmfb for AArch64 needs IREE's runtime for that CPU. Get it with:\n"
+                "  pip install --no-deps --only-binary=:all: --platform manylinux_2_28_aarch64 --target aarch64 "
+                f"iree-base-runtime=={version_of('iree-base-runtime')}\n"
+                f"  export {_RUNNER_VARIABLE}=$PWD/aarch64/iree/_runtime_libs/iree-run-module"
+            )
+        # The oldest core of the target, so that an instruction beyond it fails here as it would there.
+        core = "cortex-a76" if manifest_of(executable).features else "cortex-a53"
+        libraries = os.environ.get("QEMU_LD_PREFIX", _LIBRARIES)
+        self._command = [qemu, "-cpu", core, "-L", libraries, os.path.abspath(runner), "--module=module.vmfb"]
+        self._command += ["--device=local-task", f"--task_topology_group_count={executable.threads}"]
+
+    def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
+        fit = sizes.pick(self.sizes, tuple(array.shape for array in arrays))
+        with tempfile.TemporaryDirectory(prefix="tosakit-") as folder:
+            return fit.cut(self._run(fit.signature, fit.padded(arrays), Path(folder)))
+
+    def _run(self, signature: Signature, arrays: Sequence[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
+        self._executable.save(folder / "module.vmfb")
+        command = [*self._command, f"--function={signature.function}"]
+        for position, array in enumerate(arrays):
+            array.tofile(folder / f"x{position}.bin")
+            element = (
+                "i1" if array.dtype.kind == "b" else f"{'f' if array.dtype.kind == 'f' else 'i'}{8 * array.itemsize}"
+            )
+            command.append(f"--input={'x'.join([*map(str, array.shape), element])}=@x{position}.bin")
+        command += [f"--output=@y{position}.bin" for position in range(len(signature.outputs))]
+        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().partition("\n")[0][:300] or f"status {done.returncode}"
+            remedy = "; install libc6-arm64-cross and libstdc++6-arm64-cross, or set QEMU_LD_PREFIX" * (".so" in cause)
+            raise RunError(f"the module failed under qemu: {cause}{remedy}")
+        outputs = enumerate(signature.outputs)
+        return [np.fromfile(folder / f"y{position}.bin", y.dtype).reshape(y.shape) for position, y in outputs]

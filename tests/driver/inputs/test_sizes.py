@@ -1,0 +1,106 @@
+"""One module for several sizes: a call picks by shape, and padding is allowed only where it is harmless."""
+
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+
+import tosakit
+from tests.commands import as_json, refusal
+from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
+from tests.models import accumulator, uniform
+
+WEIGHT = uniform(64, 256, seed=1)
+SEQ = {"dims": {"x": ("_", "seq", "_")}, "sizes": {"seq": [4, 8]}}
+
+
+def sequence_model(ending=lambda graph, y: y):
+    graph = Graph()
+    x, options = graph.tensor(Input(uniform(1, 3, 256)), "x"), schema.FullyConnectedOptionsT(keepNumDims=True)
+    y = graph.op("FULLY_CONNECTED", [x, WEIGHT, np.ones(64, np.float32)], options=options, layer="y")
+    return graph.returns(ending(graph, y)).to_bytes()
+
+
+def reduced(op):
+    graph = Graph()
+    x = graph.tensor(Input(uniform(1, 3, 1)), "x")
+    return graph.returns(graph.op(op, [x, np.int32([1])], options=schema.ReducerOptionsT())).to_bytes()
+
+
+@pytest.fixture(scope="module")
+def padded():
+    return tosakit.load(sequence_model(), **SEQ, pad=["seq"])
+
+
+@pytest.mark.parametrize("backend", ["tuned", "iree"])
+def test_every_length_is_served_by_a_saved_module(padded, backend, tmp_path):
+    padded.save(tmp_path / "m.mlirbc")
+    assert (tmp_path / "m.mlirbc").stat().st_size < 1.2 * WEIGHT.nbytes
+    tosakit.compile(tmp_path / "m.mlirbc", backend=backend, threads=1).save(tmp_path / "m.vmfb")
+    model = tosakit.load_executable(tmp_path / "m.vmfb")
+    for length in range(1, 9):
+        x = uniform(1, length, 256, seed=length)
+        np.testing.assert_allclose(model(x=x) if length % 2 else model(x), x @ WEIGHT.T + 1, atol=1e-4, strict=True)
+    with pytest.raises(tosakit.Error, match=r"takes x\[1, 9, 256\].*\[1, 4, 256\] or .*\[1, 8, 256\], and pads"):
+        model(uniform(1, 9, 256))
+
+
+def test_a_size_in_between_is_refused_without_pad():
+    model = tosakit.compile(tosakit.load(reduced("MEAN"), **SEQ), threads=1)
+    assert model(np.float32([[[1]] * 4 + [[3]] * 4])) == 2
+    with pytest.raises(tosakit.Error, match=r"no compiled size takes x\[1, 5, 1\]"):
+        model(uniform(1, 5, 1))
+
+
+@pytest.mark.parametrize("op", ["MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"])
+def test_harmful_padding_is_refused(op):
+    with pytest.raises(tosakit.Error, match="padding 'seq' with zeros is not harmless"):
+        tosakit.load(reduced(op), **SEQ, pad=["seq"])
+
+
+def test_an_output_without_the_axis_is_not_cut():
+    assert tosakit.load(reduced("SUM"), **SEQ, pad="seq").signatures[1].padding == (("seq", ((0, 1),), ()),)
+
+
+def test_an_output_that_cannot_be_cut_back_is_refused():
+    def doubled(graph, y):
+        return graph.op("CONCATENATION", [y, y], options=schema.ConcatenationOptionsT(axis=1))
+
+    with pytest.raises(tosakit.Error, match=r"axis 1 of the output .* cannot be cut back"):
+        tosakit.load(sequence_model(doubled), **SEQ, pad=["seq"])
+
+
+def test_sizes_and_signatures_share_the_state():
+    model = tosakit.compile(tosakit.load(accumulator(), dims={"factor": ["n"]}, sizes={"n": [1, 3]}), threads=1)
+    model(np.float32([1, 2, 3]))
+    assert model.signatures["scaled"](np.float32([2])).tolist() == [22, 44, 66]
+    assert model.signatures["scaled"](np.float32([1, 0, 2])).tolist() == [11, 0, 66]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dims": SEQ["dims"]}, "need the sizes"),
+        ({"sizes": SEQ["sizes"]}, "no axis is called 'seq'"),
+        (SEQ | {"sizes": {"seq": [0]}}, "positive sizes"),
+        (SEQ | {"sizes": [4]}, "positive sizes"),
+        (SEQ | {"sizes": {"seq": range(1, 1000)}}, "999 sizes"),
+        (SEQ | {"pad": ["batch"]}, "cannot pad 'batch'"),
+        (SEQ | {"dims": {"z": ("_", "seq")}}, "no input 'z'"),
+        (SEQ | {"dims": {"x": ("_", "seq")}}, "has 3 axes"),
+        (SEQ | {"dims": {"x": ("_", "_", "seq")}}, "at seq=4"),
+        (SEQ | {"dims": {"x": ("_", "2*seq", "_")}, "pad": ["seq"]}, "a multiple of it"),
+        ({"context": 8}, "needs a PyTorch model"),
+    ],
+)
+def test_a_mistake_is_named(options, message):
+    with pytest.raises(tosakit.Error, match=message):
+        tosakit.load(sequence_model(), **options)
+
+
+def test_the_flags(tmp_path):
+    (model := tmp_path / "m.tflite").write_bytes(sequence_model())
+    flags = ["--dims", "x=_,seq,_", "--sizes", "seq=4,8", "--pad", "seq"]
+    written = as_json("import", model, *flags, "-o", tmp_path / "m.mlir")
+    assert [signature["function"] for signature in written["signatures"]] == ["main", "main_seq8"]
+    assert as_json("cost", tmp_path / "m.mlir", "--signature", "main_seq8")["multiply_adds"] == 8 * WEIGHT.size
+    assert "not of the form" in refusal("import", model, "--sizes", "seq=4,,8")
