@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections import Counter
-from dataclasses import replace
 from functools import cache
 
+from tosakit.compiler.backend.legalize.int48 import widen_interface
 from tosakit.compiler.backend.legalize.registry import EXPANSIONS, LEGALIZATIONS
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.module import Module
@@ -20,21 +20,17 @@ __all__ = ["expand", "legalize", "narrow_accumulators"]
 def expand(module: Module) -> Counter[str]:
     """Rewrite in place what neither our kernels nor IREE's can take, and count each rule's hits."""
     _load_legalizations()
+    for function in module.functions:
+        widen_interface(function)
     return rewrite_all(module, EXPANSIONS)
 
 
 def legalize(module: Module) -> Counter[str]:
     """Rewrite `module` in place, and count each rule's hits. It may then hold ops of other dialects that IREE takes."""
-    _load_legalizations()
-    return rewrite_all(module, [*EXPANSIONS, *LEGALIZATIONS, Pattern(_refuse, ["tosa.custom"])])
+    return expand(module) + rewrite_all(module, [*LEGALIZATIONS, Pattern(_refuse, ["tosa.custom"])])
 
 
-def narrow_accumulators(module: Module) -> Counter[str]:
-    """The one legalization that gives our own kernels more to do: int16 products become int8 ones."""
-    _load_legalizations()
-    return rewrite_all(
-        module, [replace(p, op_names=["tosa.rescale"]) for p in LEGALIZATIONS if "tosa.rescale" in p.op_names]
-    )
+narrow_accumulators = expand
 
 
 def _refuse(op: Op) -> None:
