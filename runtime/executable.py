@@ -125,6 +125,11 @@ def manifest_of(entry: Entry) -> Manifest:
     return entry._program.manifest
 
 
+def size_of(entry: Entry) -> int:
+    """The bytes of the .vmfb."""
+    return len(entry._program.vmfb)
+
+
 def check_runnable(executable: Executable) -> None:
     executable._program.device()
 
