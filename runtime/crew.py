@@ -1,4 +1,4 @@
-"""Helper threads that share a dispatch's work with the thread that called it.
+"""Helper threads that share a model's work with the thread that called it.
 
 On IREE's own thread pool the caller sleeps while the workers run, and the two wake-ups cost tens of microseconds
 a call. Here the caller starts at once, and helpers join it from a loop in the module's own code, where they
@@ -8,6 +8,7 @@ spin for a moment after each call. A call never depends on a helper: one that co
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import os
@@ -29,8 +30,9 @@ _SERVE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64) 
 class Crew:
     """Shared by every module that runs on this many threads. A call that finds it busy works alone."""
 
-    def __init__(self, threads: int) -> None:
-        memory = aligned_bytes(8 * mailbox.WORDS)
+    def __init__(self, threads: int, protocol: int) -> None:
+        """Modules of different formats use the mailbox differently, so each `protocol` has a crew of its own."""
+        memory = aligned_bytes(mailbox.size_in_bytes(mailbox.MOST_TASKS))
         self.address = memory.ctypes.data
         self._words = memory.view(np.int64).data
         self._threads = threads
@@ -40,18 +42,18 @@ class Crew:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start_afresh)
 
-    def assisted(self, invoke: Callable[..., None], serve_address: int) -> Callable[..., None]:
-        """`invoke`, with the helpers awake. It must keep loaded the module that `serve_address` points into."""
+    def assisted(self, invoke: Callable[..., Any], serve_address: int, module: object) -> Callable[..., Any]:
+        """`invoke`, with the helpers awake. `module` keeps the code at `serve_address` loaded."""
         serve: Any = _SERVE(serve_address)
-        serve.module = invoke  # a helper holds `serve` for as long as it runs that code
+        serve.module = module  # a helper holds `serve` for as long as it runs that code
         words = self._words
 
-        def call(*arguments: Any) -> None:
+        def call(*arguments: Any) -> Any:
             try:
                 self._serve, words[mailbox.CALLING] = serve, 1
                 if self._asleep:
                     self._wake()
-                invoke(*arguments)
+                return invoke(*arguments)
             finally:
                 self._serve, words[mailbox.CALLING] = None, 0
 
@@ -59,7 +61,7 @@ class Crew:
         return call
 
     def _start_afresh(self) -> None:
-        for position in range(mailbox.WORDS):
+        for position in range(len(self._words)):
             self._words[position] = 0
         self._wanted = threading.Condition()
         self._serve = None
@@ -69,16 +71,18 @@ class Crew:
 
     def _wake(self) -> None:
         with self._wanted:
-            while len(self._helpers) < self._threads - 1 and not self._disbanded:
-                helper = threading.Thread(target=self._help, args=[len(self._helpers) + 1], name="tosakit", daemon=True)
-                try:
-                    helper.start()
-                except RuntimeError:  # the system allows no more threads
-                    break
-                self._helpers.append(helper)
             self._wanted.notify_all()
+            lacking = 0 if self._disbanded else self._threads - 1 - len(self._helpers)
+        with contextlib.suppress(RuntimeError):  # the system allows no more threads
+            for _ in range(lacking):
+                threading.Thread(target=self._help, name="tosakit", daemon=True).start()
 
-    def _help(self, number: int) -> None:
+    def _help(self) -> None:
+        """A helper takes its own number, where no signal can interrupt: two with one number would share scratch."""
+        with self._wanted:
+            if (number := len(self._helpers) + 1) >= self._threads:
+                return
+            self._helpers.append(threading.current_thread())
         while True:
             with self._wanted:
                 epoch = self._words[mailbox.EPOCH]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
+import mmap
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -16,7 +19,7 @@ from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import FileError, RunError, UnsupportedError
-from tosakit.runtime.base.files import atomic_write, read_file
+from tosakit.runtime.base.files import atomic_write, open_file, read_file
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import crew_for
@@ -25,6 +28,10 @@ from tosakit.runtime.session import Array, Invoker, Session
 from tosakit.runtime.sizes import Chooser, by_name, sizes_of_first
 
 _OLDEST_IREE = (3, 14)  # tests/saved has a module from it, which every later runtime that we pin must run
+_MAPPED_BYTES = 256 << 20  # a smaller module gains more from huge pages, and survives its file being overwritten
+_SECONDS_TO_FINISH = 10.0
+_FORKED = "the model's state did not survive fork(); call reset() in the child first"
+_INTERRUPTED = "an interrupted call left the model's state half written; call reset() first"
 
 
 class Entry:
@@ -65,6 +72,9 @@ class Entry:
                 outputs = invoker(checked)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise RunError(f"the model failed while running: {devices.cause_of(error)}") from error
+            except (KeyboardInterrupt, SystemExit):
+                program.after_interruption()
+                raise
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def __repr__(self) -> str:
@@ -91,8 +101,7 @@ class Executable(Entry):
     def reset(self) -> None:
         """Restore the initial state of a stateful model."""
         with self._program.lock:
-            if self._program.manifest.stateful:
-                self._program.close()
+            self._program.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with atomic_write(path) as file:
@@ -111,8 +120,13 @@ def load_executable(path: str | os.PathLike[str], threads: int | None = None) ->
 
 
 def open_executable(path: str | os.PathLike[str], threads: int | None = None, name: str = "") -> Executable:
-    """Read a .vmfb straight into the memory that it runs from."""
-    return Executable(read_file(path, aligned_bytes), threads, name=name or os.fspath(path))
+    """A .vmfb runs from the memory that it is read into, or a large one from the file itself."""
+    with open_file(path) as file:
+        is_large = os.fstat(file.fileno()).st_size >= _MAPPED_BYTES
+        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8) if is_large else None
+    return Executable(
+        read_file(path, aligned_bytes) if mapped is None else mapped, threads, name=name or os.fspath(path)
+    )
 
 
 def results_of(entry: Entry, arrays: Sequence[Any]) -> list[Array]:
@@ -134,6 +148,19 @@ def check_runnable(executable: Executable) -> None:
     executable._program.device()
 
 
+@contextmanager
+def counting_ticks(executable: Executable) -> Iterator[Array]:
+    """The array in which our kernels count the time of calls, as `abi/launch.py` describes."""
+    program = executable._program
+    assert program.manifest.kernels
+    ticks, session = np.zeros(1 + program.manifest.kernels.phases, np.int64), program.session()
+    session.count_ticks(ticks)
+    try:
+        yield ticks
+    finally:
+        session.count_ticks(None)
+
+
 class _Program:
     """What the signatures of an executable share."""
 
@@ -148,42 +175,64 @@ class _Program:
         single = not self.manifest.parallel or (threads is None and self.manifest.threads == 1)
         self.threads = 1 if single else min(wanted, self.manifest.threads) if self.manifest.crew else wanted
         self._pool_threads = 1 if self.manifest.crew else self.threads
-        self.lock = threading.Lock()
+        self.lock: Any = threading.Lock()
         self.invokers: dict[str, Invoker] = {}
         self._session: Session | None = None
-        self._lost_state = False
+        self._lost_state = ""
         _programs.add(self)
 
     def device(self) -> rt.HalDevice:
         _check_machine(self.manifest, self.name)
         return devices.device_for(self.manifest.device, self._pool_threads)
 
-    def prepare(self, signature: Signature) -> Invoker:
+    def session(self) -> Session:
         if self._lost_state:
-            raise RunError("the model's state did not survive fork(); call reset() in the child first")
+            raise RunError(self._lost_state)
+        if self._session is None:
+            device, protocol = self.device(), 2 if self.manifest.kernels else 1
+            crew = crew_for(self.threads, protocol) if self.threads > self._pool_threads else None
+            self._session = Session(self.vmfb, self.manifest, device, crew)
+            if self.manifest.device == "cpu":
+                weakref.finalize(self._session, device.allocator.trim).atexit = False
+        return self._session
+
+    def prepare(self, signature: Signature) -> Invoker:
         try:
-            if self._session is None:
-                device = self.device()
-                crew = crew_for(self.threads) if self.threads > self._pool_threads else None
-                self._session = Session(self.vmfb, self.manifest, device, crew)
-                if self.manifest.device == "cpu":
-                    weakref.finalize(self._session, device.allocator.trim).atexit = False
-            invoker = self.invokers[signature.function] = self._session.invoker(signature)
+            invoker = self.invokers[signature.function] = self.session().invoker(signature)
         except (RuntimeError, ValueError) as error:
             raise RunError(f"IREE cannot load {self.name}: {devices.cause_of(error)}") from error
         return invoker
 
-    def close(self) -> None:
-        self.invokers.clear()
-        self._session, self._lost_state = None, False
+    def reset(self) -> None:
+        self._lost_state = ""
+        if self._session and (function := self.manifest.reset):
+            (self.invokers.get(function) or self.prepare(Signature(function, function, (), ())))([])
+        elif self.manifest.stateful:  # a module of format 1 has to be loaded again
+            self.invokers.clear()
+            self._session = None
+
+    def after_interruption(self) -> None:
+        """Only a loop can be stopped part way, and one that IREE controls is still running."""
+        if self.manifest.has_loops:
+            self._abandon(_INTERRUPTED)
 
     def after_fork(self) -> None:
         """IREE's worker threads do not follow a fork, so the child loads the module again."""
         self.lock = threading.Lock()
         if self._session and (self._pool_threads > 1 or self.manifest.device != "cpu"):
-            _abandoned.append((self._session, dict(self.invokers)))  # closing it would wait for those threads
-            self.close()
-            self._lost_state = self.manifest.stateful
+            self._abandon(_FORKED)
+
+    def before_exit(self) -> None:
+        """A daemon thread that came out of IREE while Python shuts down would abort it. So only this one calls now."""
+        lock, gate = self.lock, threading.RLock()
+        gate.acquire()
+        self.lock = gate
+        lock.acquire(timeout=_SECONDS_TO_FINISH)
+
+    def _abandon(self, cause: str) -> None:
+        _abandoned.append((self._session, dict(self.invokers)))  # closing it would wait for its threads
+        self.invokers.clear()
+        self._session, self._lost_state = None, cause if self.manifest.stateful else ""
 
 
 def _check_machine(manifest: Manifest, name: str) -> None:
@@ -213,6 +262,12 @@ _abandoned: list[object] = []
 def _after_fork() -> None:
     for program in _programs:
         program.after_fork()
+
+
+@atexit.register
+def _before_exit() -> None:
+    for program in list(_programs):
+        program.before_exit()
 
 
 if hasattr(os, "register_at_fork"):

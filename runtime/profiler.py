@@ -1,6 +1,7 @@
-"""Timing each dispatch of a .vmfb.
+"""Timing the parts of a call.
 
-IREE's Python bindings can start a profile but cannot read one, so the module runs in `iree-benchmark-module`.
+Our kernels read the clock after each phase, in the very module that is shipped. IREE's Python bindings can start a
+profile of its dispatches but cannot read one, so for those the module runs in `iree-benchmark-module`.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import json
 import subprocess
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.runtime.base.errors import FileError, RunError
-from tosakit.runtime.executable import Executable, check_runnable, manifest_of
+from tosakit.runtime.executable import Executable, check_runnable, counting_ticks, manifest_of
 from tosakit.runtime.session import Array
 
 END = ""  # stands for the end of a command buffer, which may follow its last dispatch by a fill or a copy
@@ -49,6 +51,23 @@ class Trace:
             }
 
         return Trace([self.calls[call] for call in kept], of_kept(self.durations), of_kept(self.waits))
+
+
+def time_phases(executable: Executable, arrays: Sequence[Array], *, calls: int) -> tuple[float, list[float]]:
+    """The seconds of a call and of each phase of the plan, as means over the fastest quarter of the calls."""
+    moments, readings = [], []
+    with counting_ticks(executable) as ticks:
+        for _ in range(calls):
+            ticks[:] = 0
+            started = time.perf_counter()
+            executable(*arrays)
+            moments.append((started, time.perf_counter()))
+            readings.append(ticks.copy())
+    (starts, ends), table = np.transpose(moments), np.array(readings)
+    # A call ends just after its last reading, so the readings also tell the clock's rate.
+    seconds_per_tick = np.median(np.diff(ends) / np.maximum(np.diff(table[:, 0]), 1))
+    kept = np.argsort(ends - starts)[: -(-calls // 4)]
+    return float((ends - starts)[kept].mean()), (table[kept, 1:].mean(axis=0) * seconds_per_tick).tolist()
 
 
 def trace(executable: Executable, arrays: Sequence[Array], *, calls: int, threads: int | None = None) -> Trace:

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import math
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.runtime.abi import mailbox
+from tosakit.runtime import direct
+from tosakit.runtime.abi import launch, mailbox
 from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import Crew
-from tosakit.runtime.memory import aligned_bytes
+from tosakit.runtime.memory import LARGE_BYTES, aligned_array, byte_count
+from tosakit.runtime.signals import interruptible
 
 Array: TypeAlias = NDArray[Any]
 Invoker: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 
-_LARGE_BYTES = 16 << 10  # a smaller result is cheaper to copy than to prove unshared
 _HOST_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _USAGE = int(rt.BufferUsage.DEFAULT)
 _ADDRESS = TensorSpec("address", (1,), np.dtype(np.int64))
+_ATTACH = Signature(mailbox.ATTACH, "", (_ADDRESS,), (_ADDRESS,))
+_BIND = Signature(launch.BIND, "", (), (TensorSpec("addresses", (4,), np.dtype(np.int64)),))
 _instance = rt.VmInstance()
 
 
@@ -34,21 +37,43 @@ class Session:
         self._manifest = manifest
         self._device = device
         self._module = rt.VmModule.wrap_buffer(_instance, vmfb)
-        self._invoke = rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module]).invoke
+        self._context = rt.VmContext(_instance, [rt.create_hal_module(_instance, device), self._module])
+        self._invoke = self._context.invoke
+        self._direct: direct.Kernels | None = None
+        if manifest.kernels:
+            self._bind = self._cpu_invoker(self._module.lookup_function(launch.BIND), _BIND)
+            run, serve, weights, memory = self._bind([])[0].tolist()
+            self._direct = direct.Kernels(run, weights, memory, manifest.kernels.failures, self._context)
+            if crew:
+                self._header()[launch.SHARED_MAILBOX] = crew.address
+                self._direct.share_with(crew, serve)
+        elif crew:
+            [[serve]] = self.invoker(_ATTACH)([np.array([crew.address])])
         if crew:
-            attach = self.invoker(Signature(mailbox.ATTACH, "", (_ADDRESS,), (_ADDRESS,)))
-            [serve] = attach([np.array([crew.address])])
-            self._invoke = crew.assisted(self._invoke, serve.item())
+            self._invoke = crew.assisted(self._invoke, int(serve), self._context)
+        if manifest.has_loops:
+            self._invoke = interruptible(self._invoke)
 
     def invoker(self, signature: Signature) -> Invoker:
+        if self._direct and self._manifest.kernels and signature.function in self._manifest.kernels.starts:
+            return self._direct.invoker(self._manifest.kernels.starts[signature.function], signature)
         function = self._module.lookup_function(signature.function)
         if self._manifest.device == "cpu":
             return self._cpu_invoker(function, signature)
         return self._gpu_invoker(function, signature)
 
+    def count_ticks(self, ticks: Array | None) -> None:
+        """Have our kernels add each phase's time to `ticks`, from now on."""
+        assert self._direct
+        self._header()[launch.SHARED_TICKS] = address = 0 if ticks is None else ticks.ctypes.data
+        self._direct.count_ticks(address)
+
+    def _header(self) -> ctypes.Array[ctypes.c_int64]:
+        return (ctypes.c_int64 * (launch.HEADER_BYTES // 8)).from_address(int(self._bind([])[0][-1]))
+
     def _cpu_invoker(self, function: rt.VmFunction, signature: Signature) -> Invoker:
         """Everything that a call does not change is built here, once: each step through the bindings is 1 to 5 µs."""
-        staged = [_empty(spec) for spec in signature.inputs]
+        staged = [aligned_array(spec) for spec in signature.inputs]
         arguments, results = rt.VmVariantList(len(staged)), rt.VmVariantList(len(signature.outputs))
         for array in staged:
             raw = array.reshape(-1).view(np.uint8)
@@ -56,7 +81,7 @@ class Session:
             arguments.push_ref(rt.HalBufferView(buffer, array.shape, _element_type(array.dtype)))
         # A result of a stateful module may be the state itself, which the next call overwrites.
         layouts = [
-            (position, spec.shape, spec.dtype, self._manifest.stateful or _byte_count(spec) < _LARGE_BYTES)
+            (position, spec.shape, spec.dtype, self._manifest.stateful or byte_count(spec) < LARGE_BYTES)
             for position, spec in enumerate(signature.outputs)
         ]
         invoke, fetch, view_type, ndarray = self._invoke, results.get_as_object, rt.HalBufferView, np.ndarray
@@ -101,14 +126,6 @@ def _download(device: rt.HalDevice, view: rt.HalBufferView, spec: TensorSpec) ->
 def _is_shared(output: Array, others: Sequence[Array]) -> bool:
     """IREE returns an input or an earlier result as it is when the function does."""
     return not output.flags.writeable or any(np.may_share_memory(output, other) for other in others)
-
-
-def _byte_count(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize
-
-
-def _empty(spec: TensorSpec) -> Array:
-    return aligned_bytes(_byte_count(spec)).view(spec.dtype).reshape(spec.shape)
 
 
 def _element_type(dtype: np.dtype[Any]) -> rt.HalElementType:

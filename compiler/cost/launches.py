@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
 from tosakit.compiler.cost.sizes import Sizes
 from tosakit.compiler.cost.traffic import Traffic
-from tosakit.compiler.cpu.plan.work import Work
+from tosakit.compiler.cpu.plan.accounting import Work
 from tosakit.compiler.tosa import Block, Op, Origin
 
 PHASES = ("dispatch-creation", "stream")
@@ -42,47 +42,37 @@ class Launch:
     output: str = ""
     computes: bool = False
     work: Work | None = None  # of a kernel of our own, several of which may share a dispatch
-    block: int = 0  # launches of one block run equally often
+    block: int = 0  # launches of one block run equally often; -1 for one that holds its own loops
+    phase: int | None = None  # its number in the plan
 
 
 @dataclass
 class Launches:
     items: list[Launch] = field(default_factory=list)
     dispatches: int = 0
-    constant_bytes: int = 0
+    constant_bytes: int | None = 0  # None for those of the module as it is
     allocated_bytes: int = 0  # the most at one time, results included
 
 
-def read_launches(
-    dispatches: ir.Module, stream: ir.Module, symbol: str, ours: Mapping[str, Sequence[Work]]
-) -> Launches:
-    """`ours` has the work of each dispatch that tosakit generated, by the name of its export."""
+def read_launches(dispatches: ir.Module, stream: ir.Module, symbol: str) -> Launches:
     launches = Launches()
     constants: dict[ir.Value, int] = {}
     bodies: dict[str, deque[Launch]] = defaultdict(deque)
     for op in _walk(dispatches, symbol):
         if op.name == "flow.dispatch.workgroups":
             bodies[str(op.mlir.location)].append(_generated_kernel(op, constants))
-        elif op.name == "flow.dispatch":
-            behind = map(_constant_behind, op.mlir.operands)
-            constants |= {constant: _bytes(constant) for constant in behind if constant is not None}
     launches.constant_bytes = sum(constants.values())
 
-    # Our kernels write all their results, so a fill for them only clears the few flags by which threads share work.
-    in_our_kernels = {index for phases in ours.values() for work in phases for index in work.ops}
     sizes, allocated = Sizes(stream), 0
     for op in _walk(stream, symbol):
         view, found = op.mlir.opview, []
         if op.name == "stream.cmd.dispatch":
             launches.dispatches += 1
             name = op.mlir.attributes["entry_points"][0].value[-1]
-            if name in ours:
-                found = list(_own_kernels(name, ours[name]))
-            else:
-                found = [replace(_next_body(bodies[str(op.mlir.location)]) or _builtin(op, sizes), name=name)]
+            found = [replace(_next_body(bodies[str(op.mlir.location)]) or _builtin(op, sizes), name=name)]
         elif op.name == "stream.cmd.copy":
             found = [Launch("copy", False, Traffic(0, sizes.of(view.length), sizes.of(view.length)), _named(op))]
-        elif op.name == "stream.cmd.fill" and not _named(op).keys() <= in_our_kernels:
+        elif op.name == "stream.cmd.fill":
             found = [Launch("fill", False, Traffic(0, 0, sizes.of(view.target_length)), _named(op))]
         elif op.name in ("stream.resource.alloca", "stream.resource.alloc"):
             allocated += sizes.of(view.storage_size)
@@ -102,20 +92,12 @@ def _basic_block(op: Op) -> int:
     operation = op.mlir
     while operation.parent.name.startswith("stream."):
         operation = operation.parent
-    return hash(operation.block)
+    return abs(hash(operation.block))
 
 
 def _walk(module: ir.Module, symbol: str) -> Iterator[Op]:
     for block in Op(ir.SymbolTable(module.operation)[symbol]).regions:
         yield from block.walk()
-
-
-def _own_kernels(export: str, phases: Sequence[Work]) -> Iterator[Launch]:
-    for work in phases:
-        ties = {index: NAMED for index, _ in work.copies} | dict.fromkeys(work.ops, REDUCES)
-        traffic = Traffic(work.packed_weight_bytes, work.bytes_read, work.bytes_written)
-        name = export if len(phases) == 1 else f"{export}/{work.name}"
-        yield Launch(name, True, traffic, {i: tie for i, tie in ties.items() if i >= 0}, work.output, True, work)
 
 
 def _generated_kernel(op: Op, constants: dict[ir.Value, int]) -> Launch:

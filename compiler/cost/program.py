@@ -6,16 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from iree.compiler import ir
-
 from tosakit.compiler.cost import arithmetic
-from tosakit.compiler.cost.launches import Launch, read_launches
-from tosakit.compiler.cost.rows import Row, Tally, row_of
+from tosakit.compiler.cost.launches import Launch, Launches
+from tosakit.compiler.cost.rows import Row, Tally, by_op, row_of
 from tosakit.compiler.cost.schedule import Schedule, schedule_of
 from tosakit.compiler.cost.traffic import Precision, traffic_of
-from tosakit.compiler.cpu.plan.work import Work
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.module import Module, new_context
+from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.traits import ALIASES, MOVES
 
 
@@ -35,6 +32,7 @@ class Step:
     is_integer: bool
     times: int
     shares: dict[str, float]
+    phase: int | None = None
 
 
 @dataclass(frozen=True)
@@ -60,17 +58,11 @@ class Program:
         return sum(step.is_dispatch for step in self.steps)
 
 
-Lowered = tuple[Sequence[bytes], Mapping[str, Sequence[Work]]]
-
-
-def program_of(module: Module, lower: Callable[[Module], Lowered]) -> Program:
-    """`lower` gives a module's IR after each of `launches.PHASES`, and the work of our own dispatches by name."""
+def program_of(module: Module, find: Callable[[Module, str], Launches]) -> Program:
+    """`find` gives the launches of a function in a copy of the module, which it may edit."""
     schedule = schedule_of(module)
     ops = list(module.walk())
-    context = new_context()
-    texts, ours = lower(_numbered(module))
-    dispatches, stream = (ir.Module.parse(text, context) for text in texts)
-    found = read_launches(dispatches, stream, schedule.entry.symbol, ours)
+    found = find(_numbered(module), schedule.entry.symbol)
     launches = [(launch, [ops[i] for i in launch.ties if i < len(ops)]) for launch in found.items]
 
     owners = _owners(schedule, found.items, ops)
@@ -80,7 +72,8 @@ def program_of(module: Module, lower: Callable[[Module], Lowered]) -> Program:
     notes = list(dict.fromkeys(schedule.assumptions))
     if (kernels := sum(step.is_dispatch for step in steps)) > found.dispatches:
         notes.append(f"Kernels share dispatches: these {kernels} run in {found.dispatches}.")
-    tally = Tally(tuple(step.row for step in steps), found.constant_bytes, inputs + found.allocated_bytes, tuple(notes))
+    weights = by_op(module, Precision()).parameter_bytes if found.constant_bytes is None else found.constant_bytes
+    tally = Tally(tuple(step.row for step in steps), weights, inputs + found.allocated_bytes, tuple(notes))
     return Program(tuple(steps), _movements(schedule, ops, launches, steps), tally, found.dispatches)
 
 
@@ -96,14 +89,15 @@ def _numbered(module: Module) -> Module:
 def _times(schedule: Schedule, launches: Sequence[tuple[Launch, Sequence[Op]]]) -> list[int]:
     """How often one call launches each. A fill or a copy may be named after a constant, or after the loop around it."""
 
-    def own_count(launch: Launch, tied: Sequence[Op]) -> int:
+    def own_count(launch: Launch, tied: Sequence[Op]) -> int | None:
         counts = [schedule.times[op] for op in tied if op.operands and op.results]
-        return (min if launch.work else max)(counts, default=1)  # a kernel of ours may hold a whole loop
+        return max(counts, default=None) if launch.block >= 0 else 1
 
     own = [own_count(launch, tied) for launch, tied in launches]
-    by_block = {launch.block: count for (launch, _), count in zip(launches, own, strict=True) if launch.is_dispatch}
+    known = [(launch, count) for (launch, _), count in zip(launches, own, strict=True) if count is not None]
+    by_block = {launch.block: count for launch, count in known if launch.is_dispatch}
     return [
-        count if launch.is_dispatch else by_block.get(launch.block, count)
+        count if launch.is_dispatch and count is not None else by_block.get(launch.block, 1 if count is None else count)
         for (launch, _), count in zip(launches, own, strict=True)
     ]
 
@@ -146,7 +140,9 @@ def _step(launch: Launch, owned: Mapping[Op, int], tied: Sequence[Op], times: in
         )
     row = row_of(owned, traffic, times, max(by_layer, key=by_layer.__getitem__, default=""), launch.name, launch.output)
     shares = {layer: count / by_layer.total() for layer, count in by_layer.items()}
-    return Step(DispatchRow(**vars(row), layers=tuple(shares)), launch.is_dispatch, is_integer, times, shares)
+    return Step(
+        DispatchRow(**vars(row), layers=tuple(shares)), launch.is_dispatch, is_integer, times, shares, launch.phase
+    )
 
 
 def _movements(

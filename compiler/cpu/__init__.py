@@ -1,41 +1,27 @@
-"""Our CPU kernels: shape-specialised vector code, which IREE compiles as it stands."""
+"""Our CPU kernels: shape-specialised vector code, and the plan by which a module runs it."""
 
 from __future__ import annotations
 
 from iree.compiler import ir
 
-from tosakit.compiler.cpu.codegen.pool import Pool, write_safetensors
+from tosakit.compiler.cpu.fusion.control import forward_constants
 from tosakit.compiler.cpu.fusion.prepare import prepare
 from tosakit.compiler.cpu.fusion.tabulate import tabulate
+from tosakit.compiler.cpu.image import Image
 from tosakit.compiler.cpu.kernels.stage import Options
 from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
-from tosakit.compiler.cpu.plan.lowering import Launch, Lowering
+from tosakit.compiler.cpu.plan.planner import make_plan
+from tosakit.compiler.cpu.plan.records import Plan
 from tosakit.compiler.cpu.plan.tuning import Tuner
 from tosakit.compiler.tosa.module import Module
 
-__all__ = ["TARGETS", "Launch", "Machine", "Pool", "lower", "machine_for", "write_safetensors"]
+__all__ = ["TARGETS", "Image", "Machine", "Options", "Plan", "machine_for", "plan"]
 
 
-def lower(
-    module: Module,
-    machine: Machine,
-    *,
-    threads: int = 1,
-    winograd: bool = True,
-    tune_seconds: float = 0.0,
-    merge: bool = True,
-) -> tuple[list[Launch], list[Pool]]:
-    """Replace every op that has a kernel with a dispatch, in place. The module then needs the pools as parameters.
-
-    Phases that follow each other share a dispatch, because IREE takes a microsecond to start one, and its
-    barrier between threads far longer. A profile turns `merge` off.
-    """
+def plan(module: Module, options: Options, tune_seconds: float = 0.0) -> Plan:
+    """Rewrite `module`, in place, in the ops that have kernels, and plan it."""
     with module.mlir.context, ir.Location.unknown():
+        forward_constants(module)
         prepare(module)
         tabulate(module)
-        tuner = Tuner(tune_seconds) if tune_seconds else None
-        lowering = Lowering(Options(machine, threads, winograd), merge, tuner)
-        for function in module.functions:
-            lowering.lower_block(function)
-        lowering.finish(module.mlir)
-    return lowering.launches, lowering.pools
+        return make_plan(module, options, Tuner(tune_seconds) if tune_seconds else None)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tosakit.analysis.benchmark import Benchmark
-from tosakit.analysis.cost import compiled_program
+from tosakit.analysis.dispatches import compiled_program
 from tosakit.analysis.roofline import Peaks, measure_peaks, roofline_chart
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
@@ -111,12 +111,6 @@ class Build:
         seconds = time.perf_counter() - started
         return cls(imported, optimized, recipe, executable, compiled_program(optimized, recipe.options), seconds)
 
-    def with_kernels_apart(self) -> Build:
-        """The same kernels with a dispatch each, since IREE times nothing smaller."""
-        if self.program.kernels == self.program.dispatches:
-            return self
-        return Build.of(self.optimized, replace(self.recipe, options=replace(self.recipe.options, merge=False)))
-
     @property
     def is_on_cpu(self) -> bool:
         return manifest_of(self.executable).device == "cpu"
@@ -142,30 +136,39 @@ def profile(
 def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
     if not build.is_on_cpu:
         raise UsageError("only a CPU can be profiled; use --target host")
-    apart = build.with_kernels_apart()
-    executable, program = apart.executable, apart.program
-    if apart is not build:
-        note = (
-            f"Each kernel was timed as a dispatch of its own. The compiled model runs them in "
-            f"{build.program.dispatches}, which saves the time between them."
-        )
-        program = replace(program, tally=replace(program.tally, assumptions=(*program.tally.assumptions, note)))
+    executable, program = build.executable, build.program
     started = time.perf_counter()
     executable(*arrays)
     calls = min(max(round(_SECONDS / (time.perf_counter() - started)), _FEWEST_CALLS), _MOST_CALLS)
     peaks = measure_peaks(executable.threads)
     with progress.step("Profiling"):
-        trace = profiler.trace(executable, arrays, calls=calls).quietest()
+        measure = _time_phases if manifest_of(executable).kernels else _time_dispatches
+        latency, seconds = measure(executable, arrays, calls, program.steps)
 
     def timed(step: Step, spent: float) -> TimedRow:
         least = peaks.least_seconds(step.row, integer=step.is_integer, times=step.times)
         share = least / spent if spent and step.row.flops is not None else None
         return TimedRow(**vars(step.row), seconds=spent, roofline_share=share)
 
-    seconds = seconds_by_step(program.steps, len(trace.calls), trace.durations, trace.waits, profiler.END)
     rows = tuple(map(timed, program.steps, seconds))
     diff = ir_diff("What the passes changed in the IR", build.imported, build.optimized)
-    return Profile(name, executable.threads, statistics.fmean(trace.calls), rows, peaks, program, diff)
+    return Profile(name, executable.threads, latency, rows, peaks, program, diff)
+
+
+def _time_phases(
+    executable: Executable, arrays: Sequence[Array], calls: int, steps: Sequence[Step]
+) -> tuple[float, list[float]]:
+    """What is left to IREE gets the time that our kernels did not take."""
+    latency, phases = profiler.time_phases(executable, arrays, calls=calls)
+    return latency, [max(latency - sum(phases), 0) if step.phase is None else phases[step.phase] for step in steps]
+
+
+def _time_dispatches(
+    executable: Executable, arrays: Sequence[Array], calls: int, steps: Sequence[Step]
+) -> tuple[float, list[float]]:
+    trace = profiler.trace(executable, arrays, calls=calls).quietest()
+    seconds = seconds_by_step(steps, len(trace.calls), trace.durations, trace.waits, profiler.END)
+    return statistics.fmean(trace.calls), seconds
 
 
 def with_latencies(profile: Profile, benchmark: Benchmark) -> Profile:
@@ -230,8 +233,8 @@ def assumptions(profile: Profile) -> Iterator[str]:
     yield f"Measured peaks: {rates}; reading {', '.join(reads)}."
     if (rest := profile.seconds - sum(row.seconds for row in profile.rows)) > _NOTABLE_OVERHEAD * profile.seconds:
         yield (
-            f"{units.duration(rest)} of the call is in no row. It is the runtime's own work: allocating buffers, "
-            "submitting dispatches, stepping loops, and recording these times."
+            f"{units.duration(rest)} of the call is in no row. It is the runtime's own work: checking inputs, "
+            "providing buffers, starting dispatches, and recording these times."
         )
     if any(len(row.layers) > 1 for row in profile.rows):
         yield "A dispatch marked +N works for N more layers. Time by layer divides its time by their FLOPs."

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tosakit.building import cache
 from tosakit.compiler.backend import BuildOptions, stage
 from tosakit.compiler.backend.iree import invocation
+from tosakit.compiler.backend.planning import Dump
 from tosakit.compiler.tosa.module import Module
+from tosakit.inputs.axes import Dims
 from tosakit.inputs.sources import Source
 from tosakit.pipeline.optimize import is_builtin, optimize
 from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
-from tosakit.runtime.base.files import cache_folder
+from tosakit.runtime.base.files import atomic_write, cache_folder
 from tosakit.runtime.executable import Entry, Executable, load_executable, manifest_of, open_executable
 
 
@@ -30,14 +32,25 @@ def compile(
     *,
     tune: float = 0.0,
     winograd: bool = True,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    signature: str | None = None,
+    gradients: bool = False,
+    dims: Dims | None = None,
+    sizes: Mapping[str, Sequence[int]] | None = None,
+    pad: Sequence[str] | None = None,
+    context: int | None = None,
 ) -> Executable:
     """Compile a module, or any source that `load` takes.
 
     `backend="iree"` uses IREE's kernels in place of tosakit's. `threads` defaults to the cores that this process
     may use. `tune` is the seconds to spend timing schedules. `winograd=False` computes 3x3 convolutions directly.
+    The other keywords are those of `load`.
     """
     options = BuildOptions(target, backend, threads, tune, winograd)
-    return Recipe.of(passes, options).build(Source.of(source, example_inputs))
+    model = Source.of(
+        source, example_inputs, input_shapes, signature, gradients, dims=dims, sizes=sizes, pad=pad, context=context
+    )
+    return Recipe.of(passes, options).build(model)
 
 
 @dataclass(frozen=True)
@@ -48,11 +61,22 @@ class Recipe:
     builtin_passes: str | None
     options: BuildOptions
     cached: bool = True
+    dump_folder: str | None = None
 
     @classmethod
     def of(cls, passes: Passes, options: BuildOptions) -> Recipe:
         builtin = str(passes) if is_builtin(passes) else None
         return cls(lambda module: optimize(module, passes), builtin, options)
+
+    @property
+    def dump(self) -> Dump | None:
+        """Writes the back end's own forms of the module."""
+
+        def write(name: str, text: str) -> None:
+            with atomic_write(Path(self.dump_folder or "", name), durable=False) as file:
+                file.write(text.encode(errors="backslashreplace"))
+
+        return None if self.dump_folder is None else write
 
     def entry(self, source: Source) -> Entry:
         """The signature that `source` names, where the source may be a .vmfb already."""
@@ -71,7 +95,8 @@ class Recipe:
 
     def build(self, source: Source) -> Executable:
         options = self.options
-        cached = self.cached and not options.tune_seconds and cache_folder() is not None and not source.is_compiled
+        is_plain = not (options.tune_seconds or self.dump or source.is_compiled)
+        cached = self.cached and is_plain and cache_folder() is not None
         key = cache.key_of_source(source, self.builtin_passes, options) if cached and self.builtin_passes else None
         if key and (executable := cache.fetch(key, options.threads)):
             return executable
@@ -82,9 +107,7 @@ class Recipe:
                 return executable
         with invocation.job() as job:
             with progress.step("Tuning kernels" if options.tune_seconds else "Generating kernels"):
-                stage(job, module, options)
-            del module
-            gc.collect(1)  # the weights can go before IREE needs its own memory
+                stage(job, module, options, self.dump)
             with progress.step("Compiling with IREE"):
                 vmfb = job.run()
             if key:

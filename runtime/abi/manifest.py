@@ -17,9 +17,19 @@ from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError
 
-_FORMAT = 1
+_FORMAT = 2
 _MAGIC = b"tosakit\0"
 _FOOTER = struct.Struct("<II8s")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Of a module with tosakit's own kernels. `abi/launch.py` says how they are entered."""
+
+    starts: dict[str, int]  # the position of each function that can be called without IREE's VM
+    failures: list[str]
+    phases: int
+    left_to_iree: list[str]
 
 
 @dataclass(frozen=True)
@@ -35,11 +45,15 @@ class Manifest:
     iree_version: str
     tosakit_version: str
     crew: bool = False  # whether threads come from tosakit's crew, which only our kernels use, or from IREE's pool
+    # Format 1 has none of these.
+    reset: str = ""  # the function that restores the first state
+    has_loops: bool = False
+    kernels: Kernels | None = None
 
     def append_to(self, file: BinaryIO) -> None:
         """Seal an open .vmfb."""
         fields = vars(self) | {"format": _FORMAT, "signatures": [signature.to_dict() for signature in self.signatures]}
-        text = json.dumps(fields).encode()
+        text = json.dumps(fields, default=vars).encode()
         checksum = 0
         while chunk := file.read(1 << 20):
             checksum = zlib.crc32(chunk, checksum)
@@ -58,9 +72,10 @@ class Manifest:
             if zlib.crc32(body) != checksum or not 0 < length < len(body):
                 raise ValueError("its checksum is wrong")
             fields = json.loads(bytes(body[-length:]))
-            if fields.pop("format") != _FORMAT:
+            if fields.pop("format") > _FORMAT:
                 raise FileError(f"{name} was written by a newer tosakit; upgrade, or compile the model again")
             signatures = tuple(map(Signature.from_dict, fields["signatures"]))
+            fields["kernels"] = fields.get("kernels") and Kernels(**fields["kernels"])
             return cls(**fields | {"signatures": signatures, "features": tuple(fields["features"])})
         except (ValueError, KeyError, TypeError) as error:
             raise FileError(f"{name} is damaged ({error}); copy it in binary mode, or compile it again") from None

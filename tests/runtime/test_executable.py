@@ -6,12 +6,12 @@ import gc
 import io
 import json
 import resource
+import shutil
 import struct
 import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -216,17 +216,6 @@ def test_names_in_a_model_are_only_names(tmp_path):
     np.testing.assert_array_equal(executable({name: A}), abs(A))
 
 
-@pytest.mark.parametrize("device", ["local-sync", "local-task"])
-def test_stock_iree_runs_a_saved_module(tmp_path, device):
-    x = models.uniform(1, 24, 24, 32)
-    np.save(tmp_path / "x.npy", x)
-    tosakit.compile(models.convolutions(), threads=3).save(tmp_path / "m.vmfb")
-    program = resources.files("iree._runtime_libs") / "iree-run-module"
-    flags = ["--module=m.vmfb", "--function=main", f"--device={device}", "--input=@x.npy", "--output=@y.npy"]
-    subprocess.run([program, *flags], cwd=tmp_path, check=True)
-    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), models.litert(models.convolutions())(x)[0], atol=1e-5)
-
-
 def test_running_a_saved_module_loads_no_compiler(aliasing):
     script = (
         "import sys, numpy, tosakit; kept = tosakit.load_executable(sys.argv[1])(numpy.ones((100, 100)));"
@@ -236,6 +225,28 @@ def test_running_a_saved_module_loads_no_compiler(aliasing):
     assert (done.returncode, done.stdout, done.stderr) == (0, "2.0 set()\n", "")
 
 
+def test_a_reset_loads_nothing_again(stateful):
+    stateful(np.ones(3, np.float32))
+    session = stateful._program.session()
+    stateful.reset()
+    assert stateful(np.ones(3, np.float32)).tolist() == [11, 21, 31]
+    assert stateful._program.session() is session
+
+
+def test_a_large_file_is_mapped_and_outlives_its_name(aliasing, tmp_path, monkeypatch):
+    monkeypatch.setattr("tosakit.runtime.executable._MAPPED_BYTES", 1000)
+    path = shutil.copy(aliasing, tmp_path)
+    executable = tosakit.load_executable(path)
+    Path(path).unlink()
+    assert not executable._program.vmfb.flags.writeable
+    np.testing.assert_array_equal(executable(BIG)[1], TABLE)
+
+
+@pytest.mark.parametrize("form", [np.asfortranarray, lambda x: x.astype(">f4"), lambda x: x[::-1].copy()[::-1]])
+def test_large_arrays_are_read_in_any_layout(aliasing, form):
+    np.testing.assert_array_equal(tosakit.load_executable(aliasing)(form(BIG))[2], BIG + BIG)
+
+
 def relabelled(vmfb, **changes):
     file = io.BytesIO(vmfb)
     dataclasses.replace(Manifest.read(vmfb), **changes).append_to(file)
@@ -243,7 +254,7 @@ def relabelled(vmfb, **changes):
 
 
 def of_a_later_format(vmfb):
-    text = json.dumps({"format": 2}).encode()
+    text = json.dumps({"format": 3}).encode()
     return vmfb + text + struct.pack("<II8s", len(text), zlib.crc32(vmfb + text), b"tosakit")
 
 

@@ -12,10 +12,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from iree.compiler.tools.binaries import find_tool
 
+from tosakit.compiler.backend.iree import placeholder
+from tosakit.compiler.cpu.codegen.pool import Pool
 from tosakit.compiler.tosa import Origin
 from tosakit.compiler.tosa.attributes import unescape
 from tosakit.compiler.tosa.module import Module
@@ -23,8 +24,6 @@ from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.base.errors import CompileError, FileError
 
 _INPUT, _OUTPUT, _LOG = "input.mlirbc", "output.vmfb", "log.txt"
-_PARAMETERS = "parameters.safetensors"
-_IMPORT_FLAGS = (f"--iree-parameter-import={_PARAMETERS}", f"--iree-parameter-import-maximum-size={1 << 40}")
 _CAUSE_LENGTH = 300
 _ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
 
@@ -36,16 +35,15 @@ class Job:
         self._folder = folder
         self._flags: Sequence[str] = ()
         self._manifest: Manifest | None = None
+        self._weights: tuple[Pool, Module] | None = None
 
-    def write(self, module: Module, flags: Sequence[str], manifest: Manifest | None = None) -> None:
+    def write(
+        self, module: Module, flags: Sequence[str], manifest: Manifest | None = None, weights: Pool | None = None
+    ) -> None:
         self._flags, self._manifest = flags, manifest
+        self._weights = (weights, module) if weights else None  # in whose memory they lie
         with open(self._folder / _INPUT, "wb") as file:
             module.mlir.operation.write_bytecode(file)
-
-    def parameters(self) -> BinaryIO:
-        """A file for those of the module that was written. IREE embeds them."""
-        self._flags = [*self._flags, *_IMPORT_FLAGS]
-        return open(self._folder / _PARAMETERS, "wb")
 
     def run(self) -> Path:
         """Compile what was written, and return the output's path."""
@@ -64,8 +62,11 @@ class Job:
             raise KeyboardInterrupt
         if status != 0:
             raise self._failure(status, command)
-        if self._manifest:
-            with open(self._folder / _OUTPUT, "r+b") as file:
+        with open(self._folder / _OUTPUT, "r+b") as file:
+            if self._weights:
+                placeholder.fill_in(file, self._weights[0])
+                self._weights = None
+            if self._manifest:
                 self._manifest.append_to(file)
         return self._folder / _OUTPUT
 
@@ -75,7 +76,7 @@ class Job:
         if status == -signal.SIGXFSZ or "No space left on device" in log or "File too large" in log:
             return _no_room(self._folder, "the disk is full")
         kept = Path(tempfile.mkdtemp(prefix="tosakit-failure-"))
-        for name in (_INPUT, _PARAMETERS, _LOG):
+        for name in (_INPUT, _LOG):
             if (self._folder / name).exists():
                 shutil.move(self._folder / name, kept / name)
         settings = [f"{name}={value}" for name, value in _linker_settings().items()]

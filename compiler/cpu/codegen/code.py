@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen.value import BOOL, I64, Index, Value, lesser, type_name
+from tosakit.compiler.cpu.codegen.value import BOOL, I64, Index, Pointer, Value, lesser, type_name
 from tosakit.compiler.tosa.types import DType
 
 
@@ -29,9 +29,13 @@ class Code:
         self._block = "%entry"
         self._scopes: list[dict[str, str]] = [{}]
         self._count = 0
+        self._result = "void"
 
     def __str__(self) -> str:
-        return "\n".join(["{", *self._lines, "ret void", "}"])
+        return "\n".join(["{", *self._lines, f"ret {self._result}", "}"])
+
+    def returns(self, value: Value) -> None:
+        self._result = str(value)
 
     def fresh(self) -> str:
         self._count += 1
@@ -81,6 +85,50 @@ class Code:
         function = f"{type_name(dtype, lanes)} @llvm.{name}"
         self.declarations.add(f"declare {function}({', '.join(x.type for x in operands)})")
         return self.value(f"call {function}({', '.join(map(str, operands))})", dtype, lanes)
+
+    def call(self, symbol: str, *arguments: Value | Pointer, returns: DType | None = None) -> Value:
+        """A function of this module, or with "%" one at an address. The result counts only with `returns`."""
+        callee = symbol if symbol.startswith("%") else f"@{symbol}"
+        text = f"call {'void' if returns is None else type_name(returns, 1)} {callee}({', '.join(map(str, arguments))})"
+        if returns is None:
+            self.line(text)
+            return self.index(0)
+        return Value(self, self.define(text, pure=False), returns)
+
+    def external(self, symbol: str, *arguments: Value | Pointer, returns: DType | None = None) -> Value:
+        """As `call`, for a function of the system's or an intrinsic with effects."""
+        kinds = ", ".join(x.type if isinstance(x, Value) else "ptr" for x in arguments)
+        self.declarations.add(f"declare {'void' if returns is None else type_name(returns, 1)} @{symbol}({kinds})")
+        return self.call(symbol, *arguments, returns=returns)
+
+    def stack(self, dtype: DType, count: int = 1) -> Pointer:
+        """Memory that lasts as long as the function."""
+        name = self.fresh()
+        self._lines[0] += f"\n{name} = alloca {type_name(dtype, 1)}, i64 {count}, align 16"
+        return Pointer(self, name, dtype)
+
+    def variable(self, initial: Value) -> Pointer:
+        pointer = self.stack(initial.dtype)
+        pointer.store(initial)
+        return pointer
+
+    def pointer(self, address: Value, dtype: DType) -> Pointer:
+        return Pointer(self, self.define(f"inttoptr {address} to ptr"), dtype)
+
+    def address(self, pointer: Pointer) -> Value:
+        return self.value(f"ptrtoint {pointer} to i64", I64)
+
+    def switch(self, number: Value, count: int) -> Iterator[int]:
+        """One branch for each number below `count`."""
+        cases, after = [self.fresh() for _ in range(count)], self.fresh()
+        targets = " ".join(f"{number.type} {i}, label {case}" for i, case in enumerate(cases))
+        self.line(f"switch {number}, label {after} [{targets}]")
+        for position, case in enumerate(cases):
+            self.begin(case)
+            with self.scope():
+                yield position
+            self.line(f"br label {after}")
+        self.begin(after)
 
     @contextmanager
     def scope(self) -> Iterator[None]:

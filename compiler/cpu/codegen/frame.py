@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.code import Code
-from tosakit.compiler.cpu.codegen.pool import Packing
+from tosakit.compiler.cpu.codegen.pool import Derived, Packing
 from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value
 from tosakit.compiler.cpu.codegen.views import View, dense_strides
 from tosakit.compiler.cpu.machine import Machine
@@ -48,12 +48,6 @@ class Blob:
         self.size += round_up(array.nbytes, CACHE_LINE)
         return self.parts[-1][0]
 
-    def extend(self, other: Blob) -> int:
-        start = self.size
-        for _, array in other.parts:
-            self.add(array)
-        return start
-
     def drain(self) -> Array:
         """All the bytes. Each part is let go once it is copied."""
         data = np.zeros(self.size, np.uint8)
@@ -70,7 +64,7 @@ class Frame:
         self.machine = machine
         self.code = Code(converts_halves=machine.architecture == "aarch64" or "f16c" in machine.features)
         self.constants = Blob()
-        self.packings: list[Packing] = []
+        self.packings: list[Packing | Derived] = []
         self.scratch_bytes = 0
         self._rings = rings
         self._pointers = {tensor: Pointer(self.code, f"%tensor{i}", tensor.dtype) for i, tensor in enumerate(tensors)}
@@ -86,8 +80,8 @@ class Frame:
             self._placed[key] = pointer
         return pointer
 
-    def packed(self, packing: Packing) -> Pointer:
-        """As `constant`, for weights: they go in the module's pool."""
+    def packed(self, packing: Packing | Derived) -> Pointer:
+        """As `constant`, for weights, which kernels share."""
         self.parameters.append(f"%packed{len(self.packings)}")
         self.packings.append(packing)
         return Pointer(self.code, self.parameters[-1], packing.dtype)
@@ -101,11 +95,10 @@ class Frame:
     def copy_of(self, array: Array) -> Pointer:
         if array.nbytes <= _SMALL_BYTES:
             return self.constant(array)
-        return self.packed(Packing(array, "dense", array.size, array.dtype, lambda: array))
+        return self.packed(Packing.dense(array))
 
-    def bind(self, tensor: Tensor, pointer: Pointer) -> None:
-        """Keep here a tensor that is not a parameter."""
-        self._pointers[tensor] = pointer
+    def derived(self, derived: Derived) -> Pointer:
+        return self.packed(derived)
 
     def placed(self, view: View) -> View:
         """The view to address. That of a constant is moved onto a copy of just the elements it shows."""

@@ -1,21 +1,22 @@
-"""The packed weights of a whole module, each stored once. They go to IREE in a file, one array at a time."""
+"""The weights of a whole module. Each is stored once, and packed only as it is written to its file."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from tosakit.compiler.tosa.types import Array, DType
 
-POOL_BYTES = 128 << 20  # a usual size: IREE holds a pool twice while it imports it
+if TYPE_CHECKING:
+    from tosakit.compiler.cpu.codegen.frame import Frame
+    from tosakit.compiler.cpu.codegen.value import Pointer
+
 _ALIGNMENT = 64
-# IREE would drop an empty pool, and turn one of equal elements into a fill, which it cannot schedule around a branch.
-_HEADER = b"weights".ljust(_ALIGNMENT)
+_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Packing:
     dtype: DType
     pack: Callable[[], Array]
 
+    @classmethod
+    def dense(cls, array: Array, layout: str = "dense") -> Packing:
+        return cls(array, layout, array.size, array.dtype, lambda: array)
+
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
@@ -39,48 +44,50 @@ class Packing:
         return source.ctypes.data, source.shape, source.strides, source.dtype, self.layout, self.dtype
 
 
-class Pool:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.size = len(_HEADER)
-        self._placed: dict[Hashable, tuple[int, Packing]] = {}
+@dataclass(frozen=True)
+class Derived:
+    """A faster form of `stored`, which no file holds. `emit` writes the code that fills it as the module loads."""
 
-    def __contains__(self, packing: Packing) -> bool:
-        return packing.key in self._placed
+    stored: Packing
+    layout: Hashable
+    size: int
+    dtype: DType
+    emit: Callable[[Frame, Pointer, Pointer], None]  # from the stored weights, to these
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.size = 0
+        self.placed: dict[int, Packing] = {}  # by offset
+        self._offsets: dict[Hashable, tuple[int, Array]] = {}  # the array keeps its address, which is in the key
+        self._lookalikes: dict[Hashable, list[int]] = defaultdict(list)
 
     def place(self, packing: Packing) -> int:
         """Its offset in bytes."""
-        if packing.key not in self._placed:
-            self._placed[packing.key] = self.size, packing
-            self.size += packing.nbytes + -packing.nbytes % _ALIGNMENT
-        return self._placed[packing.key][0]
+        if not packing.size:
+            return 0
+        if packing.key not in self._offsets:
+            self._offsets[packing.key] = self._offset_by_contents(packing), packing.source
+        return self._offsets[packing.key][0]
 
     def write(self, file: BinaryIO) -> None:
-        file.write(_HEADER)
-        for _, packing in self._placed.values():
+        for packing in self.placed.values():
             file.write(np.ascontiguousarray(packing.pack(), packing.dtype).data)
             file.write(bytes(-packing.nbytes % _ALIGNMENT))
 
-
-def choose_pool(pools: list[Pool], packings: Sequence[Packing]) -> Pool:
-    """For a dispatch, which reads just one: the pool that lacks least of what it needs, or else a new one."""
-    lacking = {pool: sum(packing.nbytes for packing in packings if packing not in pool) for pool in pools}
-    needed = sum(packing.nbytes for packing in packings)
-    fitting = [pool for pool, size in lacking.items() if 2 * size <= needed or pool.size + size <= POOL_BYTES]
-    if fitting:
-        return min(fitting, key=lacking.__getitem__)
-    pools.append(Pool(f"__tosakit_weights_{len(pools)}"))
-    return pools[-1]
-
-
-def write_safetensors(pools: Sequence[Pool], file: BinaryIO) -> None:
-    """The simplest format from which iree-compile imports parameters."""
-    ends = accumulate(pool.size for pool in pools)
-    entries = {
-        pool.name: {"dtype": "I8", "shape": [pool.size], "data_offsets": [end - pool.size, end]}
-        for pool, end in zip(pools, ends, strict=True)
-    }
-    header = json.dumps(entries).encode()
-    file.write(len(header).to_bytes(8, "little") + header)
-    for pool in pools:
-        pool.write(file)
+    def _offset_by_contents(self, packing: Packing) -> int:
+        source, bits = packing.source, f"u{packing.source.itemsize}"  # since -0.0 == 0.0
+        sample = source.flat[:: source.size // _SAMPLES + 1].tobytes()
+        lookalikes = self._lookalikes[source.shape, source.dtype, packing.layout, packing.dtype, sample]
+        for offset in lookalikes:
+            if np.array_equal(self.placed[offset].source.view(bits), source.view(bits)):
+                return offset
+        offset = self.size
+        lookalikes.append(offset)
+        self.placed[offset] = packing
+        self.size += packing.nbytes + -packing.nbytes % _ALIGNMENT
+        return offset

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import Expression, data_operands, is_elementwise, is_supported
 from tosakit.compiler.cpu.codegen.views import ALIASES, View, is_view
+from tosakit.compiler.cpu.fusion import control
 from tosakit.compiler.cpu.fusion.anchors import Anchor, find_anchor, is_row_reduction
+from tosakit.compiler.cpu.fusion.steps import Move, Step, reads_of
+from tosakit.compiler.cpu.kernels import custom
 from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
-from tosakit.compiler.cpu.kernels.loop import Loop
 from tosakit.compiler.cpu.kernels.reduction import Reduction
-from tosakit.compiler.cpu.kernels.scatter import Scatter
+from tosakit.compiler.cpu.kernels.scatter import Scatter, ScatterReduce
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa.control import CUSTOM_DOMAIN
 from tosakit.compiler.tosa.types import Shape
 
 # Bounds the registers, the arguments and the compile time of one stage.
@@ -25,20 +29,30 @@ _MAX_FUSED_OPS = 48
 _MAX_STAGE_INPUTS = 12
 
 
-def fuse(block: Block, options: Options) -> list[Stage | Op]:
-    """Every stage and remaining op that the block needs, in an order in which they can run."""
-    return _Fusion(block, options).steps()
+def fuse(
+    block: Block, results: Sequence[Tensor | None] | None, variables: Mapping[str, Tensor], options: Options
+) -> list[Step]:
+    """Every step that the block needs, in an order in which they can run.
 
-
-def operands_within(op: Op) -> Iterator[Tensor]:
-    """Its own operands, and those of the ops in its regions."""
-    for each in (op, *(inner for region in op.regions for inner in region.walk())):
-        yield from each.operands
+    What the block returns is moved to `results`. Without them its terminator is left to IREE, as is any access to
+    a variable that is not among `variables`.
+    """
+    return _Fusion(block, results, variables, options).steps()
 
 
 def has_effects(op: Op) -> bool:
     is_tosa = op.name.startswith("tosa.") and op.name != "tosa.yield"
-    return not is_tosa or op.name.startswith("tosa.variable") or bool(op.regions) or not op.results
+    is_special = op.name.startswith("tosa.variable") or _custom_name(op) == "require"
+    return not is_tosa or is_special or bool(op.regions) or not op.results
+
+
+def _custom_name(op: Op) -> str:
+    is_ours = op.name == "tosa.custom" and op.attrs["domain_name"] == CUSTOM_DOMAIN
+    return op.attrs["operator_name"] if is_ours else ""
+
+
+def _can_move(*tensors: Tensor) -> bool:
+    return is_supported(*tensors) and all(x.size for x in tensors)
 
 
 @dataclass
@@ -48,8 +62,10 @@ class _Epilogue:
 
 
 class _Fusion:
-    def __init__(self, block: Block, options: Options) -> None:
-        self._options = options
+    def __init__(
+        self, block: Block, results: Sequence[Tensor | None] | None, variables: Mapping[str, Tensor], options: Options
+    ) -> None:
+        self._results, self._variables, self._options = results, variables, options
         self._ops = block.ops
         self._order = {op: position for position, op in enumerate(self._ops)}
         self._claimed: set[Op] = set()
@@ -57,7 +73,7 @@ class _Fusion:
         # Where a value is wanted, if that is inside a concatenation or a padded tensor.
         self._destinations: dict[Tensor, View] = {}
 
-    def steps(self) -> list[Stage | Op]:
+    def steps(self) -> list[Step]:
         # The last anchor chooses first, so that a residual add goes to the branch that finishes last.
         for op in reversed(self._ops):
             if op not in self._claimed and (anchor := find_anchor(op)):
@@ -65,16 +81,34 @@ class _Fusion:
                 self._epilogues[[*anchor.ops, *epilogue.ops][-1]] = epilogue
                 self._claimed.update(anchor.ops, epilogue.ops)
         wanted: set[Tensor] = set()
-        steps: list[Stage | Op] = []
+        steps: list[Step] = []
         for op in reversed(self._ops):
             if has_effects(op) or any(result in wanted for result in op.results):
-                stages = self._stages_for(op, wanted)
-                if stages is None:
-                    wanted.update(operands_within(op))
-                for stage in stages or ():
-                    wanted.update(stage.inputs)
-                steps += [op] if stages is None else stages
+                found = self._effects_of(op, wanted) if has_effects(op) else self._stages_for(op, wanted)
+                for step in [op] if found is None else found:
+                    wanted.update(reads_of(step))
+                    steps.append(step)
         return steps[::-1]
+
+    def _effects_of(self, op: Op, wanted: set[Tensor]) -> Sequence[Step] | None:
+        options = self._options
+        if op == self._ops[-1]:
+            if self._results is None:
+                return None
+            moved = [(x, target) for x, target in zip(op.operands, self._results, strict=True) if target is not None]
+            return [Move(*pair, options) for pair in moved[::-1]] if _can_move(*(x for x, _ in moved)) else None
+        if op.name.startswith("tosa.variable") and op.attrs["name"] in self._variables:
+            variable = self._variables[op.attrs["name"]]
+            if op.operands:
+                return [Move(op.operands[0], variable, options, [op])]
+            return [Move(variable, op.result, options, [op])] if op.result in wanted else []
+        if not _can_move(*op.operands, *op.results):
+            return None
+        if _custom_name(op) == "require":
+            return [control.check(op, options)]
+        build = {"tosa.while_loop": control.loop, "tosa.cond_if": control.conditional}.get(op.name)
+        flow = build and build(op, partial(fuse, variables=self._variables, options=options), options)
+        return [flow] if flow else None
 
     def _stages_for(self, op: Op, wanted: set[Tensor]) -> list[Stage] | None:
         if op in self._epilogues:
@@ -82,17 +116,15 @@ class _Fusion:
         elif op.name in ("tosa.concat", "tosa.pad") and is_supported(op.result):
             return self._assemble(op, wanted)
         elif op.name == "tosa.scatter" and is_supported(op.result):
-            return [Scatter(op, self._options), copy_of(op.operands[0], View.whole(op.result), self._options)]
-        elif op.name == "tosa.while_loop":
-            alone = replace(self._options, threads=1)
-            loop = Loop.of(op, [fuse(region, alone) for region in op.regions], self._options)
-            return [loop] if loop else None
+            return [Scatter(op, self._options), Move(op.operands[0], op.result, self._options)]
+        elif _custom_name(op) == "scatter_reduce" and is_supported(op.result):
+            return [ScatterReduce(op, self._options), Move(op.operands[0], op.result, self._options)]
         elif is_elementwise(op) or is_row_reduction(op):
             stage = self._map(op)
         elif is_view(op) and op.name not in ALIASES and is_supported(op.result):
             stage = copy_of(op.result, View.whole(op.result), self._options, [op])
         else:
-            return None
+            return custom.stages_for(op, self._options)
         if destination := self._destinations.get(op.result):
             own, stage.destination = stage.destination, destination
             if not stage.fits(stage.domain):
@@ -203,6 +235,10 @@ class _Fusion:
         if parts is None:
             return None
         stages: list[Stage] = []
+        if update := _as_update(op.result, parts):
+            old, changes = update
+            stages = [copy_of(part, destination, self._options, [op]) for part, destination in changes]
+            return [*stages, Move(old, op.result, self._options)]
         for part, destination in parts:
             base = View.dense(part).base
             if self._can_redirect(op, part, base) and sum(View.dense(other).base == base for other, _ in parts) == 1:
@@ -219,6 +255,21 @@ class _Fusion:
         if len(part.users) != 1 or producer not in self._order or producer is None:
             return False
         return producer in self._epilogues or is_elementwise(producer)
+
+
+def _as_update(result: Tensor, parts: list[tuple[Tensor, View]]) -> tuple[Tensor, list[tuple[Tensor, View]]] | None:
+    """If most of the result is one tensor's elements in their old places: that tensor, and the other parts."""
+
+    def unmoved_base(part: Tensor, destination: View) -> Tensor | None:
+        view = View.of(part)
+        steps = zip(view.shape, view.strides, destination.strides, strict=True)
+        stays = view.offset == destination.offset and all(size == 1 or a == b for size, a, b in steps)
+        return view.base if stays and view.base.size == result.size and view.constant is None else None
+
+    bases = [unmoved_base(*part) for part in parts]
+    old = next((base for base in bases if base is not None), None)
+    changes = [part for part, base in zip(parts, bases, strict=True) if base != old]
+    return (old, changes) if old is not None and 4 * sum(x.size for x, _ in changes) <= result.size else None
 
 
 def _parts(op: Op) -> list[tuple[Tensor, View]] | None:

@@ -93,7 +93,6 @@ class Stage(ABC):
 
     @property
     def outputs(self) -> list[Tensor]:
-        """Only a loop has several."""
         return [self.output]
 
     @property

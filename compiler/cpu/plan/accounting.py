@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gather import Gather
-from tosakit.compiler.cpu.kernels.loop import Loop
 from tosakit.compiler.cpu.kernels.stage import Stage
 from tosakit.compiler.cpu.plan.schedule import Phase
-from tosakit.compiler.cpu.plan.work import Work
 from tosakit.compiler.tosa import Tensor
+
+
+@dataclass(frozen=True)
+class Work:
+    """One phase. An op is known by its `Origin.index`.
+
+    The bytes leave out what passes between its stages. `copies` has the op and the bytes of each that only copies.
+    """
+
+    output: str
+    ops: tuple[int, ...]
+    packed_weight_bytes: int
+    bytes_read: int
+    bytes_written: int
+    copies: tuple[tuple[int, int], ...]
 
 
 def work_of(phase: Phase) -> Work:
@@ -21,15 +35,16 @@ def work_of(phase: Phase) -> Work:
         for view in {view for view, _ in stage.reads if view.base not in written}:
             fetched[view.base] += _elements_fetched(stage, view)
     stored = [stage for stage in stages if stage.output not in phase.rings]
-    copies = [(stage.output.producer, _bytes_stored(stage)) for stage in stages if stage.name == "copy"]
+    copies = [
+        (stage.output.producer or next(reversed(stage.ops), None), stage) for stage in stages if stage.name == "copy"
+    ]
     return Work(
-        name="_".join(stage.name for stage in stages),
-        output=", ".join(map(repr, dict.fromkeys(stage.output for stage in stored))),
+        output=", ".join(map(repr, dict.fromkeys(phase.outputs))),
         ops=tuple(op.origin.index for stage in stages for op in stage.ops),
         packed_weight_bytes=sum(stage.weight_bytes for stage in stages if not isinstance(stage, Gather)),
         bytes_read=sum(min(count, x.size) * x.dtype.itemsize for x, count in fetched.items()),
         bytes_written=sum(map(_bytes_stored, stored)),
-        copies=tuple((op.origin.index, size) for op, size in copies if op),
+        copies=tuple((op.origin.index, _bytes_stored(stage)) for op, stage in copies if op),
     )
 
 
@@ -40,6 +55,5 @@ def _elements_fetched(stage: Stage, view: View) -> int:
 
 
 def _bytes_stored(stage: Stage) -> int:
-    if isinstance(stage, Loop):
-        return sum(x.size * x.dtype.itemsize for x in stage.outputs)
-    return min(stage.destination.size, math.prod(stage.domain)) * stage.output.dtype.itemsize
+    others = sum(x.size * x.dtype.itemsize for x in stage.outputs if x != stage.output)
+    return min(stage.destination.size, math.prod(stage.domain)) * stage.output.dtype.itemsize + others

@@ -16,8 +16,8 @@ from tosakit.compiler.cpu.codegen.frame import Ring
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.abi import mailbox
 
-MAX_BINDINGS = 26  # tensors that enter or leave a dispatch; IREE allows 32 buffers, and we need a few
 _MAX_CHAIN = 12
 _BARRIER_CYCLES = 1500
 _MIN_TASK_CYCLES = 3000
@@ -28,7 +28,7 @@ _CYCLES_PER_UNCACHED_BYTE = 0.1
 Step = tuple[int, int, int]
 
 
-@dataclass
+@dataclass(eq=False)
 class Phase:
     stages: list[Stage]
     programs: list[Program]
@@ -38,6 +38,18 @@ class Phase:
     @property
     def cycles(self) -> float:
         return sum(program.cycles for program in self.programs)
+
+    @property
+    def name(self) -> str:
+        return "_".join(stage.name for stage in self.stages)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [x for stage in self.stages for x in stage.inputs if x not in self.rings]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [x for stage in self.stages for x in stage.outputs if x not in self.rings]
 
     def use(self, position: int, program: Program) -> None:
         """Run a stage by another of its candidates."""
@@ -74,7 +86,7 @@ def _task_count(cycles: float, items: int, threads: int) -> int:
     if threads == 1 or cycles < 2 * _MIN_TASK_CYCLES:
         return 1
     shares = min(max(int(cycles / threads / _BALANCED_TASK_CYCLES), 1), 4)
-    return min(threads * shares, items, int(cycles / _MIN_TASK_CYCLES))
+    return min(threads * shares, items, int(cycles / _MIN_TASK_CYCLES), mailbox.MOST_TASKS)
 
 
 def _phase_alone(stage: Stage, program: Program) -> Phase:
@@ -132,7 +144,6 @@ class _Chain:
         self.is_possible = all(self._link(position, stage) for position, stage in enumerate(stages))
         touched = [tensor for stage in stages for tensor in stage.tensors]
         self._ringed = {tensor for tensor in self._writers if touched.count(tensor) == uses[tensor]}
-        self.is_possible &= len({*touched} - self._ringed) <= MAX_BINDINGS
 
     def _link(self, position: int, stage: Stage) -> bool:
         links = []

@@ -13,7 +13,7 @@ from llvmlite import binding as llvm
 
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
 from tosakit.compiler.cpu.codegen.library import definition
-from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
 from tosakit.compiler.cpu.kernels.stage import Program, Stage
 from tosakit.compiler.tosa import Tensor
 
@@ -30,11 +30,14 @@ class Stopwatch:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(frame.parameters) + 2))
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []
-        constants, pool, written = frame.constants.drain(), Pool(stage.name), io.BytesIO()
-        self._offsets = list(map(pool.place, frame.packings))
+        constants, pool, written = frame.constants.drain(), Pool(), io.BytesIO()
+        self._offsets = [
+            pool.place(Packing.dense(np.zeros(each.size, each.dtype)) if isinstance(each, Derived) else each)
+            for each in frame.packings
+        ]
         pool.write(written)
         weights = np.frombuffer(written.getbuffer(), np.uint8)
-        copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // weights.size, 1), 64)
+        copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // (weights.size + 1), 1), 64)
         self._weights = [self._allocate(weights.size, weights) for _ in range(copies)]
         sizes = [frame.scratch_bytes, *(tensor.size * tensor.dtype.itemsize for tensor in stage.tensors)]
         self._others = [self._allocate(constants.size, constants), *map(self._allocate, sizes)]

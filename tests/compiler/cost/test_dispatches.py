@@ -6,7 +6,7 @@ import pytest
 import tosakit
 from tests.building import build
 from tests.environment import DIGITS
-from tosakit.analysis.cost import compiled_program
+from tosakit.analysis.dispatches import compiled_program
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost.program import DispatchRow, Step
@@ -76,25 +76,22 @@ def test_kernels_that_share_a_dispatch_keep_their_rows():
         return x
 
     module = build(model, floats(128, 256))
-    one, two = (compiled_program(module, BuildOptions(threads=2, merge=merge)) for merge in (False, True))
-    assert (one.kernels, one.dispatches, two.kernels, two.dispatches) == (3, 3, 3, 1)
-
-    def traffic(program):
-        return [(row.layer, row.flops, row.bytes_read, row.bytes_written) for row in program.tally.rows if row.flops]
-
-    assert traffic(one) == traffic(two) == [(f"dense{i}", 2 * 128 * 256**2, 3 << 17, 1 << 17) for i in range(3)]
-    assert "these 3 run in 1" in two.tally.assumptions[0]
+    program = compiled_program(module, BuildOptions(threads=2))
+    assert (program.kernels, program.dispatches) == (3, 1)
+    traffic = [(row.layer, row.flops, row.bytes_read, row.bytes_written) for row in program.tally.rows]
+    assert traffic == [(f"dense{i}", 2 * 128 * 256**2, 3 << 17, 1 << 17) for i in range(3)]
+    assert "these 3 run in 1" in program.tally.assumptions[0]
 
 
-@pytest.mark.parametrize(("backend", "launches"), [("iree", 5), ("tuned", 1)])
-def test_a_loop_counts_each_trip_whether_it_launches_kernels_or_is_one(backend, launches):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_loop_counts_each_trip(backend):
     def model(x):
         body = lambda i, x: [i + 1, x @ floats(16, 16)]  # noqa: E731
         return tosa.while_loop(lambda i, x: i < 5, body, [tosa.const(np.zeros((), np.int32)), x])[1]
 
     cost = tosakit.cost(build(model, floats(4, 16)), "dispatch", passes="none", backend=backend)
     [product] = [row for row in cost.rows if row.multiply_adds]
-    assert (product.multiply_adds, product.weight_bytes_read) == (5 * 4 * 256, launches * 1024)
+    assert (product.multiply_adds, product.weight_bytes_read) == (5 * 4 * 256, 5 * 1024)
 
 
 def test_the_copies_of_state_and_loops_have_their_sizes(corpus):

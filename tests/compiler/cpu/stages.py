@@ -1,12 +1,16 @@
 """What the CPU back end makes of a module."""
 
-from tosakit.compiler import cpu
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.backend.planning import plan_in_place
+
+
+def plan_of(module, **options):
+    return plan_in_place(module.clone(), BuildOptions(**{"target": "x86-64-v3", "threads": 1} | options))
 
 
 def stage_names(module):
-    """Those of each kernel. Fails if an op that computes is left to IREE."""
-    module = module.clone()
-    launches, _ = cpu.lower(module, cpu.machine_for("x86-64-v3"), merge=False)
-    left = {op.name for op in module.walk() if op.name.startswith("tosa.")}
-    assert left <= {"tosa.const", "tosa.const_shape", "tosa.reshape"}
-    return [tuple(launch.stages) for launch in launches]
+    """Those of each phase. Fails if an op is left to IREE."""
+    functions = plan_of(module).functions
+    assert [op for function in functions for op in function.left] == []
+    phases = [phase for function in functions for launch in function.launches for phase in launch.phases]
+    return [tuple(stage.name for stage in phase.stages) for phase in phases]

@@ -97,7 +97,8 @@ def test_kernels_that_share_a_dispatch_are_timed_apart():
     weights = np.random.default_rng(0).uniform(-1, 1, (2, 256, 256)).astype(np.float32)
     profile = tosakit.profile(build(lambda x: x @ weights[0] @ weights[1], weights[0]), threads=2)
     assert [row.seconds > 0 for row in profile.rows if row.flops] == [True, True]
-    assert "The compiled model runs them in 1," in str(profile)
+    assert "these 2 run in 1" in str(profile)
+    assert 0.5 * profile.seconds < sum(row.seconds for row in profile.rows) < 1.05 * profile.seconds
 
 
 def test_bench_profile_prints_the_rows_and_writes_the_page(tmp_path, capsys):

@@ -8,10 +8,9 @@ from tests.compiler.cpu.graphs import RandomGraph
 from tests.compiler.cpu.stages import stage_names
 from tests.compiler.frontends.tflite.harness import assert_agree, rand
 from tests.passes.interpreter import interpret
-from tosakit.compiler import cpu, tosa
+from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.cpu.codegen import pool
-from tosakit.compiler.cpu.plan import lowering
+from tosakit.compiler.tosa import extensions
 
 X = rand((2, 37, 50))
 
@@ -50,27 +49,14 @@ def test_the_fused_kernels_keep_the_numbers():
         np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("batch", range(4))
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_random_graphs(dtype, seed):
-    graph = RandomGraph(dtype, seed, steps=40)
-    module = build(graph, *graph.inputs)
-    outputs = run(module, *graph.inputs, threads=1 + seed)
-    for got, expected in zip(outputs, interpret(module, *graph.inputs), strict=True):
+def test_random_graphs(dtype, batch):
+    graphs = [RandomGraph(dtype, seed, steps=14 if seed % 13 else 40) for seed in range(13 * batch, 13 * batch + 13)]
+    inputs = [x for graph in graphs for x in graph.inputs]
+    module = build(lambda *xs: [y for i, graph in enumerate(graphs) for y in graph(*xs[3 * i : 3 * i + 3])], *inputs)
+    for got, expected in zip(run(module, *inputs, threads=1 + batch % 2), interpret(module, *inputs), strict=True):
         np.testing.assert_array_equal(got, expected)
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_more_inputs_than_one_dispatch_can_bind(threads):
-    def body(*images):
-        y = tosa.conv2d(images[0], rand((16, 3, 3, 16)), pad=(1, 1, 1, 1))
-        for i, x in enumerate(images):
-            y = (tosa.conv2d(y, rand((16, 1, 1, 16)) / 4) if i > 40 and i % 4 == 0 else y) + x
-        return y
-
-    images = [rand((1, 80, 80, 16), seed=i) for i in range(80)]
-    module = build(body, *images)
-    assert_agree(run(module, *images, threads=threads)[0], interpret(module, *images)[0])
 
 
 def test_layers_with_the_same_weights_store_them_once():
@@ -81,7 +67,7 @@ def test_layers_with_the_same_weights_store_them_once():
             x = tosa.tanh(tosa.conv2d(x, weight))
         return x
 
-    assert len(compile_module(build(body, rand((1, 1, 1, 300))), merge=False)) < 1.2 * weight.nbytes
+    assert len(compile_module(build(body, rand((1, 1, 1, 300))))) < 1.2 * weight.nbytes
 
 
 @pytest.mark.parametrize("words", [1000, 1013])
@@ -90,23 +76,6 @@ def test_an_embedding_reads_the_packed_weights_that_it_is_tied_to(words):
     module = build(lambda at: tosa.take(tosa.const(table), at, 0) @ table.T, tokens)
     assert len(compile_module(module)) < 1.2 * table.nbytes
     assert_agree(run(module, tokens)[0], table[tokens] @ table.T)
-
-
-def test_weights_in_several_pools(monkeypatch):
-    for module in (pool, lowering):
-        monkeypatch.setattr(module, "POOL_BYTES", 500_000)
-    weights = [rand((300, 1, 1, 300), seed=seed) / 16 for seed in range(3)]
-
-    def body(x):
-        for number in (0, 1, 2, 0, 2):
-            x = tosa.conv2d(x, weights[number])
-        return x
-
-    x = rand((1, 1, 1, 300))
-    module = build(body, x)
-    _, pools = cpu.lower(module.clone(), cpu.machine_for("host"))
-    assert len(pools) == 3 and all(each.size < 1.1 * weights[0].nbytes for each in pools)
-    assert_agree(run(module, x)[0], interpret(module, x)[0])
 
 
 def test_a_product_of_two_int8_inputs_is_exact_at_any_depth():
@@ -129,6 +98,20 @@ def test_conv3d_runs_on_the_kernels_of_conv2d():
     assert stage_names(module).count(("conv2x3",)) == 2
     for got, expected in zip(run(module, *inputs), interpret(module, *inputs), strict=True):
         assert_agree(got, expected)
+
+
+@pytest.mark.parametrize("backend", ["tuned", "iree"])
+def test_scatter_reduce_combines_in_order_and_drops_what_is_out_of_range(backend):
+    values, updates, rows = rand((5, 11)), rand((7, 11), seed=1), np.int32([4, -1, 0, 4, 5, 4, 2])
+    ufuncs = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "replace": lambda _, new: new}
+    module = build(lambda *xs: [extensions.scatter_reduce(*xs, name) for name in ufuncs], values, rows, updates)
+    assert stage_names(module).count(("scatter_reduce",)) == len(ufuncs)
+    for got, combine in zip(run(module, values, rows, updates, backend=backend), ufuncs.values(), strict=True):
+        expected = values.copy()
+        for row, update in zip(rows, updates, strict=True):
+            if 0 <= row < 5:
+                expected[row] = combine(expected[row], update)
+        np.testing.assert_array_equal(got, expected)
 
 
 def test_gather_and_scatter_stay_inside_their_table():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.compiler.cpu.networks import SAME, Network
-from tosakit.compiler import cpu
+from tests.compiler.cpu.stages import plan_of
 from tosakit.compiler.cpu.plan import tuning
 
 
@@ -31,9 +31,7 @@ def timed(monkeypatch):
 
 
 def lowered(network, seconds):
-    module = network.module()
-    cpu.lower(module, cpu.machine_for("host"), tune_seconds=seconds)
-    return str(module.mlir)
+    return str(plan_of(network.module(), target="host", tune_seconds=seconds))
 
 
 def test_a_tuned_model_is_right(network, tmp_path):

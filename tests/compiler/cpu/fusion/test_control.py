@@ -1,13 +1,19 @@
-"""Loops inside one kernel, against the same loops in NumPy."""
+"""Loops, conditionals and checks among our kernels, against the same in NumPy."""
 
 import numpy as np
 import pytest
 
+import tosakit
 from tests.building import build, run
-from tests.compiler.cpu.stages import stage_names
+from tests.compiler.cpu.stages import plan_of, stage_names
 from tests.compiler.frontends.tflite.harness import assert_agree, rand
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
+from tosakit.compiler.backend import compile_module
+from tosakit.compiler.cpu.codegen.elementwise import RULES
+from tosakit.compiler.cpu.fusion.steps import Label
+from tosakit.compiler.tosa import checks
+from tosakit.runtime.executable import Executable
 
 X, WEIGHT = rand((1, 9, 12)), rand((12, 12)) / 4
 ZERO = np.zeros((1, 1), np.int32)
@@ -88,9 +94,44 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("loop", [recurrent, rereading, nested], ids=lambda loop: loop.__name__)
-def test_is_one_kernel(loop):
-    assert stage_names(build(loop, X, ZERO)).count(("loop",)) == 1
+def test_a_trip_copies_only_what_it_cannot_update_in_place():
+    [launch] = plan_of(build(recurrent, X, ZERO)).functions[0].launches
+    top = next(position for position, each in enumerate(launch.program) if isinstance(each, Label))
+    trip = [each for each in launch.program[top:] if each in launch.phases]
+    assert [phase.outputs[0].shape for phase in trip if phase.name == "copy"] == [(1, 1), (1, 1, 12)]  # not the history
+
+
+def test_a_constant_that_is_passed_to_a_loop_is_packed_as_weights():
+    def body(x, trips):
+        carried = [trips, x, tosa.const(WEIGHT)]
+        return tosa.while_loop(lambda left, *_: left > 0, lambda left, y, w: [left - 1, y @ w, w], carried)[1:]
+
+    module = build(body, X, ZERO)
+    assert ("conv1x1",) in stage_names(module)
+    y, weight = run(module, X, ZERO + 2)
+    assert_agree(y, X @ WEIGHT @ WEIGHT)
+    np.testing.assert_array_equal(weight, WEIGHT)
+
+
+@pytest.mark.parametrize("route", ["direct", "with an op of IREE's", "iree"])
+def test_a_call_fails_with_the_message_of_the_check_that_it_does_not_meet(route, monkeypatch):
+    def body(x):
+        return abs(checks.require(x < 9, checks.require(x > 0, x, "too low"), "too high"))
+
+    if route != "direct":
+        monkeypatch.delitem(RULES, "tosa.abs")
+    executable = Executable(compile_module(build(body, ZERO), backend="iree" if route == "iree" else "tuned"))
+    for number, message in ((0, "too low"), (9, "too high")):
+        with pytest.raises(tosakit.Error, match=message):
+            executable(ZERO + number)
+        assert executable(ZERO + 5) == 5
+
+
+def test_a_long_loop_goes_on_after_its_pauses():
+    def body(trips):
+        return tosa.while_loop(lambda left, _: left > 0, lambda left, total: [left - 1, total + 3], [trips, trips])[1]
+
+    assert run(build(body, ZERO), ZERO + 2_000_000) == [8_000_000]
 
 
 @pytest.mark.parametrize(("trips", "threads"), [(0, 1), (7, 2)])
@@ -110,7 +151,7 @@ def test_a_loop_whose_results_nobody_reads():
 
 
 @pytest.mark.parametrize("backend", ["tuned", "iree"])
-def test_threads_and_constants_around_and_inside_what_iree_controls(backend):
+def test_threads_and_constants_around_and_inside_control_flow(backend):
     image, weight = rand((1, 40, 40, 32)), rand((32, 3, 3, 32)) / 12
 
     def layer(x):

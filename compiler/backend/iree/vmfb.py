@@ -1,0 +1,113 @@
+"""From a TOSA module to an IREE .vmfb."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tosakit.compiler import cpu
+from tosakit.compiler.backend import planning
+from tosakit.compiler.backend.iree import emitter, interface, invocation
+from tosakit.compiler.backend.iree.parallelism import gains_from_threads
+from tosakit.compiler.backend.iree.targets import gpu_for
+from tosakit.compiler.backend.legalize import legalize
+from tosakit.compiler.backend.options import BuildOptions
+from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.plan.planner import initial_values
+from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.abi.manifest import Kernels, Manifest
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.versions import version_of
+
+_FLAGS = (
+    "--iree-input-type=tosa",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-eval=false",  # it compiles and runs a second module; what is left is computed on loading
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--mlir-print-debuginfo",  # so that an error names its layer
+    "--mlir-elide-elementsattrs-if-larger=16",
+    "--mlir-elide-resource-strings-if-larger=16",
+)
+_CPU_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What iree-compile is given, and what is added to its output."""
+
+    module: Module
+    flags: tuple[str, ...]
+    weights: Pool | None
+    manifest: Manifest
+
+
+def compile_module(module: Module, **options: Any) -> bytes:
+    """The .vmfb. `options` are the fields of `BuildOptions`."""
+    with invocation.job() as job:
+        stage(job, module, BuildOptions(**options))
+        return job.run().read_bytes()
+
+
+def stage(job: invocation.Job, module: Module, options: BuildOptions, dump: planning.Dump | None = None) -> None:
+    prepared = prepare(module, options, dump)
+    job.write(prepared.module, prepared.flags, prepared.manifest, prepared.weights)
+
+
+def prepare(module: Module, options: BuildOptions, dump: planning.Dump | None = None) -> Prepared:
+    """Lower a copy of `module` to what IREE can compile for the target."""
+    signatures = tuple(module.signatures)
+    if not signatures:
+        raise UsageError("the module has no public function to compile")
+    module = module.clone()
+    has_loops = any(op.name == "tosa.while_loop" for op in module.walk())
+    initial = initial_values(module)
+    image = cpu.Image(planning.plan_in_place(module, options)) if options.uses_our_kernels else None
+    ours = image.plan.variables if image else {}
+    if dump and image:
+        planning.dump_legalized(dump, module)
+        planning.dump_image(dump, image, emitter.assembly(image))
+    reset = (
+        interface.add_reset(module, {name: x for name, x in initial.items() if name not in ours}) if initial else None
+    )
+    kernels = _kernels_of(image, reset.symbol if reset else None, len(ours) == len(initial)) if image else None
+    if image:
+        emitter.emit(module, image, reset)
+    gpu = gpu_for(options.target)
+    crew = image is not None and image.plan.workers > 1
+    pool = not crew and gpu is None and gains_from_threads(module)  # IREE's own, which would slow our kernels' calls
+    legalize(module)
+    if dump and not image:
+        planning.dump_legalized(dump, module)
+    interface.declare_unsigned_results(module)
+    machine = None if gpu else cpu.machine_for(options.target)
+    manifest = Manifest(
+        signatures=signatures,
+        stateful=bool(initial),
+        target=options.target,
+        device=gpu.driver if gpu else "cpu",
+        architecture=machine.architecture if machine else "",
+        features=tuple(sorted(machine.features)) if machine else (),
+        threads=host.thread_count(options.threads) if pool or crew else 1,
+        parallel=pool or crew,
+        iree_version=version_of("iree-base-compiler"),
+        tosakit_version=version_of("tosakit"),
+        crew=crew,
+        reset=reset.symbol if reset else "",
+        has_loops=has_loops,
+        kernels=kernels,
+    )
+    flags = gpu.iree_flags if gpu else (*_CPU_FLAGS, *cpu.machine_for(options.target).iree_flags)
+    return Prepared(module, (*_FLAGS, *flags), image.weights if image else None, manifest)
+
+
+def _kernels_of(image: cpu.Image, reset: str | None, keeps_all_state: bool) -> Kernels:
+    plan = image.plan
+    starts = {each.function.symbol: image.starts[each.launches[0]] for each in plan.functions if each.is_whole}
+    if reset and keeps_all_state and len(starts) == len(plan.functions):
+        starts[reset] = image.starts[plan.reset]
+    elif reset:
+        starts = {}  # IREE is free to move the memory in a call of its own, and the state is in there
+    left = [repr(op) for each in plan.functions for op in each.left]
+    return Kernels(starts, image.failures, len(plan.phases), left)

@@ -1,0 +1,153 @@
+"""Making the plan of a module. That writes no code and edits no MLIR."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from tosakit.compiler.cpu.codegen.expression import is_supported
+from tosakit.compiler.cpu.fusion.stages import fuse, has_effects
+from tosakit.compiler.cpu.fusion.steps import Control, Move, Step, Storage, in_line, ops_within, reads_of, writes_of
+from tosakit.compiler.cpu.kernels.gather import tie_embeddings
+from tosakit.compiler.cpu.kernels.stage import Options, Stage
+from tosakit.compiler.cpu.plan.memory import assign_memory, bytes_of
+from tosakit.compiler.cpu.plan.records import FunctionPlan, Instruction, Launch, Place, Plan, Region
+from tosakit.compiler.cpu.plan.schedule import Phase, schedule
+from tosakit.compiler.cpu.plan.tuning import Tuner
+from tosakit.compiler.tosa import Block, Op, Tensor, types
+from tosakit.compiler.tosa.module import Function, Module
+
+_MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
+
+
+def initial_values(module: Module) -> dict[str, Tensor]:
+    """Of each variable. TOSA leaves one without an initial value undefined, and ours start at zero."""
+    values = {}
+    for op in (op for op in Block(module.mlir.body).ops if op.name == "tosa.variable"):
+        attributes = op.mlir.attributes
+        shape, dtype = tuple(attributes["var_shape"]), types.dtype_of(attributes["type"].value)
+        given = types.from_elements(attributes["initial_value"]) if "initial_value" in attributes else 0
+        values[op.attrs["sym_name"]] = Tensor(np.broadcast_to(np.asarray(given, dtype), shape))
+    return values
+
+
+def make_plan(module: Module, options: Options, tuner: Tuner | None = None) -> Plan:
+    initial = initial_values(module)
+    variables: dict[str, Tensor] = {name: Storage(x) for name, x in initial.items() if is_supported(x) and x.size}
+    while True:
+        fused = [_fuse_function(function, variables, options) for function in module.functions]
+        # A variable that IREE touches anywhere is IREE's everywhere, which may leave more ops to it.
+        left = [op for _, steps in fused for step in steps if isinstance(step, Op) for op in ops_within(step)]
+        lost = variables.keys() & {op.attrs["name"] for op in left if op.name.startswith("tosa.variable")}
+        if not lost:
+            break
+        variables = {name: x for name, x in variables.items() if name not in lost}
+
+    offsets = list(accumulate(map(bytes_of, variables.values()), initial=0))
+    state = {x: Place(Region.STATE, offset) for x, offset in zip(variables.values(), offsets, strict=False)}
+    planner = _Planner(state, options, tuner)
+    functions = [planner.function(function, *each) for function, each in zip(module.functions, fused, strict=True)]
+    reset = planner.launch([Move(initial[name], x, options) for name, x in variables.items()], [], [], [], [])
+    return Plan(options, functions, {name: (x, state[x]) for name, x in variables.items()}, offsets[-1], reset)
+
+
+def _fuse_function(
+    function: Function, variables: Mapping[str, Tensor], options: Options
+) -> tuple[list[Tensor] | None, list[Step]]:
+    """The steps, and the memory of the results if ours are all the steps."""
+    if not function.is_public:  # IREE may call it from a region, where it keeps no order among our dispatches
+        return None, list(function.ops)
+    results: list[Tensor] = [Storage(x) for x in function.results]
+    steps = fuse(function, results, variables, options)
+    if any(isinstance(step, Op) for step in steps):
+        return None, fuse(function, None, variables, options)
+    return results, steps
+
+
+class _Planner:
+    def __init__(self, state: Mapping[Tensor, Place], options: Options, tuner: Tuner | None) -> None:
+        self._state, self._options, self._tuner = state, options, tuner
+
+    def function(self, function: Function, results: list[Tensor] | None, steps: list[Step]) -> FunctionPlan:
+        tie_embeddings([each for each in in_line(_ours(steps)) if isinstance(each, Stage)])
+        if results is not None:
+            arguments = function.arguments
+            return FunctionPlan(
+                function, [self.launch(in_line(steps), arguments, function.results, arguments, results)]
+            )
+        turns = _turns(steps)
+        last_use = {x: i for i, turn in enumerate(turns) for step in turn for x in (*reads_of(step), *writes_of(step))}
+        begun: set[Tensor] = set()
+        parts: list[Launch | Op] = []
+        for number, turn in enumerate(turns):
+            written = dict.fromkeys(x for step in turn for x in writes_of(step) if x not in self._state)
+            if ours := _ours(turn):
+                read = dict.fromkeys(x for step in ours for x in reads_of(step) if x not in self._state)
+                inputs = [x for x in read if x not in written]
+                resumed = [x for x in written if x in begun]  # such as a concatenation with a part from IREE
+                parts.append(self._between_ops(ours, inputs, resumed, [x for x in written if last_use[x] > number]))
+            parts += [step for step in turn if isinstance(step, Op)]
+            begun.update(written)
+        return FunctionPlan(function, parts)
+
+    def _between_ops(
+        self, steps: Sequence[Step], inputs: list[Tensor], resumed: list[Tensor], outputs: list[Tensor]
+    ) -> Launch:
+        before, after = ([Storage(x) for x in tensors] for tensors in (resumed, outputs))
+        first = [Move(old, x, self._options) for old, x in zip(before, resumed, strict=True)]
+        last = [Move(x, new, self._options) for x, new in zip(outputs, after, strict=True)]
+        return self.launch(in_line([*first, *steps, *last]), [*inputs, *resumed], outputs, [*inputs, *before], after)
+
+    def launch(
+        self,
+        steps: Sequence[Stage | Control],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        sources: Sequence[Tensor],
+        targets: Sequence[Tensor],
+    ) -> Launch:
+        """The steps know the `inputs` as `sources`, and the `outputs` as `targets`."""
+        uses = Counter(x for step in steps if isinstance(step, Stage) for x in {*step.tensors})
+        program: list[Instruction] = []
+        stages: list[Stage] = []
+        for step in steps:
+            if isinstance(step, Stage):
+                stages.append(step)
+            else:
+                program += [*schedule(stages, uses, self._options), step]
+                stages = []
+        program += schedule(stages, uses, self._options)
+        arguments = {x: Place(Region.ARGUMENT, position) for position, x in enumerate([*sources, *targets])}
+        program, places, arena_bytes = assign_memory(program, {**self._state, **arguments}, set(sources))
+        phases = [each for each in program if isinstance(each, Phase)]
+        if self._tuner:
+            self._tuner.tune(phases)
+        is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
+        workers = min(self._options.threads, max(len(phase.tasks) for phase in phases)) if is_parallel else 1
+        return Launch(inputs, outputs, program, places, arena_bytes, workers)
+
+
+def _ours(steps: Sequence[Step]) -> list[Step]:
+    return [step for step in steps if not isinstance(step, Op)]
+
+
+def _turns(steps: Sequence[Step]) -> list[list[Step]]:
+    """Our steps and IREE's ops by turns, in as few turns as their dependencies allow. Ours have the even ones."""
+    turns: list[list[Step]] = []
+    written: dict[Tensor, int] = {}
+    read: dict[Tensor, int] = {}  # a variable is not overwritten before it has been read
+    last_effect = 0
+    for step in steps:
+        earlier = [written.get(x, 0) for x in (*reads_of(step), *writes_of(step))]
+        turn = max([0, *earlier, *(read.get(x, 0) for x in writes_of(step))])
+        if isinstance(step, Op) and has_effects(step):
+            turn = last_effect = max(turn, last_effect, len(turns) - 1 if step is steps[-1] else 0)
+        turn += turn % 2 != isinstance(step, Op)
+        written.update(dict.fromkeys(writes_of(step), turn))
+        read.update({x: max(turn, read.get(x, 0)) for x in reads_of(step)})
+        turns += [[] for _ in range(turn + 1 - len(turns))]
+        turns[turn].append(step)
+    return turns

@@ -1,0 +1,22 @@
+"""Conditions that a call must meet."""
+
+from __future__ import annotations
+
+import json
+
+from tosakit.compiler.tosa.control import custom
+from tosakit.compiler.tosa.graph import Op, Tensor
+from tosakit.runtime.base.errors import BuildError
+
+
+def require(condition: Tensor, value: Tensor, message: str) -> Tensor:
+    """`value`, in a call where `condition` holds. Any other fails with `message`, before the result is used."""
+    if condition.size != 1 or condition.dtype.kind != "b":
+        raise BuildError(f"a condition is one bool, not {condition}")
+    if condition.constant is not None and condition.constant.item():
+        return value
+    return custom("require", [condition.reshape(()), value], [(value.shape, value.dtype)], message=message)[0]
+
+
+def message_of(op: Op) -> str:
+    return str(json.loads(op.attrs["implementation_attrs"])["message"])

@@ -1,0 +1,89 @@
+"""Calling our kernels in a module that IREE has loaded, without its VM, which takes longer than a small model."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tosakit.runtime.abi.launch import FIRST_TENSOR, MAILBOX, MEMORY, POSITION, TICKS, WEIGHTS
+from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.base.errors import RunError
+from tosakit.runtime.crew import Crew
+from tosakit.runtime.memory import LARGE_BYTES, aligned_array, byte_count
+
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int64)  # a call releases the GIL, and converts its argument faster if it is undeclared
+
+
+class Kernels:
+    """`module` keeps the addresses valid."""
+
+    def __init__(self, run: int, weights: int, memory: int, failures: Sequence[str], module: object) -> None:
+        self._run: Callable[..., int] = _RUN(run)
+        self._words = {WEIGHTS: weights, MEMORY: memory}
+        self._failures, self._module = failures, module
+        self._records: list[ctypes.Array[ctypes.c_int64]] = []
+
+    def share_with(self, crew: Crew, serve: int) -> None:
+        self._words[MAILBOX] = crew.address
+        self._run = crew.assisted(self._run, serve, self._module)
+
+    def count_ticks(self, address: int) -> None:
+        self._words[TICKS] = address
+        for record in self._records:
+            record[TICKS] = address
+
+    def invoker(self, start: int, signature: Signature) -> Callable[[Sequence[NDArray[Any]]], list[NDArray[Any]]]:
+        """Small arrays are copied to and from buffers that are bound once. Large ones are used where they are."""
+        specs = [*signature.inputs, *signature.outputs]
+        record = (ctypes.c_int64 * (FIRST_TENSOR + len(specs)))()
+        for word, value in {**self._words, POSITION: start}.items():
+            record[word] = value
+        self._records.append(record)
+        buffers = list(map(aligned_array, specs))
+        record[FIRST_TENSOR:] = [buffer.ctypes.data for buffer in buffers]
+        count = len(signature.inputs)
+        inputs, outputs, run, copy = buffers[:count], buffers[count:], self._run, np.ndarray.copy
+        is_large = [byte_count(spec) >= LARGE_BYTES for spec in specs]
+
+        def call_with_one(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+            inputs[0][...] = arrays[0]
+            if status := run(record):
+                self._finish(record, status)
+            return [copy(outputs[0])]
+
+        def call(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+            for position, array in enumerate(arrays):
+                if is_large[position]:
+                    is_usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+                    record[FIRST_TENSOR + position] = (array if is_usable else inputs[position]).ctypes.data
+                    if is_usable:
+                        continue
+                inputs[position][...] = array
+            results = outputs.copy()
+            for position in fresh:
+                results[position] = result = aligned_array(signature.outputs[position])
+                record[FIRST_TENSOR + count + position] = result.ctypes.data
+            if status := run(record):
+                self._finish(record, status)
+            for position in copied:
+                results[position] = copy(outputs[position])
+            return results
+
+        fresh, copied = ([i for i, large in enumerate(is_large[count:]) if large == kind] for kind in (True, False))
+        return call_with_one if count == len(outputs) == 1 and not any(is_large) else call
+
+    def _finish(self, record: ctypes.Array[ctypes.c_int64], status: int) -> None:
+        """Python handles signals between the stretches of a long loop."""
+        start = record[POSITION]
+        try:
+            while status > 0:
+                record[POSITION] = status
+                status = self._run(record)
+        finally:
+            record[POSITION] = start
+        if status:
+            raise RunError(self._failures[-1 - status])
