@@ -60,6 +60,11 @@ def check(module: Module) -> Conformance:
     return Conformance(required, extensions, [Violation(*key, count) for key, count in counts.items()])
 
 
+def faults(op: Op) -> Iterator[str]:
+    """Why this op is outside the specification, wherever it stands."""
+    return _reasons(op, 0)
+
+
 def _walk(block: Block, depth: int) -> Iterator[tuple[Op, int]]:
     for op in block.ops:
         yield op, depth

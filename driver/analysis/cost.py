@@ -7,16 +7,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tosakit.analysis.cost_formulas import Dimensions, Dims, count_as_formulas
+from tosakit.analysis.device_cost import DeviceCost, device_cost
+from tosakit.building.legalize import steps_of
 from tosakit.compiler.backend import BuildOptions, prepare
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.cost import launches, rows
+from tosakit.compiler.cost.device import Device, DeviceLike
 from tosakit.compiler.cost.program import Lowered, Program, program_of
 from tosakit.compiler.cost.rows import Row, Tally
 from tosakit.compiler.cost.traffic import Precision, Width
 from tosakit.compiler.tosa.module import Module
 from tosakit.inputs.sources import Source
+from tosakit.passes.engine.catalog import Catalog
 from tosakit.pipeline.optimize import optimize
-from tosakit.pipeline.spec import Passes
+from tosakit.pipeline.spec import Passes, resolve
 from tosakit.report import Report
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Summary, Table
@@ -94,7 +98,7 @@ class Cost(Report):
 
 def cost(
     source: Any,
-    by: str = "source",
+    by: str | Any = "source",
     *,
     example_inputs: Any = None,
     passes: Passes | None = None,
@@ -104,7 +108,8 @@ def cost(
     target: str = "host",
     backend: str = "tuned",
     threads: int | None = None,
-) -> Cost:
+    device: DeviceLike | None = None,
+) -> Cost | DeviceCost:
     """Count one call of a module, or of any source that `load` takes.
 
     `by` is "source", "layer", "op" or "dispatch". No passes run unless they are given, except that "dispatch"
@@ -113,11 +118,28 @@ def cost(
     `weight_bytes` and `activation_bytes` count at another precision. `dims` names the axes of inputs, as in
     `{"input_ids": ("batch", "seq_len")}`, and turns the counts into formulas; a precision may be a name too.
     It defaults to the named `Dim`s of an `ExportedProgram`, for which `dims={}` gives numbers.
+
+    With a `device`, the model is legalized for it, and each row has an estimate of its time there.
+    As in `load`, the second argument may be the example inputs.
     """
+    if not isinstance(by, str):
+        if example_inputs is not None or by is None:
+            raise UsageError(f"by is one of {', '.join(map(repr, _HEADINGS))}, not {type(by).__name__}")
+        by, example_inputs = "source", by
     chosen = default_passes(by) if passes is None else passes
     build = BuildOptions(target, backend, threads)
     widths = (weight_bytes, activation_bytes)
+    if device is not None:
+        require_plain_count(widths, dims, build)
+        described, catalog = Device.load(device), Catalog()
+        steps = [*resolve(passes, catalog), *steps_of(described, catalog)]
+        return device_cost(Source.of(source, example_inputs), by, described, steps, optimize)
     return count(Source.of(source, example_inputs), by, lambda module: optimize(module, chosen), widths, dims, build)
+
+
+def require_plain_count(widths: tuple[Width, Width], dims: Dims | None, build: BuildOptions) -> None:
+    if dims or widths != (None, None) or build != BuildOptions():
+        raise UsageError("an estimate for a device takes no other precision, named axes, target, back end or threads")
 
 
 def default_passes(by: str) -> str:

@@ -1,5 +1,6 @@
 """Say which TOSA 1.0 profiles and extensions a model needs, and list each op outside TOSA 1.0, by layer.
 
+With --device, run its passes and list each op that it cannot run instead.
 The exit status is 2 if there is such an op. tosakit itself may still compile the model.
 """
 
@@ -8,7 +9,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from tosakit.cli import flags, pipeline_flags
+from tosakit.cli import device_flags, flags, pipeline_flags
 from tosakit.runtime.base import terminal
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -19,35 +20,47 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_json(parser)
+    device_flags.add_device(parser, "check against an accelerator")
     pipeline_flags.add_pipeline(parser, default="none")
 
 
 def run(args: argparse.Namespace) -> None:
+    from tosakit.building import legalize
+    from tosakit.compiler.cost import support
     from tosakit.compiler.formats import conformance
-    from tosakit.compiler.tosa.origin import short_name
 
-    result = conformance.check(pipeline_flags.optimized(flags.source(args).load(), args))
-    violations = list(map(_fields, result.violations))
-    if args.json:
-        target = {"specification": conformance.SPECIFICATION, "level": conformance.LEVEL}
-        needs = {"profiles": result.profiles, "extensions": result.extensions}
-        flags.print_json("check", {**target, **needs, "conforms": not violations, "violations": violations})
+    source = flags.source(args)
+    record: dict[str, Any] = {"specification": conformance.SPECIFICATION, "level": conformance.LEVEL}
+    if args.device:
+        device, steps, rewrite = device_flags.pipeline(args)
+        module, inexact = legalize.legalize(source.load(), steps, legalize.outside(device), rewrite)
+        result = conformance.check(module)
+        target, violations = device.name, support.violations(module, device)
+        record |= {"device": device.name, "approximations": legalize.numerics_record(inexact, [])["approximations"]}
     else:
-        verdict = "does not conform" if violations else "conforms"
-        print(f"TOSA {conformance.SPECIFICATION}, level {conformance.LEVEL}: {verdict}")
+        pipeline_flags.load_plugins(args)
+        result, inexact = conformance.check(pipeline_flags.optimized(source.load(), args)), []
+        target, violations = f"TOSA {conformance.SPECIFICATION}", result.violations
+    if args.json:
+        needs = {"profiles": result.profiles, "extensions": result.extensions}
+        listed = [legalize.place_of(v.origin) | {"op": v.op, "count": v.count, "reason": v.reason} for v in violations]
+        flags.print_json("check", {**record, **needs, "conforms": not violations, "violations": listed})
+    else:
+        level = "" if args.device else f", level {conformance.LEVEL}"
+        print(terminal.printable(f"{target}{level}: {'does not conform' if violations else 'conforms'}"))
         print(f"profiles:   {', '.join(result.profiles) or 'either'}")
         print(f"extensions: {', '.join(result.extensions) or 'none'}")
         if violations:
-            header = ["layer", "source op", "TOSA op", "count", "why"]
-            rows = [list((row | {"layer": short_name(row["layer"])}).values()) for row in violations]
-            print("\n" + terminal.table(header, rows, "<<<><"))
-    if count := sum(violation.count for violation in result.violations):
-        raise UnsupportedError(
-            f"{count} {'op is' if count == 1 else 'ops are'} outside TOSA {conformance.SPECIFICATION}"
-        )
+            print("\n" + _table(violations))
+        if inexact:
+            print("\n" + legalize.numerics_text(inexact, []))
+    if count := sum(violation.count for violation in violations):
+        raise UnsupportedError(f"{count} {'op is' if count == 1 else 'ops are'} outside {target}")
 
 
-def _fields(violation: Violation) -> dict[str, Any]:
-    origin = violation.origin
-    place = {"layer": origin.layer or (origin.file and f"{origin.file}:{origin.line}"), "source_op": origin.op}
-    return {**place, "op": violation.op, "count": violation.count, "reason": violation.reason}
+def _table(violations: list[Violation]) -> str:
+    from tosakit.building.legalize import place_of
+    from tosakit.compiler.tosa.origin import short_name
+
+    rows = [(short_name(place_of(v.origin)["layer"]), v.origin.op, v.op, v.count, v.reason) for v in violations]
+    return terminal.table(["layer", "source op", "TOSA op", "count", "why"], rows, "<<<><")

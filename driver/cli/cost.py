@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from tosakit.cli import flags, pipeline_flags, report_flags
+from tosakit.cli import device_flags, flags, pipeline_flags, report_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for kind in ("weight", "activation"):
         meaning = f"count each {kind} as N bytes, such as 2 or 0.5; a name gives formulas"
         parser.add_argument(f"--{kind}-bytes", metavar="N", type=_width, help=meaning)
+    device_flags.add_device(parser, "estimate the time on an accelerator")
     flags.add_build(parser)
     report_flags.add_output(parser)
     pipeline_flags.add_pipeline(parser, default="none, but 'default' with --by dispatch")
@@ -25,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tosakit.analysis.cost import count, default_passes
+    from tosakit.analysis.cost import count, default_passes, require_plain_count
+    from tosakit.analysis.device_cost import device_cost
     from tosakit.compiler.backend import BuildOptions
 
     report_flags.check(args)
@@ -34,6 +36,10 @@ def run(args: argparse.Namespace) -> None:
     widths = (args.weight_bytes, args.activation_bytes)
     pipeline_flags.load_plugins(args)
     source = flags.source(args)
+    if args.device:
+        require_plain_count(widths, dict(args.dims), build)
+        report_flags.show("cost", device_cost(source, args.by, *device_flags.pipeline(args)), args)
+        return
     cost = count(source, args.by, lambda module: pipeline_flags.optimized(module, args), widths, dict(args.dims), build)
     report_flags.show("cost", cost, args)
 

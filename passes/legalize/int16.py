@@ -16,8 +16,9 @@ def split_int16_state(module: Module) -> None:
     for name, initial in module.variables.items():
         if initial.dtype != np.int16:
             continue
-        high = module.variable(f"{name}_high", (initial >> 8).astype(np.int8))
-        low = module.variable(f"{name}_low", ((initial & 255) - 128).astype(np.int8))
+        stem = name.removeprefix("state_")
+        high = module.variable(f"{stem}_high", (initial >> 8).astype(np.int8))
+        low = module.variable(f"{stem}_low", ((initial & 255) - 128).astype(np.int8))
         for op in [op for op in module.walk() if op.name.startswith("tosa.variable_") and op.attrs["name"] == name]:
             rewrite(op, functools.partial(_read if op.results else _write, high=high, low=low))
 

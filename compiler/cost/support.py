@@ -1,0 +1,85 @@
+"""Why a device cannot run an op."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tosakit.compiler.cost.device import CHOICES, Device
+from tosakit.compiler.formats import conformance
+from tosakit.compiler.formats.conformance import Violation
+from tosakit.compiler.tosa import Op, Tensor, shapes
+from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.traits import ALIASES, CONSTANTS, CONVOLUTIONS, PRODUCTS, TERMINATORS
+from tosakit.compiler.tosa.types import is_int48
+
+
+def violations(module: Module, device: Device) -> list[Violation]:
+    """The ops outside the device, counted by source op and reason."""
+    found = Counter((op.origin, op.name, reason) for op in module.walk() if (reason := objection(op, device)))
+    return [Violation(*key, count) for key, count in found.items()]
+
+
+def objection(op: Op, device: Device) -> str | None:
+    """The first reason. The ops inside a loop have their own."""
+    return None if op.name in (*CONSTANTS, *TERMINATORS) else next(_objections(op, device), None)
+
+
+def _objections(op: Op, device: Device) -> Iterator[str]:
+    name = op.name.removeprefix("tosa.")
+    if name not in device.ops and op.name not in ALIASES:
+        yield f"the device has no {name}"
+    data = [x for x in op.operands if x.constant is None] + op.results
+    for x in data:
+        if _type_of(x) not in device.types:
+            yield f"the device has no {_type_of(x)}"
+    if name != "custom":
+        yield from (f"it is outside TOSA 1.0: {fault}" for fault in conformance.faults(op))
+    limits = device.limits_of(name)
+    first = [*op.operands[name == "select" :], *op.results][0]
+    if _type_of(first) not in limits.get("types", device.types):
+        yield f"the device takes it on {', '.join(limits['types'])}, not on {_type_of(first)}"
+    for quantity, value in _measures(op, first, data).items():
+        if value > limits.get(key := f"max_{quantity}", value):
+            yield f"its {quantity.replace('_', ' ')} is {value}, and {key} is {limits[key]}"
+    if limits.get("constant_weights") and op.name in PRODUCTS and op.operands[1].constant is None:
+        yield "its weights are computed, and the device needs constants"
+    for key in (key for key in CHOICES if key in limits):
+        spellings, allowed = _spellings(op, key, first.rank), [np.ravel(choice).tolist() for choice in limits[key]]
+        if spellings and not any(np.ravel(value).tolist() in allowed for value in spellings):
+            yield f"its {key} is {spellings[0]}, and the device takes {' or '.join(map(str, limits[key]))}"
+
+
+def _spellings(op: Op, key: str, rank: int) -> list[Any]:
+    if op.name == "tosa.resize" and key in ("scale", "offset"):
+        return [op.operands[1 if key == "scale" else 2].numpy().tolist()]
+    if key not in op.attrs:
+        return []
+    value = op.attrs[key]
+    return [value, value - rank] if key == "axis" else [list(value) if isinstance(value, tuple) else value]
+
+
+def _type_of(x: Tensor) -> str:
+    return "int48" if is_int48(x.dtype) else x.dtype.name
+
+
+def _measures(op: Op, first: Tensor, data: list[Tensor]) -> dict[str, int]:
+    attrs = {} if op.regions else op.attrs
+    kernel = attrs.get("kernel", ())
+    if op.name in CONVOLUTIONS:
+        kernel = shapes.kernel_of(op.operands[1], op.name == "tosa.depthwise_conv2d")
+    # A window that fits only once along an axis never takes its stride there.
+    taken = zip(attrs.get("stride", ()), op.results[0].shape[1:] if op.results else (), strict=False)
+    stride, is_padded = max((step for step, size in taken if size > 1), default=0), any(attrs.get("pad", ()))
+    return {
+        "rank": max((x.rank for x in data), default=0),
+        "kernel": max(kernel, default=0),
+        "padded_kernel": max(kernel, default=0) * is_padded,
+        "stride": stride,
+        "padded_stride": stride * is_padded,
+        "dilation": max(attrs.get("dilation", ()), default=0),
+        "channels": 0 if op.name in ALIASES else max(first.shape[-1:], default=0),
+    }
