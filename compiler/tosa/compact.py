@@ -75,7 +75,7 @@ class Weights:
         y = self.integers()
         for apply, part in ((tosa.sub, self.zero_point), (tosa.mul, self.scale)):
             if part is not None and (apply is tosa.mul or part.any()):
-                split, spread = _in_blocks(self.shape, part)
+                split, spread = in_blocks(self.shape, part.shape)
                 y = apply(tosa.cast(y.reshape(split), dtype), tosa.cast(part.reshape(spread), dtype))
         return tosa.cast(y, dtype).reshape(self.shape)
 
@@ -83,7 +83,7 @@ class Weights:
         y = self.values.astype(dtype, order="C")
         for apply, part in ((np.subtract, self.zero_point), (np.multiply, self.scale)):
             if part is not None:
-                split, spread = _in_blocks(self.shape, part)
+                split, spread = in_blocks(self.shape, part.shape)
                 apply(y.reshape(split), part.reshape(spread).astype(dtype), out=y.reshape(split))
         return y
 
@@ -112,11 +112,11 @@ def _block(shape: Shape, part: Array) -> Shape:
     return tuple(size // count for size, count in zip(shape, part.shape, strict=True))
 
 
-def _in_blocks(shape: Shape, part: Array) -> tuple[Shape, Shape]:
-    """Shapes in which `part` broadcasts against the values: an axis that has blocks becomes two."""
+def in_blocks(shape: Shape, counts: Sequence[int]) -> tuple[Shape, Shape]:
+    """Shapes in which `counts` scales broadcast against the values: an axis that has blocks becomes two."""
     axes = [
         [(size, count)] if count in (1, size) else [(count, count), (size // count, 1)]
-        for size, count in zip(shape, part.shape, strict=True)
+        for size, count in zip(shape, counts, strict=True)
     ]
     return tuple(size for axis in axes for size, _ in axis), tuple(count for axis in axes for _, count in axis)
 
@@ -125,7 +125,7 @@ def _reshaped(part: Array, old: Shape, new: Shape) -> Array:
     """The scales of reshaped values, in the largest blocks that share one."""
     if part.size == 1:
         return part.reshape((1,) * len(new))
-    split, spread = _in_blocks(old, part)
+    split, spread = in_blocks(old, part.shape)
     runs: list[list[int]] = []  # from which flat stride to which the scale stays the same
     stride = 1
     for size, count in zip(split[::-1], spread[::-1], strict=True):
