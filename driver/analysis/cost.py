@@ -8,12 +8,11 @@ from typing import Any
 
 from tosakit.analysis.cost_formulas import Dimensions, Dims, count_as_formulas
 from tosakit.analysis.device_cost import DeviceCost, device_cost
+from tosakit.analysis.dispatches import compiled_program
 from tosakit.building.legalize import steps_of
-from tosakit.compiler.backend import BuildOptions, prepare
-from tosakit.compiler.backend.iree import invocation
-from tosakit.compiler.cost import launches, rows
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.cost import rows
 from tosakit.compiler.cost.device import Device, DeviceLike
-from tosakit.compiler.cost.program import Lowered, Program, program_of
 from tosakit.compiler.cost.rows import Row, Tally
 from tosakit.compiler.cost.traffic import Precision, Width
 from tosakit.compiler.tosa.module import Module
@@ -24,7 +23,6 @@ from tosakit.pipeline.spec import Passes, resolve
 from tosakit.report import Report
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Summary, Table
-from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 _COUNTERS = {"source": rows.by_source, "layer": rows.by_layer, "op": rows.by_op}
@@ -188,16 +186,3 @@ def _tally(
         return count_as_formulas(source, counter, rewrite, widths, replace(exported, axes=dims or {}))
     precision = Precision.of(*widths)
     return counter(rewrite(source.load()), precision)
-
-
-def compiled_program(module: Module, build: BuildOptions) -> Program:
-    """What IREE launches for a module that has been through its passes."""
-
-    def lower(numbered: Module) -> Lowered:
-        prepared = prepare(numbered, build)
-        flags = (*prepared.flags, *launches.FLAGS)
-        texts = [invocation.iree_compile(prepared.module, [*flags, f"--compile-to={p}"]) for p in launches.PHASES]
-        return texts, {launch.symbol: launch.work for launch in prepared.kernels}
-
-    with progress.step("Finding the dispatches"):
-        return program_of(module, lower)
