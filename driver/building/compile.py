@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tosakit.building import cache
+from tosakit.building.callbacks import Callbacks, chain
 from tosakit.compiler.backend import BuildOptions, stage
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.backend.planning import Dump
@@ -39,18 +40,23 @@ def compile(
     sizes: Mapping[str, Sequence[int]] | None = None,
     pad: Sequence[str] | None = None,
     context: int | None = None,
+    callbacks: Callbacks | None = None,
 ) -> Executable:
     """Compile a module, or any source that `load` takes.
 
     `backend="iree"` uses IREE's kernels in place of tosakit's. `threads` defaults to the cores that this process
     may use. `tune` is the seconds to spend timing schedules. `winograd=False` computes 3x3 convolutions directly.
+    `callbacks` maps the name of a partition's device, or of a custom op, to a function `(part, *arrays)` that runs it.
     The other keywords are those of `load`.
     """
     options = BuildOptions(target, backend, threads, tune, winograd)
     model = Source.of(
         source, example_inputs, input_shapes, signature, gradients, dims=dims, sizes=sizes, pad=pad, context=context
     )
-    return Recipe.of(passes, options).build(model)
+    recipe = Recipe.of(passes, options)
+    if callbacks:  # a chain is called as an executable is, but cannot be saved
+        return cast(Executable, chain(model.load(), callbacks, lambda part: recipe.build(Source.of(part))))
+    return recipe.build(model)
 
 
 @dataclass(frozen=True)
