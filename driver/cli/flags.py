@@ -91,7 +91,9 @@ def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
     options = BuildOptions(args.target, args.backend, args.threads, tune_seconds, winograd=not args.no_winograd)
     pipeline_flags.load_plugins(args)
     passes = args.passes if pipeline_flags.is_plain(args) else None
-    return Recipe(lambda module: pipeline_flags.optimized(module, args), passes, options, cached=not args.no_cache)
+    return Recipe(
+        lambda module: pipeline_flags.optimized(module, args), passes, options, not args.no_cache, args.dump_ir
+    )
 
 
 def entry(args: argparse.Namespace) -> Callable[[], Entry]:
