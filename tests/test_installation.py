@@ -1,6 +1,7 @@
 """Installing as a user does: into a new venv, far from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 
+import tosakit
 from tests.environment import DIGIT, DIGITS, ROOT, SAMPLES, require_tool
 
 pytestmark = pytest.mark.slow
@@ -83,6 +85,19 @@ def test_the_core_alone_compiles_and_runs_a_tflite(route, repository, wheel, ins
     [scores] = np.load(tmp_path / "out.npz").values()
     assert scores.argmax() == np.load(SAMPLES / "digits_held_out.npz")["labels"][0]
     run(programs / "tosakit", "cost", DIGITS, "--html", "cost.html", cwd=tmp_path)
+
+
+def test_a_light_device_runs_a_module_by_the_manuals_command(repository, install, tmp_path):
+    tosakit.compile(DIGITS).save(tmp_path / "digits.vmfb")
+    programs = install("numpy")
+    [command] = re.findall(r"^pip install .*--no-deps \.$", (ROOT / "docs/commands.md").read_text("utf-8"), re.M)
+    run("sh", "-c", f'PATH="{programs}:$PATH"; {command}', cwd=repository)
+    assert "iree-base-compiler" not in run(programs / "pip", "freeze", cwd=tmp_path).replace("_", "-")
+
+    run(programs / "tosakit", "run", "digits.vmfb", "--input", DIGIT, "-o", "out.npy", cwd=tmp_path)
+    assert np.load(tmp_path / "out.npy").argmax() == 6
+    script = f"import numpy, tosakit; print(tosakit.load_executable('digits.vmfb')(numpy.load('{DIGIT}')).argmax())"
+    assert run(programs / "python", "-c", script, cwd=tmp_path) == "6\n"
 
 
 @pytest.mark.parametrize("extra", EXTRAS)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 import textwrap
 import warnings
@@ -21,7 +19,7 @@ from tosakit.pipeline.spec import Passes
 from tosakit.report import Report
 from tosakit.report.document import Column, Document, Notes, Table
 from tosakit.runtime.base import host, progress
-from tosakit.runtime.base.errors import UnsupportedError, UsageError
+from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
 from tosakit.runtime.base.terminal import duration
 from tosakit.runtime.executable import Entry
 from tosakit.runtime.sizes import open_inputs, pick, sizes_of
@@ -109,7 +107,7 @@ def benchmark_entry(
     if reference := _fastest_reference(source, arrays, threads):
         engines.append((reference.name, reference, threads))
     with progress.step("Timing"):
-        timings = interleave([_repeatable(run, arrays, source) for _, run, _ in engines], seconds)
+        timings = interleave([_repeatable(run, arrays) for _, run, _ in engines], seconds)
     ours, *theirs = [
         Latency(name, timing.median, timing.spread, timing.calls, count)
         for (name, _, count), timing in zip(engines, timings, strict=True)
@@ -119,19 +117,17 @@ def benchmark_entry(
     return Benchmark(ours, theirs[0], timings[0].ratio_to(timings[1]), source.name, size)
 
 
-def _repeatable(run: Any, arrays: Arrays, source: Source) -> Callable[[], object]:
+def _repeatable(run: Any, arrays: Arrays) -> Callable[[], object]:
     """A language model starts a new text whenever its cache is full, which the medians hardly notice."""
-    call = functools.partial(run, *arrays)
-    if not source.options.context:
-        return call
-    turns = itertools.cycle(range(max(source.options.context // arrays[0].size, 1)))
 
-    def within_context() -> object:
-        if next(turns) == 0:
-            run.reset()
-        return call()
+    def call() -> object:
+        try:
+            return run(*arrays)
+        except Error:
+            getattr(run, "reset", lambda: None)()
+            return run(*arrays)
 
-    return within_context
+    return call
 
 
 def _fastest_reference(source: Source, arrays: Arrays, threads: int) -> Reference | None:

@@ -1,0 +1,12 @@
+"""What a page's figures hold for."""
+
+from __future__ import annotations
+
+from tosakit.runtime.base import host
+from tosakit.runtime.base.terminal import size
+from tosakit.runtime.executable import Executable, manifest_of
+
+
+def of_executable(executable: Executable) -> list[str]:
+    target, count = manifest_of(executable).target, executable._program.vmfb.nbytes
+    return [host.processor_name(), f"target {target}", f"a module of {size(count)}"]
