@@ -15,13 +15,16 @@ if TYPE_CHECKING:
     from tosakit.analysis.verify import verify
     from tosakit.building.compile import compile
     from tosakit.building.load import load
+    from tosakit.building.partition import partition
     from tosakit.building.quantize import quantize
+    from tosakit.compiler.cost.device import Device
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.tosa.module import Module
     from tosakit.pipeline.optimize import optimize
     from tosakit.runtime.executable import Executable, load_executable
 
 __all__ = [
+    "Device",
     "Error",
     "Executable",
     "Module",
@@ -33,6 +36,7 @@ __all__ = [
     "load",
     "load_executable",
     "optimize",
+    "partition",
     "profile",
     "quantize",
     "verify",
@@ -40,6 +44,7 @@ __all__ = [
 
 # Each name is imported on first use, so that `tosakit --help` loads neither NumPy nor MLIR.
 _HOMES = {
+    "Device": "compiler.cost.device",
     "Executable": "runtime.executable",
     "Module": "compiler.tosa.module",
     "benchmark": "analysis.benchmark",
@@ -50,6 +55,7 @@ _HOMES = {
     "load": "building.load",
     "load_executable": "runtime.executable",
     "optimize": "pipeline.optimize",
+    "partition": "building.partition",
     "profile": "analysis.profile",
     "quantize": "building.quantize",
     "verify": "analysis.verify",

@@ -40,6 +40,7 @@ COMMANDS = {
     "cost": "count FLOPs, bytes and memory",
     "compare": "set pipelines, back ends or models side by side",
     "check": "say which TOSA profiles and extensions a model needs",
+    "partition": "split a model between an accelerator and its host",
     "passes": "list the passes",
     "ops": "list the supported ops",
 }
