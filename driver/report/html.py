@@ -15,7 +15,10 @@ from markupsafe import Markup
 
 from tosakit.report import charts
 from tosakit.report.document import Bars, Block, Document, Roofline
+from tosakit.report.names import short_cells
 from tosakit.runtime.base.terminal import printable
+
+_WIDEST_NAME = 36
 
 
 def page(document: Document) -> str:
@@ -40,6 +43,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "charts": charts,
         "rows_of": lambda blocks: [(narrow, list(row)) for narrow, row in itertools.groupby(blocks, _is_narrow)],
+        "short_cells": lambda table: short_cells(table, _WIDEST_NAME),
         "template_of": lambda block: f"{type(block).__name__.lower()}.jinja",
     }
     return environment

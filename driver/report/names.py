@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from tosakit.report.document import Table
+
 _GAP = "..."
 
 
@@ -13,9 +15,25 @@ def shortened(names: Iterable[str], width: int) -> dict[str, str]:
     """Each name less the parts that most of the others have too. Two names never become one, even if they stay long."""
     parts = {name: re.findall(r"[^/.;]*[/.;]|[^/.;]+", name.lstrip()) for name in names}
     shared_by = Counter(word for each in parts.values() for word in set(map(_word, each)))
-    short = {name: name if len(name) <= width else _fitted(name, parts[name], shared_by, width) for name in parts}
+    short = {
+        name: name if len(name) <= width or _is_prose(name) else _fitted(name, parts[name], shared_by, width)
+        for name in parts
+    }
     alike = Counter(short.values())
     return {name: text if alike[text] == 1 else name for name, text in short.items()}
+
+
+def short_cells(table: Table, width: int) -> list[dict[str, str]]:
+    """For each column, what its texts are shortened to."""
+    return [
+        {} if column.unit else shortened((column.show(row[at]) for row in table.rows), width)
+        for at, column in enumerate(table.columns)
+    ]
+
+
+def _is_prose(text: str) -> bool:
+    """A reason or a type, which is worth its length."""
+    return len(text.split()) > 3
 
 
 def _word(part: str) -> str:

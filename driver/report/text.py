@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tosakit.report.document import Document, Notes, Summary, Table
-from tosakit.report.names import shortened
+from tosakit.report.names import short_cells
 from tosakit.runtime.base import terminal
 
 _WIDEST_NAME = 48
@@ -28,9 +28,10 @@ def _paragraphs(document: Document) -> Iterator[str]:
 
 
 def _table(table: Table) -> str:
-    rows, columns = [*table.rows, *([table.footer] if table.footer else [])], []
-    for column, values in zip(table.columns, zip(*rows, strict=True), strict=True):
-        cells = list(map(column.show, values))
-        columns.append(cells if column.unit else list(map(shortened(cells, _WIDEST_NAME).get, cells)))
+    def cells(row: Sequence[object]) -> list[str]:
+        texts = (column.show(value) for column, value in zip(table.columns, row, strict=True))
+        return [names.get(text, text) for names, text in zip(short, texts, strict=True)]
+
+    short, rows = short_cells(table, _WIDEST_NAME), [*table.rows, *([table.footer] if table.footer else [])]
     align = "".join(">" if column.unit else "<" for column in table.columns)
-    return terminal.table([column.title for column in table.columns], zip(*columns, strict=True), align)
+    return terminal.table([column.title for column in table.columns], map(cells, rows), align)
