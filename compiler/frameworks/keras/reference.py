@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.compiler.frameworks.keras import framework
-from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable
+from tosakit.compiler.frameworks.keras.tracing import Traceable, is_stateful
 from tosakit.runtime.base.errors import UnsupportedError
+
+State: TypeAlias = list[tuple[Any, Any]]  # each variable with a value
 
 
 class KerasReference:
@@ -35,11 +37,10 @@ class KerasReference:
         self.name = "Keras" if as_asked else "Keras (on TensorFlow's own threads)"
         self._model = Traceable(source, example_inputs, input_shapes or {}, signature)
         self._trace = self._model.trace()
-        self._variables = list(self._trace.function.variables) if self._trace.is_stateful else []
-        self._initial = self._state = self._read_state()
+        self._initial = self._state = _state_of(self._trace.function)
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
-        outputs, self._state = self._run(self._trace, arrays, self._state)
+        outputs, self._state = _run(self._trace.function, arrays, self._state)
         return outputs
 
     def reset(self) -> None:
@@ -48,23 +49,40 @@ class KerasReference:
     def layers(self, arrays: Sequence[NDArray[Any]], keys: Sequence[str]) -> dict[str, NDArray[Any]]:
         """The run starts from the initial state, and leaves the current one alone."""
         trace = self._model.trace(layers=True)
-        outputs = self._run(trace, arrays, self._initial)[0][len(trace.output_names) :]
+        outputs = _run(trace.function, arrays, self._initial)[0][len(trace.output_names) :]
         return {tap.key: y for tap, y in zip(trace.layer_outputs, outputs, strict=True) if tap.key in keys}
 
-    def _run(self, trace: Trace, arrays: Sequence[Any], state: list[Any]) -> tuple[list[NDArray[Any]], list[Any]]:
-        callers_state = self._read_state()
-        self._write_state(state)
-        try:
-            return [np.asarray(y) for y in trace.function(*map(self._tf.constant, arrays))], self._read_state()
-        except self._tf.errors.OpError as error:
-            cause = error.message.strip().rpartition("\n\n")[2]
-            raise UnsupportedError(f"Keras cannot run the model: {framework.gist(ValueError(cause))}") from None
-        finally:
-            self._write_state(callers_state)
 
-    def _read_state(self) -> list[Any]:
-        return [variable.read_value() for variable in self._variables]
+def run_calls(function: Any, calls: Iterable[Sequence[NDArray[Any]]]) -> list[list[NDArray[Any]]]:
+    """The outputs of each call in turn. The model's state is left as it was."""
+    results, state = [], _state_of(function)
+    for arrays in calls:
+        with framework.quiet():
+            outputs, state = _run(function, arrays, state)
+        results.append(outputs)
+    return results
 
-    def _write_state(self, state: list[Any]) -> None:
-        for variable, value in zip(self._variables, state, strict=True):
-            variable.assign(value)
+
+def _state_of(function: Any) -> State:
+    return [(variable, variable.read_value()) for variable in function.variables] if is_stateful(function) else []
+
+
+def _run(function: Any, arrays: Sequence[Any], state: State) -> tuple[list[NDArray[Any]], State]:
+    tf, _ = framework.load()
+    callers_state = _swap(state)
+    try:
+        outputs = [np.asarray(y) for y in function(*map(tf.constant, arrays))]
+    except tf.errors.OpError as error:
+        cause = error.message.strip().rpartition("\n\n")[2]
+        raise UnsupportedError(f"Keras cannot run the model: {framework.gist(ValueError(cause))}") from None
+    finally:
+        state = _swap(callers_state)
+    return outputs, state
+
+
+def _swap(state: State) -> State:
+    """Give the variables these values, and return those that they had."""
+    before = [(variable, variable.read_value()) for variable, _ in state]
+    for variable, value in state:
+        variable.assign(value)
+    return before

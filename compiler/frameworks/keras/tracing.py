@@ -32,17 +32,19 @@ class Trace:
 
     name: str
     function: Any
-    inputs: list[TensorSpec]
+    inputs: tuple[TensorSpec, ...]
     output_names: list[str]
     layer_outputs: list[LayerOutput]
 
-    @property
-    def is_stateful(self) -> bool:
-        graphs = [
-            self.function.graph,
-            *(inner.graph for inner in self.function.graph._functions.values() if inner.graph),
-        ]
-        return any(op.type in _WRITES for graph in graphs for op in graph.get_operations())
+
+def operations(function: Any) -> Iterator[Any]:
+    """The ops of a concrete function, and of all that it calls."""
+    graphs = [function.graph, *(inner.graph for inner in function.graph._functions.values() if inner.graph)]
+    return (op for graph in graphs for op in graph.get_operations())
+
+
+def is_stateful(function: Any) -> bool:
+    return any(op.type in _WRITES for op in operations(function))
 
 
 class Traceable:
@@ -55,9 +57,13 @@ class Traceable:
         self._convention = calling.convention_of(self._model, example_inputs, input_shapes, signature)
         self._inputs = calling.static_inputs(self._convention.inputs, input_shapes)
 
+    @property
+    def has_layers(self) -> bool:
+        return hasattr(self._model, "layers")
+
     def trace(self, *, layers: bool = False) -> Trace:
         tf, _ = framework.load()
-        if layers and not hasattr(self._model, "layers"):
+        if layers and not self.has_layers:
             raise UnsupportedError("only a Keras model has layers to compare; give the model or its .keras file")
         names: list[str] = []
         recorded: dict[LayerOutput, Any] = {}
@@ -80,7 +86,7 @@ class Traceable:
             raise UsageError(f"the model cannot be traced on {inputs}: {framework.gist(error)}") from error
         if not names:
             raise UnsupportedError("the model returns no tensor")
-        return Trace(self._convention.name, function, self._inputs, names, list(recorded))
+        return Trace(self._convention.name, function, tuple(self._inputs), names, list(recorded))
 
 
 def _layers(model: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,32 @@ _RESOLVERS = {
 }
 # The reference kernel of an 8-bit softmax aborts the process once a row's exponentials add up to this.
 _FATAL_SOFTMAX_SUM = 512
-_REHEARSAL = """
+_CHILD = """
 import pickle, resource, sys
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-reference, arrays = pickle.load(sys.stdin.buffer)
-reference._invoke(reference._start(), arrays)
+function, arguments = pickle.load(sys.stdin.buffer)
+pickle.dump(function(*arguments), sys.stdout.buffer)
 """
+
+
+def _in_child(function: Callable[..., Any], *arguments: Any) -> subprocess.CompletedProcess[bytes]:
+    """LiteRT's kernels abort on much that they do not expect, and the death of a child is only an error here."""
+    command = [sys.executable, "-P", "-c", _CHILD]
+    return subprocess.run(command, input=pickle.dumps((function, arguments)), capture_output=True)
+
+
+def run_apart(model_bytes: bytes, calls: Sequence[Sequence[NDArray[Any]]]) -> list[list[NDArray[Any]]]:
+    """The outputs of each call in turn, on the optimized kernels, in another process."""
+    done = _in_child(_run_calls, model_bytes, calls)
+    if done.returncode:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]
+        raise UnsupportedError(last if done.returncode > 0 else "LiteRT aborts on the model")
+    return list(pickle.loads(done.stdout))
+
+
+def _run_calls(model_bytes: bytes, calls: Sequence[Sequence[NDArray[Any]]]) -> list[list[NDArray[Any]]]:
+    reference = LiteRTReference(model_bytes, kernels="optimized")
+    return [reference(*arrays) for arrays in calls]
 
 
 def _may_abort(root: Any) -> bool:
@@ -136,8 +156,8 @@ class LiteRTReference:
         return interpreter
 
     def _invoke(self, interpreter: Any, arrays: Sequence[NDArray[Any]]) -> None:
-        if self._needs_rehearsal:
-            self._rehearse(arrays)
+        if self._needs_rehearsal and _in_child(self._rehearse, arrays).returncode < 0:
+            raise self._cannot_run("they abort on a quantized softmax over many similar values")
         try:
             for index, array in zip(self._inputs, arrays, strict=True):
                 interpreter._interpreter.SetTensor(index, array, self._subgraph)
@@ -146,10 +166,7 @@ class LiteRTReference:
             raise self._cannot_run(error) from None
 
     def _rehearse(self, arrays: Sequence[NDArray[Any]]) -> None:
-        """Make the call in a child first, whose death is only an error here."""
-        command = [sys.executable, "-P", "-c", _REHEARSAL]
-        if subprocess.run(command, input=pickle.dumps((self, arrays)), capture_output=True).returncode < 0:
-            raise self._cannot_run("they abort on a quantized softmax over many similar values")
+        self._invoke(self._start(), arrays)
 
     def _cannot_run(self, error: Exception | str) -> UnsupportedError:
         return UnsupportedError(f"{self.name} cannot run the model: {' '.join(str(error).split())}")

@@ -7,7 +7,9 @@ from typing import Any
 
 from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable
 from tosakit.compiler.frontends import tflite
-from tosakit.compiler.frontends.keras.converter import MissingOps, to_tflite
+from tosakit.compiler.frontends.keras.checking import check
+from tosakit.compiler.frontends.keras.converter import to_tflite
+from tosakit.compiler.frontends.keras.weights import lift, put_back, values_of
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.tosa import Origin
 from tosakit.compiler.tosa.module import Module
@@ -16,14 +18,16 @@ from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
 
 def import_model(source: Any, options: ImportOptions) -> Module:
     """`source` is a model, or the path of a .keras file, an .h5 file or a SavedModel folder."""
-    return _import(*_convert(_traceable(source, options), layers=False))
+    model = _traceable(source, options)
+    return _import(model, model.trace())
 
 
 def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap]]:
     """The taps are the outputs of Keras's layers, not of the converter's ops."""
-    trace, flatbuffer = _convert(_traceable(source, options), layers=True)
+    model = _traceable(source, options)
+    trace = model.trace(layers=True)
     taps = [Tap(y.key, Origin(y.layer, y.kind, index)) for index, y in enumerate(trace.layer_outputs)]
-    return _import(trace, flatbuffer), taps
+    return _import(model, trace), taps
 
 
 def _traceable(source: Any, options: ImportOptions) -> Traceable:
@@ -32,25 +36,16 @@ def _traceable(source: Any, options: ImportOptions) -> Traceable:
     return Traceable(source, options.example_inputs, options.input_shapes, options.signature)
 
 
-def _convert(model: Traceable, *, layers: bool) -> tuple[Trace, bytearray]:
-    """Ops are replaced only once the converter has failed, as it knows some within patterns, such as GELU's erf."""
-    trace = model.trace(layers=layers)
-    try:
-        return trace, to_tflite(trace)
-    except MissingOps as missing:
-        from tosakit.compiler.frontends.keras.substitutes import substituting  # it loads TensorFlow
-
-        with substituting(missing.names):
-            trace = model.trace(layers=layers)
-        return trace, to_tflite(trace)
-
-
-def _import(trace: Trace, flatbuffer: bytearray) -> Module:
+def _import(model: Traceable, trace: Trace) -> Module:
+    lifted, weights = lift(trace)
+    flatbuffer = to_tflite(lifted)
     try:
         module = tflite.import_model(flatbuffer, ImportOptions())
     except (FileError, UnsupportedError) as error:
         raise UnsupportedError(str(error).replace("the .tflite", "the Keras model", 1)) from error.__cause__
+    check(model, trace, flatbuffer, values_of(weights))
     function = module.functions[0]
+    put_back(function, weights)
     converted, names = function.signature, [*trace.output_names, *(y.key for y in trace.layer_outputs)]
     inputs = tuple(replace(x, name=spec.name) for x, spec in zip(converted.inputs, trace.inputs, strict=True))
     outputs = tuple(replace(y, name=name) for y, name in zip(converted.outputs, names, strict=True))

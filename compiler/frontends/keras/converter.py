@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from functools import partial
+from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler.frameworks.keras import framework
-from tosakit.compiler.frameworks.keras.tracing import Trace
+from tosakit.compiler.frameworks.keras.replay import replay
+from tosakit.compiler.frameworks.keras.tracing import is_stateful
 from tosakit.runtime.base.errors import UnsupportedError
 
 _UNCONVERTED = re.compile(r"error: (?:loc\(.*\): )?'tf\.(\w+)' op is neither a custom op nor a flex op")
@@ -24,16 +27,27 @@ class MissingOps(UnsupportedError):
         self.names = set(counts)
 
 
-def to_tflite(trace: Trace) -> bytearray:
-    """Its first subgraph has the trace's inputs and outputs, in their order."""
+def to_tflite(function: Any) -> bytearray:
+    """Its first subgraph has the concrete function's inputs and outputs, in their order."""
+    from tosakit.compiler.frontends.keras.substitutes import substitute  # it loads TensorFlow
+
+    try:
+        return _convert(replay(function, partial(substitute, missing=())))
+    except MissingOps as missing:
+        return _convert(replay(function, partial(substitute, missing=missing.names)))
+
+
+def _convert(function: Any) -> bytearray:
     tf, _ = framework.load()
     owner = None  # without one the converter freezes the variables, and with one it keeps those that are written
-    if trace.is_stateful:
+    if is_stateful(function):
         owner = tf.Module()
-        owner.state = list(trace.function.variables)
+        owner.state = list(function.variables)
     try:
         with framework.quiet():
-            model = bytearray(tf.lite.TFLiteConverter.from_concrete_functions([trace.function], owner).convert())
+            converter = tf.lite.TFLiteConverter.from_concrete_functions([function], owner)
+            converter.canonicalizing_inf_as_min_max_float = False
+            model = bytearray(converter.convert())
     except Exception as error:  # the converter raises every kind
         if counts := Counter(_UNCONVERTED.findall(str(error))):
             raise MissingOps(counts) from error

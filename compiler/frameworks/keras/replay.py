@@ -1,0 +1,118 @@
+"""A traced function built again op by op, which reaches what a SavedModel or a loop holds too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from tosakit.compiler.frameworks.keras import framework
+
+# Given an op of the new graph, it returns tensors to use in place of the op's results, or None.
+Edit: TypeAlias = Callable[[Any], Sequence[Any] | None]
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_ONE_FEWER_INPUT = ("If", "StatelessIf", "Case", "StatelessCase")  # their functions do not take the condition
+_STALE_ATTRIBUTES = ("_output_shapes", "_class")
+
+
+def replay(
+    function: Any, edit: Edit = lambda op: None, *, inputs: Sequence[Any] = (), outputs: Sequence[Any] | None = None
+) -> Any:
+    """A concrete function with its calls inlined.
+
+    `inputs` are tensors of `function` that become further arguments, and `outputs` those to return instead.
+    """
+    tf, _ = framework.load()
+    graph, captured = function.graph, list(function.captured_inputs)
+    arguments = [*graph.inputs[: len(graph.inputs) - len(captured)], *inputs]
+
+    def flat(*tensors: Any) -> list[Any]:
+        new = tf.compat.v1.get_default_graph()
+        for variable in function.variables:
+            new.watch_variable(variable)
+        known = dict(
+            zip(map(_key, [*arguments, *graph.internal_captures]), [*tensors, *map(new.capture, captured)], strict=True)
+        )
+        return _copy(graph, known, edit, graph.outputs if outputs is None else outputs)
+
+    specs = [tf.TensorSpec(x.shape, x.dtype, f"input_{position}") for position, x in enumerate(arguments)]
+    with framework.quiet():
+        return tf.function(flat, autograph=False).get_concrete_function(*specs)
+
+
+def dependent_on_inputs(function: Any) -> list[Any]:
+    """Those tensors, the inputs among them, in the order of their ops."""
+    graph = function.graph
+    found = {_key(x): x for x in graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]}
+    for op in graph.get_operations():
+        if any(_key(x) in found for x in op.inputs):
+            found.update((_key(y), y) for y in op.outputs)
+    return list(found.values())
+
+
+def _key(tensor: Any) -> str:
+    return str(tensor.name)
+
+
+def _copy(graph: Any, known: dict[str, Any], edit: Edit, outputs: Sequence[Any]) -> list[Any]:
+    tf, _ = framework.load()
+    for op in graph.get_operations():
+        if op.type == "NoOp" or (op.outputs and all(_key(y) in known for y in op.outputs)):
+            continue  # the new function orders its own effects
+        inputs = [known[_key(x)] for x in op.inputs]
+        if op.type in _CALLS:
+            results = _inline(_callee(op, op.get_attr("f").name, inputs), inputs, edit)
+        else:
+            new = _copy_op(op, inputs, edit)
+            with tf.name_scope(f"{new.name}/"):
+                results = edit(new) or new.outputs
+        known.update(zip(map(_key, op.outputs), results, strict=True))
+    return [known[_key(y)] for y in outputs]
+
+
+def _inline(graph: Any, inputs: Sequence[Any], edit: Edit) -> list[Any]:
+    return _copy(graph, dict(zip(map(_key, graph.inputs), inputs, strict=True)), edit, graph.outputs)
+
+
+def _callee(op: Any, name: str, inputs: Sequence[Any]) -> Any:
+    from tensorflow.python.ops import control_flow_util_v2
+
+    return control_flow_util_v2.get_func_graph(op, [x.shape for x in inputs], name)
+
+
+def _copy_op(op: Any, inputs: list[Any], edit: Edit) -> Any:
+    tf, _ = framework.load()
+    attributes = {key: value for key, value in op.node_def.attr.items() if key not in _STALE_ATTRIBUTES}
+    for value in attributes.values():
+        for named in [value.func] if value.HasField("func") else value.list.func:
+            named.name = _copy_function(op, named.name, inputs[op.type in _ONE_FEWER_INPUT :], edit)
+    new = tf.compat.v1.get_default_graph().create_op(op.type, inputs, name=op.name, attrs=attributes)
+    for old, y in zip(op.outputs, new.outputs, strict=True):
+        y.set_shape(old.shape)
+        _copy_handle(old, y)
+    return new
+
+
+def _copy_function(op: Any, name: str, inputs: Sequence[Any], edit: Edit) -> str:
+    """A loop's body or a branch. A loop's tensors have the shapes that hold on every turn."""
+    tf, _ = framework.load()
+    shaped = op.outputs if op.type.endswith("While") else inputs
+    graph = _callee(op, name, shaped)
+
+    def body(*tensors: Any) -> list[Any]:
+        for outer, inner in zip(inputs, tensors, strict=True):
+            _copy_handle(outer, inner)
+        return _inline(graph, tensors, edit)
+
+    function = tf.function(body, autograph=False).get_concrete_function(
+        *(tf.TensorSpec(x.shape, x.dtype) for x in shaped)
+    )
+    function.add_to_graph(tf.compat.v1.get_default_graph())
+    return str(function.name.decode())
+
+
+def _copy_handle(source: Any, target: Any) -> None:
+    """The shape of what a variable or a list holds."""
+    from tensorflow.python.ops import handle_data_util
+
+    handle_data_util.copy_handle_data(source, target)
