@@ -8,7 +8,7 @@ from tosakit.passes import Op, Tensor, decline, rule, tosa
 
 @rule("tosa.transpose_conv2d")
 def decompose_transposed_conv(op: Op) -> Tensor:
-    """Turn a transposed convolution into a plain one and a depth-to-space.
+    """Turn a transposed convolution into plain ones and a depth-to-space.
 
         transpose_conv2d(x, w, stride=s)  ->  interleave(conv2d(x, w'))
 

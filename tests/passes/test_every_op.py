@@ -125,7 +125,7 @@ def test_so_does_one_on_an_op_that_the_rule_looks_through():
 
 def test_a_rule_that_hands_an_attribute_on_still_fires():
     def body(x):
-        return changed(tosa.transpose_conv2d(x, floats(2, 3, 3, 3), stride=2), local_bound=True) + floats(2)
+        return changed(tosa.transpose_conv2d(x, floats(2, 4, 4, 3), stride=2), local_bound=True) + floats(2)
 
     assert fires("fold-batch-norm,decompose-transposed-conv", body, X)["conv2d"] == 1
     result = tosakit.optimize(build(body, X), "fold-batch-norm,decompose-transposed-conv")
