@@ -67,8 +67,9 @@ class Quantized(NamedTuple):
 
 
 def quantize(x: Tensor, grid: Grid) -> Tensor:
-    steps = x * np.float32(1 / grid.steps)
-    return tosa.cast(steps + grid.zero_point if grid.zero_point else steps, grid.dtype)
+    """The sum comes first: some back ends would fuse a product and a sum after it, and round to other integers."""
+    shifted = x + np.float32(grid.zero_point * grid.steps) if grid.zero_point else x
+    return tosa.cast(shifted * np.float32(1 / grid.steps), grid.dtype)
 
 
 def dequantize(q: Tensor, grid: Grid) -> Tensor:

@@ -96,7 +96,7 @@ class Rounding(NamedTuple):
 
 
 def as_quantize(op: Op) -> Rounding | None:
-    """`cast(clamp(x * inverse + zero_point))`. PyTorch rounds to int32 before it adds the zero point."""
+    """Ours is `cast((x + offset) * inverse)`, and PyTorch's `cast(clamp(cast(x * inverse) + zero_point))`."""
     if op.name != "tosa.cast" or op.result.dtype not in (INT8, INT16):
         return None
     y, low, high = op.operands[0], -np.inf, np.inf
@@ -105,11 +105,18 @@ def as_quantize(op: Op) -> Rounding | None:
     y, high = _without(y, "tosa.minimum", high)
     y, low = _without(y, "tosa.maximum", low)
     y, zero_point = _without(y, "tosa.add", 0)
-    if y.dtype.kind == "i" and (rounding := made_by(y, "tosa.cast")):
+    while y.dtype.kind == "i" and (rounding := made_by(y, "tosa.cast")):
         y = rounding.operands[0]
-    scaled = _scaled(y)
-    grid = scaled and _grid(1 / scaled[1], zero_point, op.result.dtype)
-    return Rounding(scaled[0], grid, low, high) if scaled and grid else None
+    if not (scaled := _scaled(y)):
+        return None
+    x, inverse = scaled
+    if (shift := made_by(x, "tosa.add")) and shift.origin == op.origin and shift.operands[1].constant is not None:
+        steps = shift.operands[1].numpy().ravel() * inverse
+        if zero_point or shift.operands[0].shape != x.shape or np.abs(steps - round(steps[0])).max() > 1e-3:
+            return None
+        x, zero_point = shift.operands[0], round(steps[0])
+    grid = _grid(1 / inverse, zero_point, op.result.dtype)
+    return Rounding(x, grid, low, high) if grid else None
 
 
 def as_dequantized(x: Tensor) -> Quantized | None:
