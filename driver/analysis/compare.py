@@ -12,13 +12,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from tosakit.analysis import accuracy, layer_errors
 from tosakit.analysis.oracles import Check, Oracle
 from tosakit.analysis.profile import Build, Profile, assumptions, charts, dispatch_table, ir_diff, profile_build
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost.program import Movement
 from tosakit.compiler.cost.rows import grouped, total
+from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.origin import short_name
+from tosakit.inputs.datasets import DataSet, Sample
 from tosakit.inputs.examples import Arrays, Supplier, calls_for, supplier_of
 from tosakit.inputs.sources import Source
 from tosakit.pipeline.optimize import Plugins, catalog_with, optimize
@@ -29,11 +32,13 @@ from tosakit.report.document import Block, Column, Diff, Document, Fact, Notes, 
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.differences import difference
-from tosakit.runtime.executable import results_of
+from tosakit.runtime.executable import results_of, size_of
 from tosakit.runtime.significance import CONFIDENCE, paired_ratio
 from tosakit.runtime.timing import interleave
 
 _CALLS_CHECKED = 3
+_CALLS_BY_LAYER = 32
+_ROUNDING_DB = 100  # an error below this is float32's own, and not worth tracing to a layer
 _SITTINGS = 3  # each has at least three rounds, and a confidence interval needs six
 _VERDICTS = ("match", "close", "differs")
 
@@ -45,6 +50,8 @@ class Variant:
     `verdict` and `error`, the largest absolute one, are against `reference`. `identical` says whether the results
     equal, bit for bit, those of the same model's first variant. `ratio` is the latency over the first variant's,
     with its 95% confidence interval, and `speed` is "faster", "slower" or "no measurable difference".
+
+    The fields from `items` on need a data set. `agreement`, `snr_db` and `layers` are against the first variant.
     """
 
     name: str
@@ -70,6 +77,12 @@ class Variant:
     ratio_interval: tuple[float, float] | None
     speed: str | None
     movements: tuple[Movement, ...] = field(repr=False)
+    module_bytes: int = 0
+    items: int | None = None
+    top1: float | None = None
+    agreement: float | None = None
+    snr_db: dict[str, float] = field(default_factory=dict)
+    layers: tuple[layer_errors.LayerError, ...] = field(default=(), repr=False)
 
 
 _MEASURES: dict[str, Callable[[Variant], object]] = {
@@ -82,6 +95,7 @@ _MEASURES: dict[str, Callable[[Variant], object]] = {
     "kernels": lambda v: v.kernels,
     "dispatches": lambda v: v.dispatches,
     "parameters": lambda v: units.size(v.parameter_bytes),
+    "module": lambda v: units.size(v.module_bytes),
     "peak activations": lambda v: units.size(v.peak_activation_bytes),
     "compile time": lambda v: units.duration(v.compile_seconds),
     "threads": lambda v: v.threads,
@@ -112,10 +126,14 @@ class Comparison(Report):
             low, high = variant.ratio_interval or (None, None)
             moved = sum(movement.bytes_moved for movement in variant.movements)
             sums = {"ratio_low": low, "ratio_high": high, "ops": sum(variant.op_counts.values()), "bytes_moved": moved}
-            return {name: getattr(variant, name) for name in flat} | sums
+            ratios = {f"snr_db {name}": ratio for name, ratio in zip(outputs, variant.snr_db.values(), strict=True)}
+            return (
+                {name: getattr(variant, name) for name in flat} | sums | ratios | {n: getattr(variant, n) for n in last}
+            )
 
-        nested = ("op_counts", "ratio_interval", "movements")
-        flat = [each.name for each in fields(Variant) if each.name not in nested]
+        nested, outputs = ("op_counts", "ratio_interval", "movements", "snr_db", "layers"), self.variants[0].snr_db
+        last = ("module_bytes", "items", "top1", "agreement")
+        flat = [each.name for each in fields(Variant) if each.name not in (*nested, *last)]
         return list(map(record, self.variants))
 
     def _document(self, charts: Sequence[Block] = ()) -> Document:
@@ -124,6 +142,7 @@ class Comparison(Report):
         measures = [[label, *(str(measure(v)) for v in variants)] for label, measure in _MEASURES.items()]
         blocks = [
             Notes([_findings(variant, variants) for variant in variants], "Findings"),
+            *self._on_data_set(),
             *charts,
             Table("Side by side", columns, measures, ordered=True, narrow=True),
             self._op_counts(),
@@ -135,11 +154,27 @@ class Comparison(Report):
 
     def _page(self) -> Document:
         profiles = self._profiles()
-        page = self._document(charts(profiles) if profiles else [])
+        errors = {variant.name: variant.layers for variant in self.variants if variant.layers}
+        page = self._document([*[layer_errors.chart(errors)] * bool(errors), *(charts(profiles) if profiles else [])])
         cards = [Fact(v.name, units.duration(v.seconds), _speed(v) or "the baseline") for v in self.variants]
         tables = [dispatch_table(f"Dispatches: {name}", profile, details=True) for name, profile in profiles.items()]
         notes = dict.fromkeys(line for profile in profiles.values() for line in assumptions(profile))
         return replace(page, blocks=[Summary(cards), *page.blocks, *tables, Notes(list(notes), "Assumptions")])
+
+    def _on_data_set(self) -> list[Block]:
+        first = self.variants[0]
+        if first.items is None:
+            return []
+        share = "{:.1%}".format
+        columns = [Column(""), Column("top-1", share, "no labels"), Column("agreement", share)]
+        columns += [Column(f"SNR of {short_name(name)}", layer_errors.decibel_text) for name in first.snr_db]
+        columns += [Column("module", units.size), Column("latency", units.duration)]
+        rows = [[v.name, v.top1, v.agreement, *v.snr_db.values(), v.module_bytes, v.seconds] for v in self.variants]
+        by_layer = [table for v in self.variants if v.layers for table in layer_errors.tables(v.name, v.layers)]
+        return [
+            Table(f"On {units.counted(first.items, 'item')}, against the first", columns, rows, ordered=True),
+            *by_layer,
+        ]
 
     def _op_counts(self) -> Table:
         """The ops whose number is not the same in every variant."""
@@ -224,16 +259,19 @@ def compare(
     *,
     inputs: Any = None,
     seconds: float = 3.0,
+    dataset: Any = None,
 ) -> Comparison:
     """Compile each model with each pipeline and back end, and set them beside the first.
 
     `source` and `backend` are one or a list. `passes` is a list of pipelines, such as `["none", "default"]`,
-    which is also what is compared when nothing else varies.
+    which is also what is compared when nothing else varies. On a `dataset`, each one's answers are held against the
+    first's and against the labels.
     """
     sources = [Source.of(each, example_inputs) for each in _listed(source)]
     pipelines = [] if passes is None else _listed(passes)
     builds = [BuildOptions(target, each, threads) for each in _listed(backend)]
-    return compare_sources(sources, pipelines, builds, supplier_of(inputs), seconds)
+    data = None if dataset is None else DataSet.of(dataset, quantize=True)
+    return compare_sources(sources, pipelines, builds, supplier_of(inputs), seconds, data=data)
 
 
 def compare_sources(
@@ -243,7 +281,10 @@ def compare_sources(
     supplier: Supplier | None,
     seconds: float,
     plugins: Plugins = (),
+    data: DataSet | None = None,
 ) -> Comparison:
+    if supplier and data:
+        raise UsageError("`inputs` gives one call's inputs, and `dataset` those of many; give only one of them")
     pipelines = pipelines or (["none", "default"] if len(sources) == len(builds) == 1 else ["default"])
     if len(sources) * len(pipelines) * len(builds) < 2:
         raise UsageError("there is nothing to compare: give two or more pipelines, back ends or models")
@@ -254,7 +295,15 @@ def compare_sources(
     named = [
         (passes if isinstance(passes, str) else text, passes) for passes, text in zip(pipelines, spelled, strict=True)
     ]
-    candidates = [c for source in sources for c in _candidates(source, named, builds, supplier, plugins)]
+    candidates: list[_Candidate] = []
+    samples: list[Sample] = []
+    for source in sources:
+        imported = source.load()
+        if data and not samples:
+            samples = list(itertools.islice(data.samples(imported.signatures), _CALLS_BY_LAYER))
+            if fitting := [each for each in samples if each.signature == imported.signatures[0]]:
+                supplier = functools.partial(accuracy.translated, fitting[0].arrays, fitting[0].signature.inputs)
+        candidates += _candidates(source, imported, named, builds, supplier, plugins)
 
     calls = [functools.partial(candidate.build.executable, *candidate.arrays) for candidate in candidates]
     with progress.step("Timing"):
@@ -262,6 +311,8 @@ def compare_sources(
     rounds = [[each for timing in timings for each in timing.rounds] for timings in zip(*sittings, strict=True)]
 
     variants = tuple(map(_variant, _names(candidates), candidates, rounds, itertools.repeat(rounds[0])))
+    if data:
+        variants = _measured_on(data, samples, variants, [candidate.build for candidate in candidates])
     diffs = [
         ir_diff(f"IR, from {variants[0].name} to {variant.name}", candidates[0].build.optimized, other.build.optimized)
         for variant, other in zip(variants, candidates, strict=True)
@@ -276,18 +327,33 @@ def compare_sources(
     return Comparison(variants, tuple(diffs), profiles)
 
 
+def _measured_on(
+    data: DataSet, samples: Sequence[Sample], variants: Sequence[Variant], builds: Sequence[Build]
+) -> tuple[Variant, ...]:
+    everything = data.samples(builds[0].imported.signatures, "Comparing answers", last=True)
+    found = accuracy.accuracies([build.executable for build in builds], everything)
+    measured = []
+    for variant, build, each in zip(variants, builds, found, strict=True):
+        has_drifted = min(each.snr_db.values()) < _ROUNDING_DB
+        with progress.step("Comparing layers"):
+            layers = layer_errors.layer_errors(builds[0], build, samples) if has_drifted else ()
+        measured.append(replace(variant, **asdict(each), layers=layers))
+    return tuple(measured)
+
+
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _candidates(
     source: Source,
+    imported: Module,
     pipelines: Sequence[tuple[str, Passes]],
     builds: Sequence[BuildOptions],
     supplier: Supplier | None,
     plugins: Plugins,
 ) -> list[_Candidate]:
-    imported, settings = source.load(), list(itertools.product(pipelines, builds))
+    settings = list(itertools.product(pipelines, builds))
     recipes = [
         Recipe(functools.partial(optimize, passes=passes, plugins=plugins), None, options, cached=False)
         for (_, passes), options in settings
@@ -356,4 +422,5 @@ def _variant(name: str, candidate: _Candidate, rounds: Sequence[float], baseline
         ratio_interval=(ratio.low, ratio.high) if ratio else None,
         speed=ratio.verdict if ratio else None,
         movements=build.program.movements,
+        module_bytes=size_of(build.executable),
     )

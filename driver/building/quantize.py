@@ -25,6 +25,7 @@ from tosakit.passes.quantization.static import StaticPlan
 from tosakit.passes.quantization.weights import WeightsPlan
 from tosakit.pipeline.optimize import optimize, run_steps
 from tosakit.pipeline.spec import DEFAULT_PIPELINE
+from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
@@ -123,10 +124,8 @@ def _apply(step: Pass, module: Module) -> None:
 
 def _calls(observed: Module, signatures: Sequence[Signature], data: DataSet) -> Iterator[tuple[str, list[Array]]]:
     """The data is for the first signature. It also serves each other one that takes the same inputs."""
-    by_name: dict[str, list[Signature]] = {}
-    for signature in signatures:
-        by_name.setdefault(signature.name, []).append(signature)
-    kinds = {name: [[(x.shape, x.dtype) for x in each.inputs] for each in sizes] for name, sizes in by_name.items()}
+    by_name = sizes.by_name(signatures)
+    kinds = {name: [[(x.shape, x.dtype) for x in each.inputs] for each in group] for name, group in by_name.items()}
     executable = None
     for name in (name for name, kind in kinds.items() if kind == kinds[signatures[0].name]):
         for sample in data.samples(by_name[name], "Calibrating"):

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=flags.positive(float), default=3.0, help="how long to measure (default: 3)")
     report_flags.add_output(parser)
     input_flags.add_inputs(parser, "(default: seeded random data)")
+    input_flags.add_dataset(parser, help="real inputs, on which to compare answers and find the layers that drift")
+    parser.add_argument("--labels", metavar="FILE", help="the classes that the data set's subfolders name, one a line")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
     report_flags.check(args)
     sources = [flags.source(args, model) for model in args.model]
     builds = [BuildOptions(args.target, backend, args.threads) for backend in args.backend or ["tuned"]]
-    comparison = compare_sources(sources, args.passes, builds, input_flags.supplier(args), args.seconds, args.plugin)
+    supplier, data = input_flags.supplier(args), input_flags.dataset(args)
+    comparison = compare_sources(sources, args.passes, builds, supplier, args.seconds, args.plugin, data)
     report_flags.show("compare", comparison, args)
     return 0 if comparison.ok else EXIT_MISMATCH
