@@ -22,11 +22,13 @@ from tosakit.compiler.tosa.emit import evaluate
 from tosakit.compiler.tosa.evaluate import EVALUATORS
 from tosakit.compiler.tosa.graph import Op, Tensor
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.traits import CONSTANTS
 from tosakit.compiler.tosa.types import Array, Shape
 from tosakit.runtime.base.errors import BuildError
 
 _STORAGE = {4: np.int8, 8: np.int8, 16: np.float16}
 _NIBBLE_SHIFTS = (4, 0)
+_WIDENING = ("tosa.cast", "tosa.logical_left_shift")
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,7 +227,7 @@ def ops_of(x: Tensor) -> list[Op] | None:
 
     def visit(tensor: Tensor, depth: int) -> bool:
         op = tensor.producer
-        if op is None or op.name in ("tosa.const", "tosa.const_shape"):
+        if op is None or op.name in CONSTANTS:
             return tensor.constant is not None
         if op not in ops:
             if not depth or op.name.removeprefix("tosa.") not in EVALUATORS:
@@ -240,6 +242,17 @@ def ops_of(x: Tensor) -> list[Op] | None:
 
 def is_constant(x: Tensor) -> bool:
     return ops_of(x) is not None
+
+
+def storage_of(x: Tensor) -> list[Tensor]:
+    """The constants that hold `x`, if it is compact weights on their way to a layer. Otherwise there are none."""
+    source, is_widened = x, False
+    while (op := source.producer) and (op.name in _STEPS or op.name in _WIDENING):
+        source = next((each for each in op.operands if each.constant is None), op.operands[0])
+        is_widened |= op.name in _WIDENING
+    ops = ops_of(x) if is_widened and source.constant is not None else None
+    stored = (each for op in ops or () for each in op.operands if op.name != "tosa.logical_left_shift" or each.size > 2)
+    return [each for each in stored if each.producer and each.producer.name == "tosa.const" and each.size > 1]
 
 
 def value_of(x: Tensor) -> Array | None:
@@ -262,7 +275,7 @@ def expand_all(module: Module, keep: Callable[[Op, int], bool] = lambda op, posi
     for op in list(module.walk()):
         operands = op.operands
         if op.name.removeprefix("tosa.") in EVALUATORS and all(x in chains or x.constant is not None for x in operands):
-            if op.name in ("tosa.cast", "tosa.logical_left_shift") or any(x in chains for x in operands):
+            if op.name in _WIDENING or any(x in chains for x in operands):
                 chains[op.result] = op
             continue
         for position, operand in enumerate(operands):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from tosakit.pipeline.spec import DEFAULT_PIPELINE
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import progress
-from tosakit.runtime.base.errors import UsageError
+from tosakit.runtime.base.errors import RunError, UsageError
 from tosakit.runtime.executable import results_of
 
 _STATIC = {"int8": np.dtype(np.int8), "int16": np.dtype(np.int16)}
@@ -126,17 +127,18 @@ def _calls(observed: Module, signatures: Sequence[Signature], data: DataSet) -> 
     """The data is for the first signature. It also serves each other one that takes the same inputs."""
     by_name = sizes.by_name(signatures)
     kinds = {name: [[(x.shape, x.dtype) for x in each.inputs] for each in group] for name, group in by_name.items()}
-    executable = None
+    recipe = Recipe(lambda module: module, None, BuildOptions(), cached=False)
+    compiled = functools.cache(lambda: recipe.build(Source.of(observed)))  # after the first item, which may be bad
     for name in (name for name, kind in kinds.items() if kind == kinds[signatures[0].name]):
         for sample in data.samples(by_name[name], "Calibrating"):
-            # Only now, so that bad data is refused before a long compilation.
-            executable = executable or Recipe(lambda x: x, None, BuildOptions(), cached=False).build(
-                Source.of(observed)
-            )
-            symbol = sample.signature.function
-            yield symbol, results_of(executable.signatures[symbol], sample.arrays)
-        if executable:
-            executable.reset()
+            entry = compiled().signatures[sample.signature.function]
+            try:
+                results = results_of(entry, sample.arrays)
+            except RunError:  # state runs on from item to item, until a language model's context is full
+                compiled().reset()
+                results = results_of(entry, sample.arrays)
+            yield sample.signature.function, results
+        compiled().reset()
 
 
 def _matcher(module: Module, patterns: Sequence[str]) -> Callable[[Op], bool]:

@@ -36,14 +36,17 @@ class Network:
         self._index()
 
     def _find(self, ops: Sequence[Op]) -> None:
-        free, layers = dict.fromkeys(ops), []
+        free, taken, layers = dict.fromkeys(ops), set[Op](), []
 
         def take(found: Iterable[Layer | None]) -> None:
+            """An inner op that something else reads is left free, to be in that one's layer too."""
             for layer in found:
                 if layer and all(op in free for op in layer.ops):
                     layers.append(layer)
-                    for op in layer.ops:
-                        del free[op]
+                    for op in reversed(layer.ops):
+                        if op == layer.ops[-1] or taken.issuperset(op.result.users):
+                            taken.add(op)
+                            del free[op]
 
         def search(*finders: Callable[[Op], Layer | None]) -> Iterator[Layer | None]:
             return (finder(op) for op in list(free) for finder in finders if op in free)
@@ -53,14 +56,7 @@ class Network:
             self.floats[op] = _NORMALIZES
             del free[op]
         take(search(find_product, find_sum))
-        tables = find_tables(list(free))
-        layers += tables
-        outputs = {table.output for table in tables}
-        for op in reversed([op for table in tables for op in table.ops]):  # a step that others read is theirs too
-            if op in free and (
-                op.result in outputs or all(user not in free and user in ops for user in op.result.users)
-            ):
-                del free[op]
+        take(reversed(find_tables(list(free))))  # a formula may go on from the result of an earlier one
         take(search(find_arithmetic, find_selection))
         self.floats |= {op: _lacks_integer_form(op) for op in free}
         position = {op: index for index, op in enumerate(ops)}

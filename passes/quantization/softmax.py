@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tosakit.passes import Op, Tensor, tosa
-from tosakit.passes.matching import made_by, only_user, uniform_value
+from tosakit.passes.matching import made_by, uniform_value
 from tosakit.passes.quantization.grids import INT32, Array, Grid, Quantized, onto, rescale
 from tosakit.passes.quantization.layer import Layer
 
@@ -92,22 +92,19 @@ def _mask_of(x: Tensor, readers: Sequence[Op]) -> tuple[Op | None, Tensor]:
 
 
 def find_softmax(op: Op) -> Layer | None:
-    """From the `exp` in its middle."""
-    shift = made_by(op.operands[0], "tosa.sub") if op.name == "tosa.exp" else None
+    """From its last op."""
+    if op.name not in ("tosa.mul", "tosa.sub"):
+        return None
+    logarithm = op.name == "tosa.sub"
+    terms, divisor = op.operands[:2]
+    scaling = made_by(divisor, "tosa.log" if logarithm else "tosa.reciprocal")
+    total = scaling and made_by(scaling.operands[0], "tosa.reduce_sum")
+    power = total and made_by(total.operands[0], "tosa.exp")
+    shift = power and made_by(power.operands[0], "tosa.sub")
     peak = shift and made_by(shift.operands[1], "tosa.reduce_max")
-    if not shift or not peak or (x := shift.operands[0]) != peak.operands[0]:
+    if not (scaling and total and power and shift and peak) or terms != (shift if logarithm else power).result:
         return None
-    axis = peak.attrs["axis"]
-    total = next((user for user in op.result.users if user.name == "tosa.reduce_sum"), None)
-    scaling = total and total.attrs["axis"] == axis and only_user(total.result)
-    last = scaling and only_user(scaling.result)
-    if not total or not scaling or not last:
+    x, axis = shift.operands[0], peak.attrs["axis"]
+    if (peak.operands[0], total.attrs["axis"]) != (x, axis):
         return None
-    logarithm = (scaling.name, last.name) == ("tosa.log", "tosa.sub") and last.operands[0] == shift.result
-    if not logarithm and (
-        (scaling.name, last.name) != ("tosa.reciprocal", "tosa.mul") or op.result not in last.operands
-    ):
-        return None
-    ops = [peak, shift, op, total, scaling, last]
-    is_closed = all(user in ops for each in ops[:-1] for user in each.result.users)
-    return Softmax(ops, x, axis, logarithm=logarithm) if is_closed else None
+    return Softmax([peak, shift, power, total, scaling, op], x, axis, logarithm=logarithm)

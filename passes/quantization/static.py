@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from tosakit.compiler.tosa import traits
+from tosakit.compiler.tosa import compact
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass
 from tosakit.passes.quantization import equalization, interface, pairs, ranges
 from tosakit.passes.quantization.grids import INT8, INT16, DType, Grid
@@ -25,7 +24,8 @@ from tosakit.passes.quantization.tables import Table
 _UNBOUNDED = "its values are not finite or span too much, as those of a mask do"
 _UNSEEN = "no item of the calibration data reached it"
 _TOO_STEEP = "it is too steep for a table on the range of its input"
-_LARGEST = 1e8
+_UNEVEN = "it joins values of very different sizes, such as boxes and their scores"
+_LARGEST, _MOST_UNEVEN = 1e8, 16
 
 
 class StaticPlan:
@@ -41,6 +41,7 @@ class StaticPlan:
         results = [y for function in self._public for y in function.results if is_float(y)]
         self._integer_io = {*self._arguments, *results} if integer_io else set()
         network.spread_floats()
+        self._earlier = {layer.output: layer.inputs[0] for layer in network.layers if layer.keeps_grid}
         self._seen = self._calibrate(module, run)
         network.leave_float({layer: reason for layer in network.layers if (reason := self._objection(layer))})
         network.spread_floats([_UNBOUNDED])
@@ -106,9 +107,9 @@ class StaticPlan:
         return seen
 
     def _range_of(self, x: Tensor) -> Statistics | None:
-        """Those of an earlier tensor will do where ops only moved its elements."""
-        while (seen := self._statistics(x)) is None and (op := x.producer) and op.name in traits.KEEP_SCALE:
-            x = op.operands[0]
+        """Those of an earlier tensor will do where the grid has stayed the same."""
+        while (seen := self._statistics(x)) is None and x in self._earlier:
+            x = self._earlier[x]
         return seen
 
     def _is_bounded(self, x: Tensor) -> bool:
@@ -118,35 +119,23 @@ class StaticPlan:
     def _objection(self, layer: Layer) -> str | None:
         tensors = [x for x in (*layer.activations, layer.output) if is_float(x)]
         known = [seen for x in tensors if (seen := self._range_of(x))]
-        if len(known) < len(tensors) and not (layer.keeps_grid and layer.inputs[0] in self._network.makers):
+        if len(known) < len(tensors):
             return _UNSEEN
-        peaks = [np.abs(value_of(x)).max() for x in layer.inputs if x not in layer.activations]
-        if not all(peak < _LARGEST for peak in (*peaks, *(seen.peak for seen in known))):
+        if not all(seen.peak < _LARGEST for seen in known) or _has_extreme_constant(layer):
             return _UNBOUNDED
-        if isinstance(layer, Weighted) and not np.isfinite(layer.weights_oti()).all():
+        if not layer.is_product and any(map(self._is_masked, tensors)):
             return _UNBOUNDED
-        if self._is_masked(layer.output) or (isinstance(layer, Softmax) and self._is_masked(layer.inputs[0])):
-            return None if layer.is_product else _UNBOUNDED
-        if isinstance(layer, Table) and not self._fits_table(layer, known[0]):
+        if isinstance(layer, Table) and not layer.suits(known[0].rows):
             return _TOO_STEEP
+        if layer.ops[0].name == "tosa.concat" and self._may_be_wide(layer.output):
+            peaks = [seen.peak for seen in known]
+            return _UNEVEN if max(peaks) > _MOST_UNEVEN * min(peaks) else None
         return None
 
     def _is_masked(self, x: Tensor) -> bool:
-        """Older models hide a score by adding no more than -10000."""
+        """Whether a softmax reads it, and a mask that came in as an input has put some scores far below the rest."""
         seen = self._range_of(x) if any(isinstance(each, Softmax) for each in self._network.readers(x)) else None
         return seen is not None and seen.low.min() < min(MASKS_FROM / 2, -10 * seen.high.max())
-
-    def _fits_table(self, table: Table, seen: Statistics) -> bool:
-        """Whether a tenth of the result's power would bound the error."""
-        values, step = (
-            seen.rows.ravel()[:: math.ceil(seen.rows.size / 4096) | 1],
-            (seen.high.max() - seen.low.min()) / 255,
-        )
-        exact, rounded = (
-            table.function(x).astype(np.float64) for x in (values, np.rint(values / (step or 1)) * (step or 1))
-        )
-        with np.errstate(all="ignore"):
-            return bool(np.square(rounded - exact).sum() <= np.square(exact).sum() / 10)
 
     def _prepare(self, layer: Layer) -> None:
         for x in (*layer.activations, layer.output):
@@ -172,9 +161,10 @@ class StaticPlan:
         unclamped = seen
         for layer in later:
             seen = seen.clamped(*layer.bounds) if isinstance(layer, Clamp) else seen
-        if not seen.peak and maker:
+        if not seen.peak:
+            origin = maker.ops[0].origin if maker else x.producer.origin if x.producer else "an input"
             warnings.warn(
-                f"{maker.ops[0].origin} gave nothing but zeros on the calibration data, so its range is a guess; "
+                f"{origin} gave nothing but zeros on the calibration data, so its range is a guess; "
                 "calibrate on inputs like the real ones, scaled as the model expects",
                 stacklevel=1,
             )
@@ -201,3 +191,12 @@ class StaticPlan:
         readers = [layer for each in tensors for layer in self._network.readers(each)]
         takes_int16 = (isinstance(each, Softmax) or (isinstance(each, Move) and each.only_moves) for each in readers)
         return self._integer_io.isdisjoint(tensors) and all(takes_int16)
+
+
+def _has_extreme_constant(layer: Layer) -> bool:
+    """This finds a mask also where it hid nothing in the calibration data."""
+    if isinstance(layer, Softmax) or layer.keeps_grid:
+        return False
+    constants = [value_of(x) for op in layer.ops for x in op.operands if is_float(x) and compact.is_constant(x)]
+    lowest = -_LARGEST if layer.is_product else MASKS_FROM
+    return not all(lowest < value.min() and value.max() < _LARGEST for value in constants)

@@ -27,6 +27,14 @@ class Table(Layer):
             values[y] = evaluate(name, operands, real.shape, y.dtype, **op.attrs)
         return values[self.output]
 
+    def suits(self, samples: Array) -> bool:
+        """Whether rounding these inputs to 8 bits leaves an error of less than a tenth of the result's power."""
+        values = samples.ravel()[:: samples.size // 4096 | 1]
+        grid = Grid.spanning(float(samples.min()), float(samples.max()), INT8)
+        exact, rounded = (self.function(x).astype(np.float64) for x in (values, grid.real(grid.integers(values))))
+        with np.errstate(all="ignore"):
+            return bool(np.square(rounded - exact).sum() <= np.square(exact).sum() / 10)
+
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
         [(x, source)] = inputs
         knots = np.arange(-128, 128) if source.dtype == INT8 else np.arange(-256, 257) * _KNOT_STEPS

@@ -62,6 +62,15 @@ def test_a_hand_written_cast_and_scale_stays_int8():
     assert compact.match(product.operands[1]).scale.size == 128
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_cost_counts_the_bytes_that_are_stored(form):
+    weights = FORMS[form]
+    cost = tosakit.cost(build(lambda x: x @ weights.tensor().transpose(1, 0), floats(1, 128)))
+    parts = (part.nbytes for part in (weights.scale, weights.zero_point) if part is not None and part.size > 1)
+    assert cost.parameter_bytes == weights.values.size * weights.bits // 8 + sum(parts)
+    assert (cost.flops, cost.peak_activation_bytes) == (2 * 96 * 128, 4 * (128 + 96))
+
+
 def test_biases_still_fold():
     assert tosa.cast(tosa.const(floats(1000, dtype=np.float16)), np.float32).constant is not None
 

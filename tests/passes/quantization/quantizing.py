@@ -1,0 +1,30 @@
+"""Quantizing small graphs without compiling them: the NumPy interpreter does the calibration."""
+
+import numpy as np
+
+import tosakit
+from tests.passes.interpreter import interpret
+from tosakit.passes.quantization.static import StaticPlan
+from tosakit.pipeline.optimize import run_steps
+
+
+def interpreter_of(items):
+    return lambda module: (("main", interpret(module, *arrays)) for arrays in items)
+
+
+def quantized(module, items):
+    """The integer module, and the reasons of what stays float."""
+    module = tosakit.optimize(module)
+    plan = StaticPlan(module, np.dtype(np.int8), interpreter_of(items), lambda op: False, integer_io=False)
+    reasons = {op.name.removeprefix("tosa."): reason for op, reason in plan.floats.items()}
+    list(run_steps(module, [plan.as_pass()], explain=lambda _: False))
+    return tosakit.optimize(module), reasons
+
+
+def decibels(got, expected):
+    got, expected = (np.asarray(x, np.float64) for x in (got, expected))
+    return 10 * np.log10(np.square(expected).sum() / max(np.square(got - expected).sum(), 1e-300))
+
+
+def has_floats(module):
+    return any(x.dtype.kind == "f" for op in module.walk() for x in op.results)
