@@ -36,7 +36,8 @@ class Network:
         self._index()
 
     def _find(self, ops: Sequence[Op]) -> None:
-        free, taken, layers = dict.fromkeys(ops), set[Op](), []
+        free, layers = dict.fromkeys(ops), []
+        fellows: dict[Op, set[Op]] = defaultdict(set)  # the ops of the layers that an op is in
 
         def take(found: Iterable[Layer | None]) -> None:
             """An inner op that something else reads is left free, to be in that one's layer too."""
@@ -44,8 +45,8 @@ class Network:
                 if layer and all(op in free for op in layer.ops):
                     layers.append(layer)
                     for op in reversed(layer.ops):
-                        if op == layer.ops[-1] or taken.issuperset(op.result.users):
-                            taken.add(op)
+                        fellows[op].update(layer.ops)
+                        if op == layer.ops[-1] or all(x in fellows[op] and x not in free for x in op.result.users):
                             del free[op]
 
         def search(*finders: Callable[[Op], Layer | None]) -> Iterator[Layer | None]:
