@@ -37,8 +37,20 @@ class Anchor:
 
 
 def find_anchor(op: Op) -> Anchor | None:
-    finder = _FINDERS.get(op.name)
-    return finder(op) if finder and is_supported(op.operands[0], op.result) else None
+    finder, attributes = _FINDERS.get(op.name, (None, ()))
+    if finder is None or not is_supported(op.operands[0], op.result):
+        return None
+    attrs = op.attrs
+    is_wide_enough = attrs.get("acc_type", F32).itemsize <= max(op.result.dtype.itemsize, 4)
+    return finder(op) if set(attrs) <= set(attributes) and is_wide_enough else None
+
+
+def reads_compact(op: Op, position: int) -> bool:
+    """Whether the op's kernel takes this operand as the model stores it."""
+    if op.name == "tosa.gather":
+        return position == 0 and Weights.of_table(op.operands[0]) is not None
+    has_weights = op.name in ("tosa.conv2d", "tosa.depthwise_conv2d", "tosa.matmul")
+    return has_weights and position == 1 and find_anchor(op) is not None and _convolution(op) is not None
 
 
 def _has_computed_input(op: Op) -> bool:
@@ -58,12 +70,15 @@ def _convolution(op: Op) -> Anchor | None:
 
 
 def _matmul(op: Op) -> Anchor | None:
-    return _convolution(op) or (Anchor([op], op.result.shape, Matmul) if op.result.dtype == F32 else None)
+    anchor = _convolution(op)
+    if anchor or op.result.dtype != F32:
+        return anchor
+    return Anchor([op], op.result.shape, Matmul)
 
 
 def _pool(op: Op) -> Anchor | None:
     source, attrs = op.operands[0], op.attrs
-    if not _has_computed_input(op) or attrs.get("nan_mode") == "IGNORE":
+    if not _has_computed_input(op):
         return None
     if op.name == "tosa.max_pool2d":
         return Anchor([op], op.result.shape, MaxPool)
@@ -107,14 +122,16 @@ def _reduction_of(ops: list[Op], first_axis: int, last_axis: int) -> Anchor:
     return Anchor(ops, (outer, 1, inner), reduces=(outer, count, inner))
 
 
-_FINDERS: dict[str, Callable[[Op], Anchor | None]] = {
-    "tosa.argmax": _reduction,
-    "tosa.avg_pool2d": _pool,
-    "tosa.conv2d": _convolution,
-    "tosa.depthwise_conv2d": _convolution,
-    "tosa.gather": lambda op: Anchor([op], op.result.shape, Gather),
-    "tosa.matmul": _matmul,
-    "tosa.max_pool2d": _pool,
-    "tosa.resize": _resize,
-    **dict.fromkeys(REDUCTIONS, _reduction),
+_CONVOLUTION_ATTRIBUTES = ("acc_type", "dilation", "local_bound", "pad", "stride")
+# Each op's finder, and the attributes that its kernel honours. An op with any other gets no kernel.
+_FINDERS: dict[str, tuple[Callable[[Op], Anchor | None], tuple[str, ...]]] = {
+    "tosa.argmax": (_reduction, ("axis", "nan_mode")),
+    "tosa.avg_pool2d": (_pool, ("acc_type", "kernel", "pad", "stride")),
+    "tosa.conv2d": (_convolution, _CONVOLUTION_ATTRIBUTES),
+    "tosa.depthwise_conv2d": (_convolution, _CONVOLUTION_ATTRIBUTES),
+    "tosa.gather": (lambda op: Anchor([op], op.result.shape, Gather), ()),
+    "tosa.matmul": (_matmul, ()),
+    "tosa.max_pool2d": (_pool, ("kernel", "nan_mode", "pad", "stride")),
+    "tosa.resize": (_resize, ("mode",)),
+    **dict.fromkeys(REDUCTIONS, (_reduction, ("axis", "nan_mode"))),
 }

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.cpu.codegen.value import F32, I8, I32
-from tosakit.compiler.cpu.codegen.views import View, is_view
+from tosakit.compiler.cpu.codegen.views import is_view
+from tosakit.compiler.cpu.fusion.anchors import reads_compact
+from tosakit.compiler.cpu.fusion.fallback import FALLBACKS
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa import Op, Tensor, compact
 from tosakit.compiler.tosa.module import Module
@@ -17,42 +20,54 @@ from tosakit.compiler.tosa.phases import by_phases
 from tosakit.compiler.tosa.rewriting import Pattern, rewrite_all
 
 _EXACT_DEPTH = 256  # times 255 × 255 is less than 2 ** 24
+_WIDE_CHANNELS = 16  # fewer fill the vectors only when all the phases of a stride share them
 
 
 def prepare(module: Module) -> Counter[str]:
-    compact.expand_all(module)
-    return rewrite_all(module, [Pattern(function, [name]) for name, function in _REWRITES.items()])
+    hits = rewrite_all(module, [*(Pattern(function, [name]) for name, function in _REWRITES.items()), *FALLBACKS])
+    compact.expand_all(module, keep=reads_compact)
+    return hits
+
+
+def _has_constant_parameters(op: Op) -> bool:
+    return op.operands[0].dtype in (F32, I8) and all(map(compact.is_constant, op.operands[1:]))
+
+
+def _number(x: Tensor) -> Any:
+    return np.asarray(compact.value_of(x)).item()
 
 
 def _transposed_convolution(op: Op) -> Tensor | None:
-    x, *others = op.operands
-    weights_ohwi, bias, input_zp, weight_zp = (View.of(operand).constant for operand in others)
-    if weights_ohwi is None or bias is None or input_zp is None or weight_zp is None or x.dtype not in (F32, I8):
+    if not _has_constant_parameters(op):
         return None
-    return by_phases(op, tosa.const(weights_ohwi), tosa.const(bias), input_zp.item(), weight_zp.item())
+    _, weights_ohwi, bias, input_zp, weight_zp = op.operands
+    is_narrow = op.result.shape[3] < _WIDE_CHANNELS
+    return by_phases(op, weights_ohwi, bias, _number(input_zp), _number(weight_zp), pad_integers=is_narrow)
 
 
 def _conv3d(op: Op) -> Tensor | None:
     """The planes that an output plane reads are laid side by side as channels, and the planes become a batch."""
-    x, *others = op.operands
-    weights_odhwi, bias, input_zp, weight_zp = (View.of(operand).constant for operand in others)
-    if weights_odhwi is None or bias is None or input_zp is None or weight_zp is None or x.dtype not in (F32, I8):
+    if not _has_constant_parameters(op):
         return None
+    x, weights_odhwi, bias, *zero_points = op.operands
+    input_zp, weight_zp = map(_number, zero_points)
     pad, stride, dilation = (op.attrs[name] for name in ("pad", "stride", "dilation"))
     channels, taps, *kernel, _ = weights_odhwi.shape
-    padded = tosa.pad(x, [(0, 0), pad[:2], (0, 0), (0, 0), (0, 0)], input_zp.item())
+    padded = tosa.pad(x, [(0, 0), pad[:2], (0, 0), (0, 0), (0, 0)], input_zp)
     span = (op.result.shape[1] - 1) * stride[0] + 1
     planes = tosa.concat([padded[:, tap * dilation[0] :][:, : span : stride[0]] for tap in range(taps)], 4)
     y = tosa.conv2d(
         planes.reshape(-1, *planes.shape[2:]),
-        np.moveaxis(weights_odhwi, 1, 3).reshape(channels, *kernel, -1),
+        tosa.move_axis(weights_odhwi, 1, 3).reshape(channels, *kernel, -1),
         bias,
         pad=pad[2:],
         stride=stride[1:],
         dilation=dilation[1:],
-        input_zp=input_zp.item(),
-        weight_zp=weight_zp.item(),
+        input_zp=input_zp,
+        weight_zp=weight_zp,
     )
+    if op.attrs.get("local_bound") and y.producer:
+        y = tosa.rebuild(y.producer, local_bound=True)
     return y.reshape(op.result.shape)
 
 
@@ -71,7 +86,7 @@ def _depthwise_with_multiplier(op: Op) -> Tensor | None:
     """Repeating each input channel leaves a multiplier of one."""
     x, weights_hwcm, *others = op.operands
     *kernel, channels, multiplier = weights_hwcm.shape
-    if multiplier == 1 or channels == 1 or weights_hwcm.constant is None:
+    if multiplier == 1 or channels == 1 or not compact.is_constant(weights_hwcm):
         return None
     repeated = tosa.tile(x.reshape(-1, 1), (1, multiplier)).reshape(*x.shape[:3], -1)
     return tosa.rebuild(op, [repeated, weights_hwcm.reshape(*kernel, -1, 1), *others])

@@ -13,6 +13,8 @@ from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.nest import Nest
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.kernels.strips import Strips
+from tosakit.compiler.cpu.kernels.supply import Expansion
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
 from tosakit.compiler.tosa import Op, Tensor
@@ -31,12 +33,23 @@ class Convolution(Stage):
             self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
         else:
             self.y, self.x = window_axes(op, weights.ohwi.shape[1:3])
-        fits_int8 = not weights.is_float and bool(weights.ohwi.min() >= -128 and weights.ohwi.max() <= 127)
+        fits_int8 = not weights.is_float and weights.extremes[0] >= -128 and weights.extremes[1] <= 127
         self.dot = choose_dot(self.machine, self.source.dtype, fits_int8)
-        if fits_int8 and math.prod(self.domain[:3]) <= _FEW_PIXELS:
-            self.dot = replace(self.dot, widens_weights=True)
-        self.weight_bytes = weights.ohwi.size * self.dot.stored.itemsize
+        strips = Strips(weights, self.machine.lanes, self.dot)
+        self.expansion = self._expansion(strips)
+        if self.expansion == Expansion.IN_REGISTERS and not strips.is_plain:
+            held = (weights.bits == 4) + (weights.zero_points is not None)
+            self.dot = replace(self.dot, registers_per_vector=held, spare_registers=1 + bool(weights.weight_zp))
+        self.weight_bytes = (strips.expanded if self.expansion == Expansion.ON_LOADING else strips).nbytes
+        # TOSA's `local_bound` asks for the error of a plain dot product.
+        self.may_transform = options.winograd and not options.small and not op.attrs.get("local_bound")
         self.name = f"conv{self.y.taps}x{self.x.taps}"
+
+    def _expansion(self, strips: Strips) -> Expansion:
+        if strips.is_plain or self.options.small or math.prod(self.domain[:3]) <= _FEW_PIXELS:
+            return Expansion.IN_REGISTERS
+        is_large = strips.expanded.nbytes > self.machine.l2_bytes // 2
+        return Expansion.BY_PANELS if is_large else Expansion.ON_LOADING
 
     def sources(self) -> list[tuple[View, Rows | None]]:
         return [(self.source, self.y.reach)]
@@ -52,8 +65,8 @@ class Convolution(Stage):
             tiles = ranked_tiles(self.machine, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
             return [Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
         programs = [nest.program() for nest in self.nests()]
-        if self.options.winograd:
-            programs += winograd_programs(self, self.source, self.y, self.x, self.weights)
+        if self.may_transform:
+            programs += winograd_programs(self)
         return sorted(programs, key=lambda program: program.cycles)
 
     def nests(self) -> list[Nest]:
@@ -69,11 +82,11 @@ class Convolution(Stage):
         """A block of inputs should stay in cache while all the weights pass over it."""
         cache, threads = self.machine.l2_bytes, self.options.threads
         pixel_bytes = source.shape[3] * self.dot.dtype.itemsize * y.stride * x.stride
-        if self.weight_bytes <= cache // 8:
+        if self.weight_bytes <= cache // 8 and self.expansion != Expansion.BY_PANELS:
             block = max((16 << 10) // (pixel_bytes + self.domain[3] * self.output.dtype.itemsize), 4 * tile.rows)
         else:
             block = max(cache // 2 // pixel_bytes, 96)
-        block = min(block, 256)
+        block = min(block, 4 * tile.rows if self.options.small else 256)
         by_tiles = y.outputs == 1 and x.is_pointwise
         units, unit_pixels = (ceil_div(x.outputs, tile.rows), tile.rows) if by_tiles else (y.outputs, x.outputs)
         blocks = units if y.dilation > 1 and not by_tiles else min(max(round(units * unit_pixels / block), 1), units)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-import numpy as np
-
 from tosakit.compiler.cpu.codegen.code import Code
-from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.machine import Machine
-from tosakit.compiler.tosa.types import Array, DType
+from tosakit.compiler.tosa.types import DType
 
 _PAIR_INTRINSICS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+# One running total loses the low bits of its later terms. A float sum of more terms is made of blocks.
+LONG_SUM = 2048
+_BLOCK_STEPS = 512
+_PACE_BITS = 6
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,12 @@ class Dot:
     intrinsic: str | None = None
     input_bias: int = 0  # added to the inputs, for instructions that take them unsigned
     spare_registers: int = 0
-    widens_weights: bool = False  # from int8, as they are loaded
+    registers_per_vector: int = 0  # that expanding the weights holds
 
     @property
-    def stored(self) -> DType:
-        return I8 if self.widens_weights else self.dtype
+    def step_cost(self) -> float:
+        """Against a float step."""
+        return 1.25 if self.group == 2 else self.group / 1.5 if self.group > 1 else 1
 
     @property
     def accumulator(self) -> DType:
@@ -62,6 +67,58 @@ def choose_dot(machine: Machine, dtype: DType, weights_fit_int8: bool = True) ->
     if machine.architecture == "x86_64":
         return Dot(I16, 2, _PAIR_INTRINSICS[machine.lanes], spare_registers=1)
     return Dot(I16)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The right side of a product. `read` takes a vector's number and a step, and `unroll` steps share a load.
+
+    With `scale`, which is read in the same way, each `block` of steps is summed first and scaled afterwards.
+    """
+
+    read: Callable[[int, Index], Value]
+    unroll: int = 1
+    scale: Callable[[int, Index], Value] | None = None
+    block: int | None = None
+
+    @classmethod
+    def at(cls, start: Pointer, size: int, step_stride: int, vector_stride: int) -> Columns:
+        return cls(lambda vector, step: (start + step * step_stride + vector * vector_stride).load(size))
+
+    @classmethod
+    def of(cls, frame: Frame, view: View, corner: tuple[Index, Index, Index], count: int) -> Columns:
+        """`count` columns of a batch of matrices, where they are."""
+        (batch, row, column), lanes = corner, frame.machine.lanes
+
+        def read(vector: int, step: Index) -> Value:
+            width = min(lanes, count - vector * lanes)
+            return widened(frame.load(view, (batch, row + step, column + vector * lanes), width), lanes)
+
+        return cls(read)
+
+
+def widened(x: Value, lanes: int) -> Value:
+    """The added lanes repeat the last, since stale bytes could be denormals, which are slow."""
+    return x.broadcast(lanes) if x.lanes == 1 else x.shuffle([min(lane, x.lanes - 1) for lane in range(lanes)])
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Where to start fetching, and how many bytes further to go for each step."""
+
+    start: Pointer
+    pace: float
+
+    def after(self, steps: Index) -> Prefetch:
+        distance = (
+            steps * math.ceil(self.pace * (1 << _PACE_BITS)) >> _PACE_BITS if self.pace % 1 else steps * int(self.pace)
+        )
+        return Prefetch(self.start.cast(I8) + distance, self.pace)
+
+    def emit(self, first: Index, count: int) -> None:
+        start = self.after(first).start
+        for offset in range(0, math.ceil(count * self.pace), CACHE_LINE):
+            (start + offset).prefetch()
 
 
 @dataclass(frozen=True)
@@ -107,64 +164,80 @@ class Tile:
         elif rest:
             yield whole, rest
 
-    def pack(self, weights_nrk: Array) -> Array:
-        """Weights `[channels, runs, depth]` in the order that `accumulate` reads them, panel after panel."""
-        channels, runs, depth = weights_nrk.shape
-        group, lanes = self.dot.group, self.machine.lanes
-        steps = ceil_div(depth, group)
-        packed = np.zeros(round_up(channels, lanes) * runs * steps * group, self.dot.stored)
-        for start in range(0, channels, self.panel):
-            panel = weights_nrk[start : start + self.panel]
-            width = round_up(len(panel), lanes)
-            if depth % group:
-                panel = np.pad(panel, [(0, 0), (0, 0), (0, -depth % group)])
-            target = packed[start * runs * steps * group :][: width * runs * steps * group]
-            grouped = panel.reshape(len(panel), runs, steps, group).transpose(1, 2, 0, 3)
-            target.reshape(runs, steps, width, group)[:, :, : len(panel)] = grouped
-        return packed
-
     def accumulate(
         self,
         totals: list[Value],
         inputs: Sequence[Pointer],
-        weights: Pointer,
+        columns: Columns,
         depth: int,
         stride: int = 1,
-        prefetch: tuple[Pointer, int] | None = None,
+        prefetch: Prefetch | None = None,
+        *,
+        is_long: bool = False,
     ) -> None:
-        """Add `depth` inputs of each pixel, `stride` apart, times the packed weights to `totals`, pixel by pixel.
+        """Add `depth` inputs of each pixel, `stride` apart, times the columns to `totals`, pixel by pixel.
 
-        `prefetch` is where to start fetching, and how many bytes further to go for each step.
+        `is_long` says that the whole sum, of which this may be a part, has more than `LONG_SUM` terms.
         """
-        code, dot, lanes = weights.code, self.dot, self.machine.lanes
-        vectors, steps = len(totals) // len(inputs), ceil_div(depth, dot.group)
+        code, steps = inputs[0].code, ceil_div(depth, self.dot.group)
+        if not (columns.scale or (is_long and self.dot.dtype == F32)):
+            self._add_steps(totals, inputs, columns, 0, steps, stride, prefetch)
+            return
+        vectors = len(totals) // len(inputs)
+        for first, count in code.spans(steps, columns.block or (_block_of(steps) if is_long else steps), totals):
+            sums = [total.like(0) for total in totals]
+            self._add_steps(sums, inputs, columns, first, count, stride, prefetch)
+            factors = [columns.scale(vector, first) for vector in range(vectors)] if columns.scale else None
+            for i, part in enumerate(sums):
+                totals[i] = part.multiply_add(factors[i % vectors], totals[i]) if factors else totals[i] + part
+
+    def _add_steps(
+        self,
+        totals: list[Value],
+        inputs: Sequence[Pointer],
+        columns: Columns,
+        start: Index,
+        steps: int,
+        stride: int,
+        prefetch: Prefetch | None,
+    ) -> None:
+        code, dot, lanes = inputs[0].code, self.dot, self.machine.lanes
+        vectors = len(totals) // len(inputs)
         # Arm multiplies by one lane of a register, so a single load brings the inputs of four steps.
         by_lane = self.machine.architecture == "aarch64" and stride == 1
-        unroll = 4 if by_lane or len(totals) < 8 else 2
+        unroll = max(4 if by_lane or len(totals) < 8 else 2 if vectors > 1 or prefetch else 1, columns.unroll)
         # The operands of the shorter side stay in registers while those of the longer pass by.
         pairs = sorted(product(range(len(inputs)), range(vectors)), key=lambda pair: pair[vectors > len(inputs)])
-        for first, count in code.spans(steps, steps if steps <= 4 else unroll, totals):
+        for done, count in code.spans(steps, steps if steps <= 4 else unroll, totals):
+            first = start + done
             if prefetch and count > 1:
-                (prefetch[0] + first * prefetch[1]).prefetch()
+                prefetch.emit(first, count)
             blocks = [(pixel + first * dot.group).load(count * dot.group) for pixel in inputs] if by_lane else []
             for step in range(count):
-                row = weights + (first + step) * (vectors * lanes * dot.group)
-                columns: dict[int, Value] = {}
+                weights: dict[int, Value] = {}
                 spreads: dict[int, Value] = {}
                 for p, v in pairs:
-                    if v not in columns:
-                        columns[v] = (row + v * lanes * dot.group).load(lanes * dot.group).convert(dot.dtype)
+                    if v not in weights:
+                        weights[v] = columns.read(v, first + step)
                     if p not in spreads and by_lane and count > 1:
                         words = blocks[p] if dot.group == 1 else blocks[p].bitcast(I32)
                         spreads[p] = words.shuffle([step] * lanes).bitcast(dot.dtype)
                     elif p not in spreads:
                         spreads[p] = self._spread(inputs[p] + (first + step) * (dot.group * stride))
-                    totals[p * vectors + v] = dot.step(totals[p * vectors + v], spreads[p], columns[v])
+                    totals[p * vectors + v] = dot.step(totals[p * vectors + v], spreads[p], weights[v])
 
     def _spread(self, inputs: Pointer) -> Value:
         if self.dot.group == 1:
             return inputs.load().broadcast(self.machine.lanes)
         return inputs.cast(I32).load().broadcast(self.machine.lanes).bitcast(self.dot.dtype)
+
+
+def _block_of(steps: int) -> int:
+    """About the square root of a long sum's length. One that divides it saves code for the rest."""
+    if steps < 2 * _BLOCK_STEPS:
+        return steps
+    block = next((size for size in range(_BLOCK_STEPS, _BLOCK_STEPS // 2, -32) if steps % size == 0), _BLOCK_STEPS)
+    return block * ceil_div(math.isqrt(steps), _BLOCK_STEPS)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -174,6 +247,7 @@ def ranked_tiles(machine: Machine, dot: Dot, pixels: int, channels: int) -> list
     for rows in range(1, min(pixels, 12) + 1):
         for vectors in range(1, min(ceil_div(channels, machine.lanes), 8) + 1):
             operands = rows + 2 * vectors if machine.architecture == "aarch64" else min(rows, vectors) + 1
-            if rows * vectors + operands + dot.spare_registers <= machine.registers and (rows == 1 or vectors <= 4):
+            spare = dot.spare_registers + vectors * dot.registers_per_vector
+            if rows * vectors + operands + spare <= machine.registers and (rows == 1 or vectors <= 4):
                 tiles.append(Tile(machine, dot, rows, vectors))
     return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))

@@ -8,7 +8,7 @@ from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, Index, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import choose_dot, ranked_tiles
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
@@ -37,20 +37,21 @@ class Matmul(Stage):
         (batches, rows, columns), depth = self.domain, self.left.shape[2]
         left, right = frame.placed(self.left), frame.placed(self.right)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
-        packed, spilled = frame.scratch(depth * tile.panel, F32), frame.scratch(tile.rows * tile.panel, F32)
+        is_packed = rows > tile.rows and not self.options.small
+        packed, spilled = frame.scratch(depth * tile.panel * is_packed, F32), frame.scratch(tile.rows * tile.panel, F32)
         batch, number = unravel(item, (batches, self.panels))
         for panel, count in tile.panels(code, number, number + 1, columns):
             first, vectors = panel * tile.panel, ceil_div(count, lanes)
-            for step in code.loop(0, depth):
-                target = packed + step * (vectors * lanes)
-                if count % lanes:  # stale bytes could be denormals, which are slow
-                    (target + (vectors - 1) * lanes).store(code.constant(0, F32, lanes))
-                for offset, width in code.spans(count, lanes):
-                    (target + offset).store(frame.load(right, (batch, step, first + offset), width).broadcast(width))
+            factors = Columns.of(frame, right, (batch, 0, first), count)
+            if is_packed:
+                for step in code.loop(0, depth):
+                    for vector in range(vectors):
+                        (packed + (step * vectors + vector) * lanes).store(factors.read(vector, step))
+                factors = Columns.at(packed, lanes, vectors * lanes, lanes)
             for _, row in tile.starts(code, 0, ceil_div(rows, tile.rows), rows):
                 totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
                 inputs = [frame.address(left, (batch, row + p, 0)) for p in range(tile.rows)]
-                tile.accumulate(totals, inputs, packed, depth, left.strides[2])
+                tile.accumulate(totals, inputs, factors, depth, left.strides[2], is_long=depth > LONG_SUM)
                 for i, total in enumerate(totals):
                     (spilled + i * lanes).store(total)
                 for p in code.loop(0, tile.rows):

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.expression import Evaluator
-from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.pool import Packing
-from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.value import Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import Tile
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Tile
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.stage import Program
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.cpu.kernels.strips import Strips
+from tosakit.compiler.cpu.kernels.supply import Slice, Supply
 
 if TYPE_CHECKING:
     from tosakit.compiler.cpu.kernels.convolution import Convolution
@@ -57,23 +56,24 @@ class Nest:
         # A run is a stretch of inputs that lie side by side: one tap, or a whole row of taps.
         self.runs_per_row = 1 if is_dense and self.x.dilation == 1 else self.x.taps
         self.run = self.depth * self.x.taps // self.runs_per_row
+        self.runs = self.y.taps * self.runs_per_row
+        self.strips = Strips(self.stage.weights, self.tile.machine.lanes, self.tile.dot, self.runs)
         self.slices = self._slice_count()
         self.run //= self.slices
-        self.packed_run = round_up(self.run, self.tile.dot.group)
         self.block_pixels = min(ceil_div(self.tiles, self.tile_blocks) * self.tile.rows, self.x.outputs)
 
     def _slice_count(self) -> int:
         """Every tile reads a whole panel of weights, so one too deep for the cache is used a slice at a time."""
         if self.tiles * self.y.outputs == 1:
             return 1
-        panel_bytes = self.stage.weight_bytes // self.channels * self.tile.panel
+        panel_bytes = self.stage.weights.depth * self.tile.dot.dtype.itemsize * self.tile.panel
         least = ceil_div(panel_bytes, self.stage.machine.l2_bytes // _SLICES_IN_CACHE)
-        return next((count for count in range(least, 4 * least) if self.run % (4 * count) == 0), 1) if least > 1 else 1
+        counts = [count for count in range(least, 4 * least) if self.run % (4 * count) == 0]
+        whole_loads = (count for count in counts if self.run % (self.strips.steps_per_load * 4 * count) == 0)
+        return next(whole_loads, counts[0]) if counts and least > 1 else 1
 
     def program(self) -> Program:
-        steps = (
-            self.y.taps * self.runs_per_row * self.slices * self.packed_run / (1.5 if self.tile.dot.group > 1 else 1)
-        )
+        steps = self.strips.steps * self.tile.dot.step_cost
         vectors = self.x.outputs * ceil_div(self.channels, self.stage.machine.lanes)
         row_cycles = steps * self.tile.cycles(self.x.outputs, self.channels) + vectors * (
             2 + self.stage.expression.cost / 2
@@ -82,17 +82,6 @@ class Nest:
         cycles = self.shape[0] * self.y.outputs * (row_cycles + 50)
         label = f"direct {self.tile} in {self.shape} by {self.y} {self.x}"
         return Program(math.prod(self.shape), cycles + max(streaming - cycles / 2, 0), self.emit, label)
-
-    @property
-    def packing(self) -> Packing:
-        ohwi, runs, tile = self.stage.weights.ohwi, self.y.taps * self.runs_per_row, self.tile
-
-        def pack() -> Array:
-            by_slices = ohwi.reshape(self.channels, runs, self.slices, self.run).swapaxes(1, 2)
-            return tile.pack(by_slices.reshape(self.channels, -1, self.run))
-
-        size = round_up(self.channels, tile.machine.lanes) * self.slices * runs * self.packed_run
-        return Packing(ohwi, (tile.panel, tile.dot, runs, self.slices), size, tile.dot.stored, pack)
 
     @cached_property
     def _staged_shape(self) -> tuple[int, int]:
@@ -108,8 +97,6 @@ class Nest:
         source = self.source
         staged = self._stage_rows(frame, source, image, rows[0], first_pixel) if self.is_staged else None
 
-        runs = self.y.taps * self.runs_per_row
-        weights = frame.packed(self.packing)
         bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
         domain = (self.shape[0], self.y.outputs, self.x.outputs, self.channels)
         epilogue = Evaluator(frame, stage.expression, domain, stage.destination)
@@ -118,13 +105,13 @@ class Nest:
         row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
         block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)
         partial_sums = frame.scratch(block_tiles * tile_size * (self.slices > 1), tile.dot.accumulator)
+        supply, is_long = Supply(frame, self, block_tiles), stage.weights.depth > LONG_SUM
 
         panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
         for panel, count in tile.panels(code, *panels, self.channels):
             channel, vectors = panel * tile.panel, ceil_div(count, lanes)
-            run_size = self.packed_run * vectors * lanes
-            for part, row in self._passes(code, rows):
-                packed = weights + channel * (self.slices * runs * self.packed_run) + part * (runs * run_size)
+            for weights, row in self._passes(supply, panel, vectors, rows):
+                part = weights.part
                 for number, pixel in tile.starts(code, *tiles, self.x.outputs):
                     for p in range(tile.rows):
                         epilogue.prefetch((image, row, pixel + tile.rows + p, channel), count)
@@ -137,9 +124,9 @@ class Nest:
                     else:
                         taps = self._direct_taps(frame, source, image, row, pixel, totals)
                     for run, inputs in taps:
-                        ahead = self._prefetch(packed + runs * run_size, block_tiles, turn * runs + run)
+                        columns, ahead = weights.columns(run), weights.prefetch(turn, run)
                         inputs = [pointer + part * self.run for pointer in inputs]
-                        tile.accumulate(totals, inputs, packed + run * run_size, self.run, prefetch=ahead)
+                        tile.accumulate(totals, inputs, columns, self.run, prefetch=ahead, is_long=is_long)
                     placed = [(i // vectors, i % vectors * lanes, total) for i, total in enumerate(totals)]
                     for p, offset, total in placed if self.slices > 1 else ():
                         (sums[p] + offset).store(total)
@@ -158,18 +145,15 @@ class Nest:
                                 total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
                                 epilogue.finish((image, row, pixel, channel + offset), total)
 
-    def _passes(self, code: Code, rows: tuple[Index, Index]) -> Iterator[tuple[Index, Index]]:
+    def _passes(
+        self, supply: Supply, panel: Index, vectors: int, rows: tuple[Index, Index]
+    ) -> Iterator[tuple[Slice, Index]]:
         """Each slice of a panel, with each row that it passes over."""
+        code = supply.reader.start.code
         for part in code.loop(0, self.slices):
+            weights = supply.slice(panel, vectors, part)
             for row in [rows[0]] if self.row_blocks == self.y.outputs else code.loop(*rows):
-                yield part, row
-
-    def _prefetch(self, upcoming: Pointer, tiles: int, runs_done: Index) -> tuple[Pointer, int] | None:
-        """Large weights come from memory, so the tiles that use one slice take turns to fetch the next."""
-        if self.stage.weight_bytes < self.stage.machine.l2_bytes // 2 or tiles < 2:
-            return None
-        step_bytes = ceil_div(self.tile.panel * self.tile.dot.group * self.tile.dot.stored.itemsize, tiles)
-        return upcoming.cast(I8) + runs_done * (self.packed_run // self.tile.dot.group * step_bytes), step_bytes
+                yield weights, row
 
     def _direct_taps(
         self, frame: Frame, source: View, image: Index, row: Index, pixel: Index, totals: list[Value]

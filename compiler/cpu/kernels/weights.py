@@ -1,62 +1,139 @@
-"""The constant side of a convolution or a dense layer, with the zero points folded in."""
+"""The constant side of a convolution, a dense layer or an embedding, in the type that the model has."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.rescale import Range
 from tosakit.compiler.cpu.codegen.value import F32, I8
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa import Op, Tensor, compact
 from tosakit.compiler.tosa.types import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
-    """`ohwi` has its zero point subtracted. A depthwise convolution has one input channel."""
+    """The numbers `(ohwi - weight_zp)` of an integer layer, or `(ohwi - zero_points) * scales` of a float one.
+
+    `scales` and `zero_points` are `[O, blocks]`, with the blocks in the order of a channel's weights.
+    A depthwise convolution has one input channel.
+    """
 
     ohwi: Array
-    bias: Array
-    input_zp: int
+    bits: int = 32
+    scales: Array | None = None
+    zero_points: Array | None = None
+    weight_zp: int = 0
+    input_zp: int = 0
+    bias: Array = field(default_factory=lambda: np.zeros(1, F32))
 
     @classmethod
     def of(cls, op: Op) -> Weights | None:
         """None unless the op is float32 or int8, and all but its input is constant."""
-        x, *others = op.operands
-        arrays = [array for operand in others if (array := View.of(operand).constant) is not None]
-        if len(arrays) < len(others) or x.dtype not in (F32, I8) or arrays[0].dtype != x.dtype:
+        x, operand, *others = op.operands
+        arrays = [array for other in others if (array := _value_of(other)) is not None]
+        if len(arrays) < len(others) or x.dtype not in (F32, I8) or operand.dtype != x.dtype:
             return None
-        weights, input_zp, weight_zp = arrays[0], arrays[-2].item(), arrays[-1].item()
+        if op.name == "tosa.matmul" and operand.shape[0] > 1:
+            return None
         if op.name == "tosa.matmul":
-            if len(weights) > 1:
-                return None
-            weights = weights[0].T[:, None, None]
+            weights = cls._arranged(operand, (2, 0, 1), (operand.shape[2], 1, 1, operand.shape[1]))
         elif op.name == "tosa.depthwise_conv2d":
-            weights = weights.reshape(*weights.shape[:2], -1, 1).transpose(2, 0, 1, 3)
-        bias = np.zeros(1, op.result.dtype) if op.name == "tosa.matmul" else arrays[1]
-        weights = weights.astype(np.int16) - weight_zp if weight_zp else weights
-        return cls(weights, np.broadcast_to(bias, len(weights)), int(input_zp))
+            weights = cls._arranged(operand, (2, 3, 0, 1), (op.result.shape[3], *operand.shape[:2], 1))
+        else:
+            weights = cls._arranged(operand, (0, 1, 2, 3), operand.shape)
+        if weights is None:
+            return None
+        bias = np.zeros(1, op.result.dtype) if op.name == "tosa.matmul" else arrays[0]
+        input_zp, weight_zp = (int(array.item()) for array in arrays[-2:])
+        return replace(weights, bias=np.broadcast_to(bias, len(weights.ohwi)), input_zp=input_zp, weight_zp=weight_zp)
+
+    @classmethod
+    def of_table(cls, table: Tensor) -> Weights | None:
+        """Each row of a constant float32 table as a channel."""
+        batch, rows, columns = table.shape
+        return cls._arranged(table, (1, 0, 2), (rows, 1, 1, columns)) if batch == 1 and table.dtype == F32 else None
+
+    @classmethod
+    def _arranged(cls, operand: Tensor, perms: tuple[int, ...], shape: tuple[int, ...]) -> Weights | None:
+        if (array := View.of(operand).constant) is not None:
+            return cls(array.transpose(perms).reshape(shape), 8 * array.itemsize)
+        matched = compact.match(operand)
+        if matched is None:
+            return None
+        record = matched.transpose(perms).reshape((shape[0], math.prod(shape[1:])))
+        blocks = math.lcm(*(part.shape[1] for part in (record.scale, record.zero_point) if part is not None))
+
+        def by_channel(part: Array | None, neutral: int) -> Array | None:
+            if part is None or (part == neutral).all():
+                return None
+            return _narrowest(part).repeat(shape[0] // part.shape[0], 0).repeat(blocks // part.shape[1], 1)
+
+        scales, zero_points = by_channel(record.scale, 1), by_channel(record.zero_point, 0)
+        return cls(record.values.reshape(shape), record.bits, scales, zero_points)
 
     @property
     def is_float(self) -> bool:
-        return bool(self.ohwi.dtype == F32)
+        return bool(self.bias.dtype == F32)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.ohwi.shape[1:])
+
+    @cached_property
+    def extremes(self) -> tuple[int, int]:
+        """Of the weights of an integer layer."""
+        return int(self.ohwi.min()) - self.weight_zp, int(self.ohwi.max()) - self.weight_zp
+
+    @cached_property
+    def signed_sums(self) -> tuple[Array, Array]:
+        """Of each channel's positive weights, and of its negative ones."""
+        above, below = (
+            side(self.ohwi, self.weight_zp).sum((1, 2, 3), dtype=np.int64) for side in (np.maximum, np.minimum)
+        )
+        return above - self.weight_zp * self.depth, below - self.weight_zp * self.depth
+
+    @property
+    def largest_sum(self) -> int:
+        """Of the products of one channel with int8 inputs, in magnitude."""
+        positive, negative = self.signed_sums
+        return 128 * int((positive - negative).max())
 
     def folded_bias(self, input_bias: int = 0) -> Array:
         """What to start from when the inputs keep their zero point, and gain `input_bias`."""
         if self.is_float:
             return self.bias
-        sums = self.ohwi.sum((1, 2, 3), dtype=np.int64)
-        return np.asarray((self.bias - sums * (self.input_zp + input_bias)).astype(np.int32))
+        return np.asarray((self.bias - sum(self.signed_sums) * (self.input_zp + input_bias)).astype(np.int32))
 
     @property
     def range(self) -> Range:
         """Of the accumulator of each channel, over all inputs."""
         if self.is_float:
             return None, None
-        positive, negative = (side(self.ohwi, 0).sum((1, 2, 3), dtype=np.int64) for side in (np.maximum, np.minimum))
+        positive, negative = self.signed_sums
         below, above = -128 - self.input_zp, 127 - self.input_zp
         low, high = self.bias + positive * below + negative * above, self.bias + positive * above + negative * below
         wraps = (low < -(1 << 31)) | (high >= 1 << 31)
         return np.where(wraps, -(1 << 31), low), np.where(wraps, (1 << 31) - 1, high)
+
+    def equals(self, other: Weights) -> bool:
+        """Whether the two multiply by the same numbers, stored in the same way."""
+        kinds = [(w.ohwi.shape, w.ohwi.dtype, w.bits, w.weight_zp, w.is_float) for w in (self, other)]
+        parts = [(w.ohwi[0], w.scales, w.zero_points, w.ohwi) for w in (self, other)]
+        return kinds[0] == kinds[1] and all(map(np.array_equal, *parts))
+
+
+def _value_of(x: Tensor) -> Array | None:
+    array = View.of(x).constant
+    return compact.value_of(x) if array is None else array
+
+
+def _narrowest(array: Array) -> Array:
+    """In the smallest type that loses nothing."""
+    exact = array.astype(F32)
+    with np.errstate(all="ignore"):
+        return next((narrow for kind in (I8, np.float16) if np.array_equal(narrow := exact.astype(kind), exact)), exact)

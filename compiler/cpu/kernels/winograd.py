@@ -4,88 +4,56 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import Evaluator
-from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.pool import Packing
-from tosakit.compiler.cpu.codegen.value import F32, I8, Index, Pointer, Value, lesser, share, unravel
-from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
-from tosakit.compiler.cpu.kernels.geometry import Axis
-from tosakit.compiler.cpu.kernels.stage import Program, Stage
-from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.pool import Derived
+from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile, choose_dot, ranked_tiles
+from tosakit.compiler.cpu.kernels.stage import Program
+from tosakit.compiler.cpu.kernels.strips import Reader, Strips, at_run_time
+from tosakit.compiler.cpu.kernels.transforms import TRANSFORMS, Transform
 
-# The points of interpolation are 0, infinity, and plus and minus each of these. Points near 1 keep
-# the transforms well conditioned: these err less than the textbook's 1 and 2, and are exact in binary.
-_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+if TYPE_CHECKING:
+    from tosakit.compiler.cpu.kernels.convolution import Convolution
+
 _MEMORY_BYTES_PER_CYCLE = 6
 
 
-def winograd_programs(stage: Stage, source: View, y: Axis, x: Axis, weights: Weights) -> list[Program]:
-    suits = all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in (y, x))
-    if not suits or not weights.is_float or source.shape[3] < stage.machine.lanes:
+def winograd_programs(stage: Convolution) -> list[Program]:
+    """Instructions that multiply int8 directly gain as much as the transforms, which need int16."""
+    depth, dot = stage.source.shape[3], stage.dot
+    suits = all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in (stage.y, stage.x))
+    if not suits or dot.dtype == I8 or depth < 4 * stage.machine.lanes // dot.dtype.itemsize or depth % dot.group:
         return []
-    return [_Winograd(stage, source, y, x, weights, size).program() for size in _POINTS]
-
-
-def _filter_transform(size: int) -> Array:
-    points = [0.0, *(sign * point for point in _POINTS[size] for sign in (1, -1))]
-    scales = [np.prod([point - other for other in points if other != point]) for point in points]
-    rows = [np.array([1, point, point**2]) / scale for point, scale in zip(points, scales, strict=True)]
-    return np.array([*rows, [0, 0, 1]])
-
-
-def _input_transform(d: Sequence[Value]) -> list[Value]:
-    if len(d) == 4:
-        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
-    p, q = _POINTS[4]
-
-    def outer(low: Value, middle: Value, high: Value) -> Value:
-        return low.multiply_add((p * q) ** 2, middle.multiply_add(-(p * p + q * q), high))
-
-    def pair(point: float, other: float) -> list[Value]:
-        even, odd = d[2].multiply_add(-other * other, d[4]), d[1].multiply_add(-other * other, d[3])
-        return [odd.multiply_add(point, even), odd.multiply_add(-point, even)]
-
-    return [outer(d[0], d[2], d[4]), *pair(p, q), *pair(q, p), outer(d[1], d[3], d[5])]
-
-
-def _output_transform(m: Sequence[Value]) -> list[Value]:
-    if len(m) == 4:
-        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
-    p, q = _POINTS[4]
-    even_p, odd_p, even_q, odd_q = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + even_p + even_q,
-        odd_p.multiply_add(p, odd_q * q),
-        even_p.multiply_add(p**2, even_q * q**2),
-        odd_p.multiply_add(p**3, odd_q.multiply_add(q**3, m[5])),
-    ]
+    return [_Winograd(stage, transform).program() for transform in TRANSFORMS if transform.suits(stage.weights)]
 
 
 @dataclass
 class _Winograd:
     """An item transforms a block of patches, and takes them through one of the groups of panels."""
 
-    stage: Stage
-    source: View
-    y: Axis
-    x: Axis
-    weights: Weights
-    size: int
+    stage: Convolution
+    transform: Transform
 
     def __post_init__(self) -> None:
-        machine, threads = self.stage.machine, self.stage.options.threads
+        stage = self.stage
+        machine, threads = stage.machine, stage.options.threads
+        self.source, self.y, self.x, self.size = stage.source, stage.y, stage.x, self.transform.size
+        self.dot = choose_dot(machine, self.source.dtype, weights_fit_int8=False)
+        self.strips = Strips(stage.weights, machine.lanes, self.dot)
         self.span = self.size + 2
         self.planes = self.span**2
-        self.depth, self.channels = self.source.shape[3], self.stage.domain[3]
+        self.depth, self.channels = self.source.shape[3], stage.domain[3]
+        self.steps = self.depth // self.dot.group
         self.grid = (self.source.shape[0], ceil_div(self.y.outputs, self.size), ceil_div(self.x.outputs, self.size))
         self.patches = int(np.prod(self.grid))
-        self.weight_bytes = 4 * self.planes * self.depth * self.channels
-        fitting = machine.l2_bytes // 3 // (4 * self.planes * self.depth)
+        patch_bytes = self.dot.dtype.itemsize * self.planes * self.depth
+        self.weight_bytes = patch_bytes * self.channels
+        fitting = min(machine.l2_bytes // 3 // patch_bytes, 48)
         blocks = max(round(self.patches / max(fitting, 48 if self.weight_bytes > machine.l2_bytes * 2 else 12)), 1)
         self.groups = threads if blocks < threads and self.channels >= 4 * threads * machine.lanes else 1
         blocks = round_up(blocks, threads // self.groups)
@@ -94,113 +62,183 @@ class _Winograd:
 
     def _blockings(self, blocks: int) -> list[tuple[int, Tile]]:
         least = ceil_div(self.patches, blocks)
-        tiles = ranked_tiles(self.stage.machine, choose_dot(self.stage.machine, F32), least, self.channels)
+        tiles = ranked_tiles(self.stage.machine, self.dot, least, self.channels)
         return [(min(round_up(least, tile.rows), self.patches), tile) for tile in tiles]
 
     def _product_cycles(self, block: int, tile: Tile) -> float:
-        return ceil_div(self.patches, block) * self.planes * (self.depth + 3) * tile.cycles(block, self.channels)
+        steps = self.steps * self.dot.step_cost + 3
+        return ceil_div(self.patches, block) * self.planes * steps * tile.cycles(block, self.channels)
 
     def program(self) -> Program:
-        lanes = self.stage.machine.lanes
-        transforms = self.patches * self.planes * 4 * (self.depth * self.groups + self.channels) / lanes
+        stage, lanes = self.stage, self.stage.machine.lanes
+        transforms = self.patches * self.planes * 4 * (self.steps * self.groups + self.channels) / lanes
+        epilogue = np.prod(stage.domain) / lanes * stage.expression.cost / 2
         # Memory is slow, and shared by all threads.
-        streaming = self.weight_bytes / _MEMORY_BYTES_PER_CYCLE * self.stage.options.threads**0.5
+        streaming = self.weight_bytes / _MEMORY_BYTES_PER_CYCLE * stage.options.threads**0.5
         product = self._product_cycles(self.block, self.tile)
-        cycles = max(product, streaming) + streaming / 2 + transforms
+        cycles = max(product, streaming) + streaming / 2 + transforms + float(epilogue)
         return Program(
             self.blocks * self.groups, cycles, self.emit, f"winograd {self.size} {self.tile} in {self.block}"
         )
 
-    @property
-    def _packed_size(self) -> int:
-        return round_up(self.channels, self.stage.machine.lanes) * self.planes * self.depth
+    def _transform_weights(self, frame: Frame, stored: Pointer, target: Pointer) -> None:
+        """Into `[planes, strips, steps]` vectors."""
+        code, lanes, matrix = frame.code, frame.machine.lanes, self.transform.filter_matrix
+        reader, factors = self.strips.general_reader(frame, stored), frame.constant(matrix.astype(self.dot.dtype))
+        strips, steps = at_run_time(frame, (self.strips.count, self.steps))
 
-    def _packed_weights(self) -> Array:
-        transform = _filter_transform(self.size)
-        both_axes = np.kron(transform, transform)
-        packed = np.zeros(self._packed_size, np.float32)
-        for start in range(0, self.channels, self.tile.panel):
-            taps = self.weights.ohwi[start : start + self.tile.panel].reshape(-1, 9, self.depth)
-            panel = self.tile.pack(both_axes @ taps)
-            packed[start * self.planes * self.depth :][: panel.size] = panel
-        return packed
+        def combined(row: Index, values: Sequence[Value]) -> Value:
+            first, *rest = (value * (factors + row * 3 + tap).load() for tap, value in enumerate(values))
+            return sum(rest, first)
+
+        for strip in code.loop(0, strips):
+            for row in code.loop(0, self.span):
+                for step in code.loop(0, steps):
+                    taps = [reader.read(strip, steps * tap + step, lanes) for tap in range(9)]
+                    halfway = [combined(row, taps[column::3]) for column in range(3)]
+                    for column in code.loop(0, self.span):
+                        place = (strips * (row * self.span + column) + strip) * steps + step
+                        (target + place * (lanes * self.dot.group)).store(combined(column, halfway))
 
     def emit(self, frame: Frame, item: Index) -> None:
-        code, tile, lanes, depth = frame.code, self.tile, frame.machine.lanes, self.depth
+        code, stage, tile, dot, lanes = frame.code, self.stage, self.tile, self.dot, frame.machine.lanes
         block, group = unravel(item, (self.blocks, self.groups))
         first = lesser(block * self.block, self.patches - self.block)
-        # An odd number of cache lines between planes keeps them in different cache sets.
-        plane, product_plane = (round_up(self.block * width, 32) + 16 for width in (depth, tile.panel))
-        inputs, products = frame.scratch(self.planes * plane, F32), frame.scratch(self.planes * product_plane, F32)
-        halfway = frame.scratch(self.planes * max(depth, tile.panel), F32)
-        source = self.source
+        inputs = _Planes.of(frame, self.planes, self.block, self.depth, dot.dtype)
+        products = _Planes.of(frame, self.planes, self.block, tile.panel, dot.accumulator)
+        halfway = frame.scratch(self.planes * max(self.depth, lanes), dot.accumulator)
+        sums = frame.scratch(self.size**2 * tile.panel, dot.accumulator)
         for patch in code.loop(0, self.block):
-            self._transform_inputs(frame, source, first + patch, halfway, inputs + patch * depth, plane)
+            self._transform_inputs(frame, first + patch, halfway.cast(dot.dtype), inputs, patch)
 
-        layout = "winograd", self.size, tile.panel
-        weights = frame.packed(Packing(self.weights.ohwi, layout, self._packed_size, F32, self._packed_weights))
-        bias = frame.constant(np.pad(self.weights.bias, (0, -self.channels % lanes)))
-        epilogue = Evaluator(frame, self.stage.expression, self.stage.domain, self.stage.destination)
-        panels, tiles = ceil_div(self.channels, tile.panel), ceil_div(self.block, tile.rows)
-        for panel, count in tile.panels(code, *share(group, self.groups, panels), self.channels):
+        size = self.planes * self.strips.count * lanes * self.depth
+        weights = frame.derived(
+            Derived(self.strips.packing, ("winograd", self.size), size, dot.dtype, self._transform_weights)
+        )
+        stored = self.strips.stored(frame) if stage.weights.is_float else None
+        bias = frame.constant(np.pad(stage.weights.folded_bias(), (0, -self.channels % lanes)))
+        epilogue = Evaluator(frame, stage.expression, stage.domain, stage.destination)
+        panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
+        for panel, count in tile.panels(code, *panels, self.channels):
             vectors = ceil_div(count, lanes)
-            for index in code.loop(0, self.planes):
-                packed = weights + panel * (tile.panel * self.planes * depth) + index * (depth * vectors * lanes)
-                step_bytes = ceil_div(4 * vectors * lanes, tiles)
-                for number, patch in tile.starts(code, 0, tiles, self.block):
-                    totals = [code.constant(0, F32, lanes)] * (vectors * tile.rows)
-                    rows = [inputs + index * plane + (patch + p) * depth for p in range(tile.rows)]
-                    ahead = (packed + depth * vectors * lanes).cast(I8) + number * (depth * step_bytes), step_bytes
-                    is_large = self.weight_bytes > frame.machine.l2_bytes // 2
-                    tile.accumulate(totals, rows, packed, depth, prefetch=ahead if is_large else None)
-                    for i, total in enumerate(totals):
-                        (
-                            products + index * product_plane + (patch + i // vectors) * tile.panel + i % vectors * lanes
-                        ).store(total)
+            self._multiply(inputs, weights + panel * (tile.panel * self.depth), vectors, products)
             for patch in code.loop(0, self.block):
-                for offset, width in code.spans(count, lanes):
-                    channel, sums = panel * tile.panel + offset, products + patch * tile.panel + offset
-                    for column in code.loop(0, self.span):
-                        values = [
-                            (sums + (column + i * self.span) * product_plane).load(lanes) for i in range(self.span)
-                        ]
-                        for i, value in enumerate(_output_transform(values)):
-                            (halfway + (column + i * self.span) * lanes).store(value)
-                    self._finish(epilogue, first + patch, channel, halfway, (bias + channel).load(lanes), width)
+                for vector in code.loop(0, vectors):
+                    strip, target = panel * tile.vectors + vector, sums + vector * lanes
+                    start = (bias + strip * lanes).load(lanes)
+                    corners = self._transform_products(products, patch, vector * lanes, halfway, start, target)
+                    if stored:
+                        with code.when(_any_is_not_finite(corners)):
+                            self._convolve_directly(frame, first + patch, stored, strip, start, target)
+                self._finish(epilogue, first + patch, panel * tile.panel, count, sums)
 
-    def _transform_inputs(
-        self, frame: Frame, source: View, patch: Index, halfway: Pointer, target: Pointer, plane: int
-    ) -> None:
-        code, span, depth, lanes = frame.code, self.span, self.depth, frame.machine.lanes
+    def _pixel(self, frame: Frame, patch: Index, row: Index, column: Index) -> Pointer:
+        """The inputs at this place in a patch, or padding."""
         image, patch_y, patch_x = unravel(patch, self.grid)
-        zeros = frame.constant(np.zeros(depth, np.float32))
+        padding = frame.constant(np.full(self.depth, self.stage.weights.input_zp, self.source.dtype))
+        top = frame.code.index(self.y.source(patch_y * self.size, row))
+        left = frame.code.index(self.x.source(patch_x * self.size, column))
+        is_inside = top.within(self.y.size) & left.within(self.x.size)
+        return frame.address(self.source, (image, top, left, 0)).where(is_inside, padding)
+
+    def _transform_inputs(self, frame: Frame, patch: Index, halfway: Pointer, target: _Planes, place: Index) -> None:
+        code, span, depth, dtype = frame.code, self.span, self.depth, self.dot.dtype
+        lanes = 4 * frame.machine.lanes // dtype.itemsize
         for column in code.loop(0, span):
-            left = code.index(self.x.source(patch_x * self.size, column))
-            tops = [code.index(self.y.source(patch_y * self.size, row)) for row in range(span)]
-            checks = [top.within(self.y.size) & left.within(self.x.size) for top in tops]
-            pixels = [
-                frame.address(source, (image, top, left, 0)).where(ok, zeros)
-                for top, ok in zip(tops, checks, strict=True)
-            ]
+            pixels = [self._pixel(frame, patch, row, column) for row in range(span)]
             for channel, _ in code.overlapping_spans(depth, lanes):
-                for i, value in enumerate(_input_transform([(pixel + channel).load(lanes) for pixel in pixels])):
+                values = [(pixel + channel).load(lanes).convert(dtype) for pixel in pixels]
+                for i, value in enumerate(self.transform.inputs(values)):
                     (halfway + (column + i * span) * depth + channel).store(value)
         for row in code.loop(0, span):
             for channel, _ in code.overlapping_spans(depth, lanes):
                 values = [(halfway + (row * span + column) * depth + channel).load(lanes) for column in range(span)]
-                for column, value in enumerate(_input_transform(values)):
-                    (target + (row * span + column) * plane + channel).store(value)
+                for column, value in enumerate(self.transform.inputs(values)):
+                    (target.at(row * span + column, place) + channel).store(value)
 
-    def _finish(
-        self, epilogue: Evaluator, patch: Index, channel: Index, halfway: Pointer, bias: Value, width: int
+    def _multiply(self, inputs: _Planes, weights: Pointer, vectors: int, products: _Planes) -> None:
+        code, tile, lanes = weights.code, self.tile, self.stage.machine.lanes
+        strip, size, tiles = lanes * self.depth, lanes * self.dot.group, ceil_div(self.block, tile.rows)
+        plane_size, is_large = self.strips.count * strip, self.weight_bytes > self.stage.machine.l2_bytes // 2
+        for plane in code.loop(0, self.planes):
+            columns = Columns.at(weights + plane * plane_size, size, size, strip)
+            is_last = code.index(plane) >= self.planes - 1
+            upcoming = (weights + vectors * strip).where(is_last, weights + (plane + 1) * plane_size)
+            for number, patch in tile.starts(code, 0, tiles, self.block):
+                totals = [code.constant(0, self.dot.accumulator, lanes)] * (vectors * tile.rows)
+                rows = [inputs.at(plane, patch + p) for p in range(tile.rows)]
+                ahead = (
+                    Prefetch(upcoming, ceil_div(4 * vectors * lanes, tiles)).after(number * self.steps)
+                    if is_large
+                    else None
+                )
+                tile.accumulate(totals, rows, columns, self.depth, prefetch=ahead, is_long=self.depth > LONG_SUM)
+                for i, total in enumerate(totals):
+                    (products.at(plane, patch + i // vectors) + i % vectors * lanes).store(total)
+
+    def _transform_products(
+        self, products: _Planes, patch: Index, offset: Index, halfway: Pointer, bias: Value, sums: Pointer
+    ) -> Value:
+        """Returns a sum of outputs whose windows cover the whole patch."""
+        code, span, lanes = halfway.code, self.span, bias.lanes
+        for column in code.loop(0, span):
+            values = [(products.at(column + i * span, patch) + offset).load(lanes) for i in range(span)]
+            for i, value in enumerate(self.transform.outputs(values)):
+                (halfway + (column + i * span) * lanes).store(value)
+        corners = [bias.like(0)]
+        for row in code.loop(0, self.size, carrying=corners):
+            outputs = self.transform.outputs([(halfway + (row * span + i) * lanes).load(lanes) for i in range(span)])
+            for column, value in enumerate(outputs):
+                (sums + (row * self.size + column) * self.tile.panel).store(self.transform.conclude(value) + bias)
+            corners[0] += outputs[0] + outputs[-1]
+        return corners[0]
+
+    def _convolve_directly(
+        self, frame: Frame, patch: Index, weights: Reader, strip: Index, bias: Value, sums: Pointer
     ) -> None:
-        code = halfway.code
+        """The transforms would spread a NaN over the patch, and turn an infinity into one."""
+        code = frame.code
+        for output in code.loop(0, self.size**2):
+            total = [bias]
+            for tap in code.loop(0, 9, carrying=total):
+                pixel = self._pixel(frame, patch, output // self.size + tap // 3, output % self.size + tap % 3)
+                for step in code.loop(0, self.depth, carrying=total):
+                    column = weights.read(strip, tap * self.depth + step, bias.lanes)
+                    total[0] = column.multiply_add((pixel + step).load(), total[0])
+            (sums + output * self.tile.panel).store(total[0])
+
+    def _finish(self, epilogue: Evaluator, patch: Index, channel: Index, count: int, sums: Pointer) -> None:
+        code, width = sums.code, self.stage.machine.lanes * (1 if self.stage.weights.is_float else 2)
         image, patch_y, patch_x = unravel(patch, self.grid)
         top, left = patch_y * self.size, patch_x * self.size
         for row in code.loop(0, lesser(self.size, self.y.outputs - top)):
-            values = [
-                (halfway + (row * self.span + column) * bias.lanes).load(bias.lanes) for column in range(self.span)
-            ]
-            for column, value in enumerate(_output_transform(values)):
-                with code.when(code.index(left + column) < self.x.outputs):
-                    epilogue.finish((image, top + row, left + column, channel), (value + bias).shuffle(range(width)))
+            for column in code.loop(0, lesser(self.size, self.x.outputs - left)):
+                for offset in range(0, count, width):
+                    total = (sums + (row * self.size + column) * self.tile.panel + offset).load(
+                        min(width, count - offset)
+                    )
+                    epilogue.finish((image, top + row, left + column, channel + offset), total)
+
+
+@dataclass(frozen=True)
+class _Planes:
+    """A matrix of patches for each position in a transformed patch."""
+
+    start: Pointer
+    stride: int
+    width: int
+
+    @classmethod
+    def of(cls, frame: Frame, count: int, patches: int, width: int, dtype: np.dtype) -> _Planes:
+        """An odd number of cache lines between planes keeps them in different cache sets."""
+        line = CACHE_LINE // dtype.itemsize
+        stride = round_up(patches * width, 2 * line) + line
+        return cls(frame.scratch(count * stride, dtype), stride, width)
+
+    def at(self, plane: Index, patch: Index) -> Pointer:
+        return self.start + plane * self.stride + patch * self.width
+
+
+def _any_is_not_finite(x: Value) -> Value:
+    difference = x - x
+    return difference.compare("uno", difference).any()

@@ -1,0 +1,258 @@
+"""The one layout in which a module stores weights, and the code that reads them back.
+
+A strip holds as many channels as a vector has lanes: their scales, their zero points, and then their weights, step
+by step along the depth. A tile of any shape reads a few strips side by side, so the layout depends on no tile, and
+a weight is stored once however many layers, sizes and functions use it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.pool import Derived, Packing
+from tosakit.compiler.cpu.codegen.value import I8, I64, Index, Pointer, Value
+from tosakit.compiler.cpu.kernels.gemm import Dot
+from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.tosa.types import Array
+
+_NIBBLES = 8  # in the 32 bits of a lane
+_ALIASING_BYTES = 2048  # strips a multiple of this apart would compete for the same sets of the cache
+_PACKED_AT_ONCE = 1 << 20
+
+
+class Sizes(NamedTuple):
+    """What places a weight. `stride` is a strip's bytes, `zero_points` and `values` are offsets in it."""
+
+    width: Index
+    stride: Index
+    zero_points: Index
+    values: Index
+    block: Index
+    weight_zp: Index
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A step is `dot.group` weights of each of `width` channels. A channel's `runs` are padded to whole steps."""
+
+    weights: Weights
+    width: int
+    dot: Dot
+    runs: int = 1
+
+    @property
+    def count(self) -> int:
+        return ceil_div(len(self.weights.ohwi), self.width)
+
+    @property
+    def steps(self) -> int:
+        return self.runs * ceil_div(self.weights.depth // self.runs, self.dot.group)
+
+    @property
+    def steps_per_load(self) -> int:
+        return _NIBBLES // self.dot.group if self.weights.bits == 4 else 1
+
+    @property
+    def raising(self) -> int:
+        """An int4 is this much larger at the top of its lane, and a mask there is cheaper than a second shift."""
+        return 1 << 28 if self.weights.bits == 4 and self.weights.zero_points is None else 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the stored weights are what the instructions take."""
+        return self.weights.bits == 8 * self.dot.dtype.itemsize and not self.weights.weight_zp
+
+    @property
+    def block(self) -> int:
+        """The steps that share a scale."""
+        parts = [part for part in (self.weights.scales, self.weights.zero_points) if part is not None]
+        return self.steps // parts[0].shape[1] if parts else self.steps
+
+    def steps_along(self, most: int) -> int:
+        """How many steps of one channel can be read at once, from any multiple of that number."""
+        most = min(most, _NIBBLES) if self.weights.bits == 4 else most
+        return most if self.block == self.steps else math.gcd(most, self.block)
+
+    @cached_property
+    def _offsets(self) -> tuple[int, int, int]:
+        weights = self.weights
+        scales, zero_points = (
+            0 if part is None else self.width * part[0].nbytes for part in (weights.scales, weights.zero_points)
+        )
+        row_bytes = self.width * self.dot.group * self.steps_per_load * weights.bits // 8
+        values = round_up(scales + zero_points, min(row_bytes, CACHE_LINE))
+        return scales, values, _spaced(values + ceil_div(self.steps, self.steps_per_load) * row_bytes)
+
+    @property
+    def stride(self) -> int:
+        return self._offsets[2]
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.width, self.stride, *self._offsets[:2], self.block, self.weights.weight_zp)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.stride
+
+    @cached_property
+    def packing(self) -> Packing:
+        weights, digest = self.weights, hashlib.sha256()
+        for part in (weights.scales, weights.zero_points):
+            digest.update(b"none" if part is None else np.ascontiguousarray(part).data)
+        runs = self.runs if weights.depth // self.runs % self.dot.group else 1
+        layout = "strips", self.width, self.dot.group, runs, weights.bits, weights.weight_zp, digest.hexdigest()[:16]
+        return Packing(weights.ohwi, layout, self.nbytes, I8, self._pack)
+
+    def _pack(self) -> Array:
+        weights, (zero_points, values, stride) = self.weights, self._offsets
+        packed = np.zeros((self.count, stride), I8)
+        batch = ceil_div(_PACKED_AT_ONCE, stride)
+        for first in range(0, self.count, batch):
+            strips, channels = packed[first : first + batch], slice(first * self.width, (first + batch) * self.width)
+            for start, part in ((0, weights.scales), (zero_points, weights.zero_points)):
+                if part is not None:
+                    self._interleave(strips[:, start:], part[channels, :, None])
+            self._interleave(strips[:, values:], self._by_loads(weights.ohwi[channels]))
+        return packed.ravel()
+
+    def _by_loads(self, ohwi: Array) -> Array:
+        """`[channels, loads, elements]`."""
+        group, per_load = self.dot.group, self.steps_per_load
+        runs = _padded(ohwi.reshape(len(ohwi), self.runs, -1), 2, group, self.weights.weight_zp)
+        steps = runs.reshape(len(ohwi), -1, group)
+        if per_load == 1:
+            return steps
+        # Each weight of a group has its own part of the lane, and the steps lie in it from the low bits up.
+        nibbles = _padded(steps, 1, per_load).reshape(len(ohwi), -1, per_load, group).swapaxes(2, 3)
+        return np.asarray((nibbles[..., ::2] & 15) | (nibbles[..., 1::2] << 4)).reshape(len(ohwi), -1, _NIBBLES // 2)
+
+    def _interleave(self, strips: Array, by_channel: Array) -> None:
+        lanes = np.ascontiguousarray(_padded(by_channel, 0, self.width))
+        lanes = lanes.view(f"u{lanes[0, 0].nbytes}").reshape(len(strips), self.width, -1)
+        strips[:, : lanes[0].nbytes] = np.ascontiguousarray(lanes.swapaxes(1, 2)).view(I8).reshape(len(strips), -1)
+
+    def stored(self, frame: Frame) -> Reader:
+        return Reader(self, frame.packed(self.packing), self.sizes)
+
+    def general_reader(self, frame: Frame, stored: Pointer) -> Reader:
+        """Its code is the same for weights of any size, so that LLVM compiles it once for a whole model."""
+        return Reader(self, stored.cast(I8), Sizes(*at_run_time(frame, self.sizes)))
+
+    @cached_property
+    def expanded(self) -> Strips:
+        """The layout of the same weights in the instructions' own type."""
+        ohwi = np.broadcast_to(self.dot.dtype.type(0), self.weights.ohwi.shape)
+        return replace(self, weights=Weights(ohwi, 8 * ohwi.itemsize))
+
+    def derived(self, frame: Frame) -> Reader:
+        """From a copy that is expanded when the module loads."""
+        if self.is_plain:
+            return self.stored(frame)
+        expanded, layout = self.expanded, ("expanded", self.dot.dtype.name)
+        return Reader(
+            expanded, frame.derived(Derived(self.packing, layout, expanded.nbytes, I8, self._expand)), expanded.sizes
+        )
+
+    def _expand(self, frame: Frame, stored: Pointer, target: Pointer) -> None:
+        code, reader, lanes = frame.code, self.general_reader(frame, stored), frame.machine.lanes
+        count, steps, stride = at_run_time(frame, (self.count, self.steps, self.expanded.stride))
+        for strip in code.loop(0, count):
+            for step in code.loop(0, steps):
+                for lane in code.loop(0, reader.sizes.width, lanes):
+                    place = (step * reader.sizes.width + lane) * self.dot.group
+                    ((target + strip * stride).cast(self.dot.dtype) + place).store(
+                        reader.read(strip, step, lanes, lane)
+                    )
+
+
+@dataclass(frozen=True)
+class Reader:
+    strips: Strips
+    start: Pointer
+    sizes: Sizes
+
+    def address(self, strip: Index) -> Pointer:
+        return self.start + strip * self.sizes.stride
+
+    def read(self, strip: Index, step: Index, lanes: int, first_lane: Index = 0) -> Value:
+        """One step of `lanes` channels, as the instructions take it."""
+        value, scale = self.unscaled(strip, step, lanes, first_lane), self.scale(strip, step, lanes, first_lane)
+        return value if scale is None else value * scale
+
+    def scale(self, strip: Index, step: Index, lanes: int, first_lane: Index = 0) -> Value | None:
+        return self._of_block(self.strips.weights.scales, self.address(strip), step, first_lane, lanes)
+
+    def unscaled(self, strip: Index, step: Index, lanes: int, first_lane: Index = 0, *, raised: bool = False) -> Value:
+        """With `raised`, times `Strips.raising`."""
+        strips, sizes, start = self.strips, self.sizes, self.address(strip)
+        group, per_load = strips.dot.group, strips.steps_per_load
+        values = (start + sizes.values).cast(strips.weights.ohwi.dtype if per_load == 1 else np.dtype(f"i{4 // group}"))
+        row = step if per_load == 1 else step // per_load
+        value = (values + (row * sizes.width + first_lane) * group).load(lanes * group)
+        if per_load > 1:
+            place = start.code.index(step % per_load).convert(value.dtype)
+            value = _on_top(value, place) & -strips.raising if raised and strips.raising > 1 else _nibble(value, place)
+        return self._centred(value, start, step, first_lane, lanes)
+
+    def read_along(self, channel: Index, step: Index, count: int) -> Value:
+        """Steps of one float channel, no more than `steps_along` allows."""
+        strips, width, code = self.strips, self.strips.width, self.start.code
+        start, lane = self.address(channel // width), channel % width
+        if strips.steps_per_load == 1:
+            value = ((start + self.sizes.values).cast(strips.weights.ohwi.dtype) + (step * width + lane)).load(
+                count, width
+            )
+        else:
+            word = ((start + self.sizes.values).cast(np.dtype("i4")) + (step // _NIBBLES * width + lane)).load()
+            places = code.vector([code.constant(place, word.dtype) for place in range(count)])
+            value = _nibble(word.broadcast(count), places + code.index(step % _NIBBLES).convert(word.dtype))
+        value, scale = self._centred(value, start, step, lane, 1), self.scale(channel // width, step, 1, lane)
+        return value if scale is None else value * scale
+
+    def _centred(self, value: Value, start: Pointer, step: Index, first_lane: Index, lanes: int) -> Value:
+        weights, value = self.strips.weights, value.convert(self.strips.dot.dtype)
+        if weights.weight_zp:
+            return value - start.code.index(self.sizes.weight_zp).convert(value.dtype)
+        zero_point = self._of_block(weights.zero_points, start + self.sizes.zero_points, step, first_lane, lanes)
+        return value if zero_point is None else value - zero_point
+
+    def _of_block(self, part: Array | None, start: Pointer, step: Index, first_lane: Index, lanes: int) -> Value | None:
+        if part is None:
+            return None
+        place = (
+            first_lane
+            if part.shape[1] == 1
+            else start.code.index(step) // self.sizes.block * self.sizes.width + first_lane
+        )
+        return (start.cast(part.dtype) + place).load(lanes).convert(self.strips.dot.dtype)
+
+
+def at_run_time(frame: Frame, numbers: Sequence[Index]) -> list[Value]:
+    table = frame.constant(np.array(numbers, I64))
+    return [(table + position).load() for position in range(len(numbers))]
+
+
+def _on_top(lanes: Value, place: Value) -> Value:
+    return lanes << (8 * lanes.dtype.itemsize - 4 - place * 4)
+
+
+def _nibble(lanes: Value, place: Value) -> Value:
+    return _on_top(lanes, place) >> (8 * lanes.dtype.itemsize - 4)
+
+
+def _spaced(size: int) -> int:
+    return size + CACHE_LINE * (size % _ALIASING_BYTES == 0)
+
+
+def _padded(array: Array, axis: int, unit: int, fill: int = 0) -> Array:
+    amounts = [(0, -size % unit if each == axis else 0) for each, size in enumerate(array.shape)]
+    return np.pad(array, amounts, constant_values=fill) if amounts[axis][1] else array

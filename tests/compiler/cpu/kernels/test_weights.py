@@ -1,0 +1,105 @@
+"""Weights are stored once and as compact as the model has them, and the kernels read them so."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tests.building import build, run
+from tosakit.compiler import tosa
+from tosakit.compiler.backend import compile_module
+from tosakit.compiler.tosa import compact
+
+CODE_BYTES = 100_000
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def stored(kind, shape):
+    """Weights whose first axis is the channel and whose last has the blocks, and the numbers that they stand for."""
+    random = np.random.default_rng(shape)
+    if kind == "float16":
+        values = normal(*shape).astype(np.float16)
+        return compact.Weights(values, bits=16), values.astype(float)
+    bits = 4 if "int4" in kind else 8
+    values = random.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), shape, np.int8)
+    block = next(size for size in (32, 12, shape[-1]) if shape[-1] % size == 0) if "blocks" in kind else shape[-1]
+    grid = (shape[0], *[1] * (len(shape) - 2), shape[-1] // block)
+    scale = random.uniform(0.01, 0.03, grid).astype(np.float16 if bits == 4 else np.float32)
+    zero_point = random.integers(-3, 4, grid, np.int8) if "zero" in kind else np.zeros(grid, np.int8)
+    real = (values.astype(float) - zero_point.repeat(block, -1)) * scale.repeat(block, -1)
+    return compact.Weights(values, scale, zero_point, bits), real
+
+
+def convolved(x, ohwi, pad=1):
+    padded = np.pad(x.astype(ohwi.dtype), [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    return np.einsum("nyxihw,ohwi->nyxo", sliding_window_view(padded, ohwi.shape[1:3], (1, 2)), ohwi, optimize=True)
+
+
+def assert_close(results, expected):
+    for got, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("kind", ["float16", "int8", "int4 blocks", "int4 blocks zero"])
+def test_layers_on_compact_weights(kind):
+    dense = [(1, 96, 43), (3, 60, 17), (9, 37, 21), (13, 3072, 35)]
+    weights = [stored(kind, (channels, depth)) for _, depth, channels in dense]
+    narrow, wide, depthwise = (stored(kind, shape) for shape in [(10, 3, 3, 3), (20, 3, 3, 24), (24, 3, 3, 1)])
+    table, rows = stored(kind, (50, 60)), np.array([[49, 0, 7]], np.int32)
+    inputs = [normal(count, depth) for count, depth, _ in dense]
+    small, image = normal(1, 6, 7, 3), normal(1, 14, 15, 24)
+
+    def model(positions, small, image, *xs):
+        return [
+            tosa.take(table[0].tensor(), positions, 0),
+            tosa.conv2d(small, narrow[0].tensor(), pad=1),
+            tosa.conv2d(image, wide[0].tensor(), pad=1),
+            tosa.conv2d(image, depthwise[0].tensor(), pad=1, groups=24),
+            *(x @ record.tensor().transpose(1, 0) for x, (record, _) in zip(xs, weights, strict=True)),
+        ]
+
+    expected = [table[1][rows], convolved(small, narrow[1]), convolved(image, wide[1])]
+    expected += [convolved(image, depthwise[1] * np.eye(24)[:, None, None])]
+    expected += [x @ real.T for x, (_, real) in zip(inputs, weights, strict=True)]
+    feeds = rows, small, image, *inputs
+    assert_close(run(build(model, *feeds), *feeds), expected)
+
+
+def test_integer_layers_on_int4_weights():
+    random = np.random.default_rng(0)
+    shapes = [(11, 3, 3, 3), (19, 3, 3, 32), (9, 1, 1, 45)]
+    weights = [random.integers(-8, 8, shape, np.int8) for shape in shapes]
+    sizes = [(1, 5, 6, 3), (1, 12, 13, 32), (1, 1, 2, 45)]
+    images = [random.integers(-128, 128, size, np.int8) for size in sizes]
+
+    def model(*xs):
+        records = [compact.Weights(values, bits=4) for values in weights]
+        return [tosa.conv2d(x, w.integers(), pad=w.shape[1] // 2) for x, w in zip(xs, records, strict=True)]
+
+    for got, x, values in zip(run(build(model, *images), *images), images, weights, strict=True):
+        np.testing.assert_array_equal(got, convolved(x, values.astype(int), values.shape[1] // 2))
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("float32", 32), ("int8", 8), ("int4 blocks", 4.5)])
+def test_a_weight_is_stored_once_for_all_row_counts_and_its_embedding(kind, bits):
+    record, real = stored(kind, (1024, 1024))
+    feeds = [np.array([[3, 1023, 500]], np.int32), *(normal(count, 1024) for count in (1, 3, 16, 100))]
+
+    def model(positions, *xs):
+        def weight():
+            return tosa.const(real.astype(np.float32)) if kind == "float32" else record.tensor()
+
+        return [tosa.take(weight(), positions, 0), *(x @ weight().transpose(1, 0) for x in xs)]
+
+    module = build(model, *feeds)
+    assert len(compile_module(module)) < real.size * bits / 8 + CODE_BYTES
+    assert_close(run(module, *feeds), [real[feeds[0]], *(x @ real.T for x in feeds[1:])])
+
+
+def test_what_is_derived_for_speed_is_not_stored():
+    floats, integers = normal(128, 3, 3, 128), stored("int8", (256, 3, 3, 128))[0].values
+    feeds = normal(1, 28, 28, 128), np.zeros((1, 28, 28, 128), np.int8)
+    module = build(lambda x, y: [tosa.conv2d(x, floats, pad=1), tosa.conv2d(y, integers, pad=1)], *feeds)
+    assert len(compile_module(module)) < floats.nbytes + integers.nbytes + CODE_BYTES
