@@ -13,6 +13,8 @@ from tosakit.compiler.cpu.codegen.expression import Expression, is_supported
 from tosakit.compiler.cpu.codegen.rescale import Range
 from tosakit.compiler.cpu.codegen.value import F32, I8
 from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.fusion.attention import find_attention
+from tosakit.compiler.cpu.kernels.attention import Attention
 from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.gather import Gather
 from tosakit.compiler.cpu.kernels.matmul import Matmul
@@ -73,6 +75,8 @@ def _matmul(op: Op) -> Anchor | None:
     anchor = _convolution(op)
     if anchor or op.result.dtype != F32:
         return anchor
+    if attention := find_attention(op):
+        return Anchor(attention[0], op.result.shape, partial(Attention, operands=attention[1]))
     return Anchor([op], op.result.shape, Matmul)
 
 
