@@ -99,7 +99,7 @@ class InputReader:
             array, treatment = images.read_image(path, spec, self.normalize)
             self.say(f"{path.name}: {treatment} (see --normalize)")
             return array
-        if audio.is_wav(head):
+        if audio.is_recording(path, head):
             array, treatment = audio.read_start(path, spec, self.sample_rate)
             self.say(f"{path.name}: {treatment}")
             return array

@@ -26,8 +26,8 @@ from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import open_file
 
-_SUFFIXES = (".npy", ".npz", ".wav", *RAW_SUFFIXES, *images.SUFFIXES)
-_UNREAD_MEDIA = (".heic", ".heif", ".avif", ".mp3", ".flac", ".ogg", ".m4a")  # skipping these would lose data
+_SUFFIXES = (".npy", ".npz", *audio.SUFFIXES, *RAW_SUFFIXES, *images.SUFFIXES)
+_UNREAD_MEDIA = (".heic", ".heif", ".avif", ".m4a")  # skipping these would lose data
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 
 
@@ -121,7 +121,7 @@ class ItemReader:
             yield from self._arrays(path, name, stacked, zipped=head.startswith(b"PK"))
         elif suffix in RAW_SUFFIXES:
             yield from self._raw_file(path, name)
-        elif audio.is_wav(head):
+        elif audio.is_recording(path, head):
             for index, frame in enumerate(audio.frames(path, self._only_input(path), self.sample_rate)):
                 yield Item(f"{name}[{index}]", [frame])
         elif suffix in images.SUFFIXES or head.startswith(images.MAGICS):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image
 
 import tosakit
@@ -123,6 +124,13 @@ def test_a_recording_is_cut_into_frames(width, data):
     assert [sample.arrays[0].tolist() for sample in samples] == [[[0.5, -1, 0]], [[0.25, 0, 0]]]
 
 
+@pytest.mark.parametrize(("name", "kind"), [("a.wav", "FLOAT"), ("a.flac", "PCM_24")])
+def test_stereo_is_laid_out_for_the_input(name, kind):
+    soundfile.write(name, [[0.5, -0.5], [0.25, -1], [0, 0]], 8000, kind)
+    [sample] = read(name, taking(("x", (2, 3), "int16")), sample_rate=8000)
+    assert sample.arrays[0].tolist() == [[16384, 8192, 0], [-16384, -32768, 0]]
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -140,6 +148,7 @@ def test_a_recording_is_cut_into_frames(width, data):
         (lambda: wav("a.wav", bytes(8), rate=44100), "44100 Hz, not 16000"),
         (lambda: wav("a.wav", bytes(8), channels=2), "has 2 channel"),
         (lambda: wav("a.wav", b""), "holds no samples"),
+        (lambda: saved(lambda name: Path(name).write_text("text"), "a.wav"), "cannot read the recording a.wav"),
     ],
 )
 def test_a_fault_is_named(data, message):
