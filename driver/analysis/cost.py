@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tosakit.analysis.cost_formulas import Dimensions, Dims, count_as_formulas
+from tosakit.analysis.cost_sizes import notes_on_sizes
 from tosakit.analysis.device_cost import DeviceCost, device_cost
 from tosakit.analysis.dispatches import compiled_program
 from tosakit.building.legalize import steps_of
@@ -23,6 +24,7 @@ from tosakit.pipeline.spec import Passes, resolve
 from tosakit.report import Report
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Summary, Table
+from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 _COUNTERS = {"source": rows.by_source, "layer": rows.by_layer, "op": rows.by_op}
@@ -91,7 +93,7 @@ class Cost(Report):
         timed = [(row, peaks.least_seconds(row)) for row in self.rows]
         roofline = roofline_chart("Roofline of one core here, with each row at its bound", {self.model: timed}, peaks)
         bars = Bars("Least possible time by layer", {self.model: show.sum_by_layer(timed)}, show.units.duration)
-        return self._document([roofline, bars])
+        return replace(self._document([roofline, bars]), setting=[host.processor_name()])
 
 
 def cost(
@@ -185,4 +187,6 @@ def _tally(
     if dims or any(isinstance(width, str) for width in widths):
         return count_as_formulas(source, counter, rewrite, widths, replace(exported, axes=dims or {}))
     precision = Precision.of(*widths)
-    return counter(rewrite(source.load()), precision)
+    tally = counter(module := rewrite(source.load()), precision)
+    sizes = notes_on_sizes(module, lambda other: counter(other, precision))
+    return replace(tally, assumptions=(*sizes, *tally.assumptions))

@@ -37,10 +37,17 @@ def run(args: argparse.Namespace) -> None:
     pipeline_flags.load_plugins(args)
     source = flags.source(args)
     if args.device:
-        require_plain_count(widths, dict(args.dims), build)
+        require_plain_count(widths, {} if args.sizes else dict(args.dims), build)
         report_flags.show("cost", device_cost(source, args.by, *device_flags.pipeline(args)), args)
         return
-    cost = count(source, args.by, lambda module: pipeline_flags.optimized(module, args), widths, dict(args.dims), build)
+    cost = count(
+        source,
+        args.by,
+        lambda module: pipeline_flags.optimized(module, args),
+        widths,
+        {} if args.sizes else dict(args.dims),
+        build,
+    )
     report_flags.show("cost", cost, args)
 
 
