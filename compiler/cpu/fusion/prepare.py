@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.cpu.codegen.value import F32, I8, I32
+from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32
 from tosakit.compiler.cpu.codegen.views import is_view
 from tosakit.compiler.cpu.fusion.anchors import reads_compact
 from tosakit.compiler.cpu.fusion.fallback import FALLBACKS
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.tosa import Op, Tensor, compact
+from tosakit.compiler.tosa import Op, Tensor, compact, dynamic_range
 from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.phases import by_phases
 from tosakit.compiler.tosa.rewriting import Pattern, rewrite_all
@@ -24,7 +23,7 @@ _WIDE_CHANNELS = 16  # fewer fill the vectors only when all the phases of a stri
 
 
 def prepare(module: Module) -> Counter[str]:
-    hits = rewrite_all(module, [*(Pattern(function, [name]) for name, function in _REWRITES.items()), *FALLBACKS])
+    hits = rewrite_all(module, [*_REWRITES, *FALLBACKS])
     compact.expand_all(module, keep=reads_compact)
     return hits
 
@@ -82,6 +81,28 @@ def _integer_matmul(op: Op) -> Tensor | None:
     return sum(rest, first)
 
 
+def _quantized_rows(op: Op) -> Tensor | None:
+    """A dense layer on rows that were rounded at run time takes their integers, and their scales come afterwards."""
+    x, weight = op.operands[:2]
+    rows, weights = dynamic_range.match(x), None
+    if rows and rows.values.shape[-1] == x.shape[-1] and x.size // x.shape[-1] == op.result.size // op.result.shape[-1]:
+        weights = Weights.of(op)
+    if not rows or not weights or not weights.are_whole_numbers or weights.depth != x.shape[-1]:
+        return None
+    if any(op.attrs.get("pad", ())) or op.attrs.get("local_bound"):
+        return None
+    steps = tosa.cast(rows.values, I32)
+    if rows.zero_point is not None:
+        cast = rows.zero_point.producer
+        if cast is None or cast.name != "tosa.cast" or cast.operands[0].dtype != I8:
+            return None
+        steps = steps - tosa.cast(cast.operands[0], I32)
+    left = tosa.cast(tosa.cast(steps, I16).reshape(1, -1, weights.depth), F32)
+    right = weight if op.name == "tosa.matmul" else weight.reshape(1, -1, weights.depth).transpose(0, 2, 1)
+    y = (left @ right) * rows.scale.reshape(1, -1, 1)
+    return (y if op.name == "tosa.matmul" else y + weights.bias).reshape(op.result.shape)
+
+
 def _depthwise_with_multiplier(op: Op) -> Tensor | None:
     """Repeating each input channel leaves a multiplier of one."""
     x, weights_hwcm, *others = op.operands
@@ -103,10 +124,11 @@ def _tile(op: Op) -> Tensor | None:
     return tosa.tile(source, repeats).reshape(op.result.shape)
 
 
-_REWRITES: dict[str, Callable[[Op], Tensor | None]] = {
-    "tosa.conv3d": _conv3d,
-    "tosa.depthwise_conv2d": _depthwise_with_multiplier,
-    "tosa.matmul": _integer_matmul,
-    "tosa.tile": _tile,
-    "tosa.transpose_conv2d": _transposed_convolution,
-}
+_REWRITES = [
+    Pattern(_conv3d, ["tosa.conv3d"]),
+    Pattern(_depthwise_with_multiplier, ["tosa.depthwise_conv2d"]),
+    Pattern(_integer_matmul, ["tosa.matmul"]),
+    Pattern(_quantized_rows, ["tosa.conv2d", "tosa.matmul"]),
+    Pattern(_tile, ["tosa.tile"]),
+    Pattern(_transposed_convolution, ["tosa.transpose_conv2d"]),
+]

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
+from tosakit.compiler.cpu.codegen.value import I16
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
@@ -27,7 +28,8 @@ class Convolution(Stage):
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, weights: Weights):
         super().__init__(ops, result, expression, options)
         op, self.weights = ops[0], weights
-        self.source = View.channels_last(op.operands[0])
+        integers = _integers_behind(op, weights)
+        self.source = View.channels_last(op.operands[0] if integers is None else integers)
         if op.name == "tosa.matmul":
             self.source, self.domain = reshaped(self.source, (1, *self.source.shape)), (1, *self.domain)
             self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
@@ -49,7 +51,7 @@ class Convolution(Stage):
         if strips.is_plain or self.options.small or math.prod(self.domain[:3]) <= _FEW_PIXELS:
             return Expansion.IN_REGISTERS
         is_large = strips.expanded.nbytes > self.machine.l2_bytes // 2
-        return Expansion.BY_PANELS if is_large else Expansion.ON_LOADING
+        return Expansion.BY_PANELS if is_large or self.source.dtype == I16 else Expansion.ON_LOADING
 
     def sources(self) -> list[tuple[View, Rows | None]]:
         return [(self.source, self.y.reach)]
@@ -101,3 +103,12 @@ class Convolution(Stage):
             else:
                 blocks = min(round_up(blocks, threads), units)
         return Nest(self, source, y, x, tile, (1, blocks) if by_tiles else (blocks, 1), groups)
+
+
+def _integers_behind(op: Op, weights: Weights) -> Tensor | None:
+    """The int16 input of a float matmul, if its weights are integers too. Each block's sum is then an integer's."""
+    cast = op.operands[0].producer
+    if op.name != "tosa.matmul" or cast is None or cast.name != "tosa.cast" or cast.attrs.get("input_unsigned"):
+        return None
+    suits = weights.is_float and weights.are_whole_numbers and weights.block % 2 == 0
+    return cast.operands[0] if suits and cast.operands[0].dtype == I16 else None

@@ -79,7 +79,7 @@ class Columns:
     read: Callable[[int, Index], Value]
     unroll: int = 1
     scale: Callable[[int, Index], Value] | None = None
-    block: int | None = None
+    block: int = 0
 
     @classmethod
     def at(cls, start: Pointer, size: int, step_stride: int, vector_stride: int) -> Columns:
@@ -184,12 +184,14 @@ class Tile:
             self._add_steps(totals, inputs, columns, 0, steps, stride, prefetch)
             return
         vectors = len(totals) // len(inputs)
-        for first, count in code.spans(steps, columns.block or (_block_of(steps) if is_long else steps), totals):
-            sums = [total.like(0) for total in totals]
+        for first, count in code.spans(steps, columns.block or _block_of(steps), totals):
+            sums = [code.constant(0, self.dot.accumulator, self.machine.lanes)] * len(totals)
             self._add_steps(sums, inputs, columns, first, count, stride, prefetch)
             factors = [columns.scale(vector, first) for vector in range(vectors)] if columns.scale else None
             for i, part in enumerate(sums):
-                totals[i] = part.multiply_add(factors[i % vectors], totals[i]) if factors else totals[i] + part
+                totals[i] = (
+                    part.convert(F32).multiply_add(factors[i % vectors], totals[i]) if factors else totals[i] + part
+                )
 
     def _add_steps(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import Evaluator
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Tile
 from tosakit.compiler.cpu.kernels.geometry import Axis
@@ -50,7 +50,7 @@ class Nest:
         self.shape = (self.source.shape[0], self.row_blocks, self.tile_blocks, self.groups)
         is_padded = self.y.is_padded or self.x.is_padded
         # Staging copies the few input rows of an item into cache, widened and with their padding.
-        self.is_staged = not self.stage.weights.is_float or (is_padded and self.depth < _NARROW_INPUT)
+        self.is_staged = self.source.dtype == I8 or (is_padded and self.depth < _NARROW_INPUT)
         self.checks_taps = is_padded and not self.is_staged
         is_dense = self.is_staged or (self.source.strides[2] == self.depth and not self.checks_taps)
         # A run is a stretch of inputs that lie side by side: one tap, or a whole row of taps.
@@ -68,9 +68,10 @@ class Nest:
             return 1
         panel_bytes = self.stage.weights.depth * self.tile.dot.dtype.itemsize * self.tile.panel
         least = ceil_div(panel_bytes, self.stage.machine.l2_bytes // _SLICES_IN_CACHE)
-        counts = [count for count in range(least, 4 * least) if self.run % (4 * count) == 0]
-        whole_loads = (count for count in counts if self.run % (self.strips.steps_per_load * 4 * count) == 0)
-        return next(whole_loads, counts[0]) if counts and least > 1 else 1
+        weights = self.stage.weights
+        unit = 4 if weights.block == weights.depth or self.runs > 1 else math.lcm(4, weights.block)
+        counts = (count for count in range(least, 4 * least) if self.run % (unit * count) == 0)
+        return next(counts, 1) if least > 1 else 1
 
     def program(self) -> Program:
         steps = self.strips.steps * self.tile.dot.step_cost
@@ -101,10 +102,10 @@ class Nest:
         domain = (self.shape[0], self.y.outputs, self.x.outputs, self.channels)
         epilogue = Evaluator(frame, stage.expression, domain, stage.destination)
         is_inline = stage.expression.cost <= _INLINE_EPILOGUE_COST
-        spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, tile.dot.accumulator)
+        spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, bias.dtype)
         row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
         block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)
-        partial_sums = frame.scratch(block_tiles * tile_size * (self.slices > 1), tile.dot.accumulator)
+        partial_sums = frame.scratch(block_tiles * tile_size * (self.slices > 1), bias.dtype)
         supply, is_long = Supply(frame, self, block_tiles), stage.weights.depth > LONG_SUM
 
         panels = share(group, self.groups, ceil_div(self.channels, tile.panel))

@@ -18,7 +18,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing
-from tosakit.compiler.cpu.codegen.value import I8, I64, Index, Pointer, Value
+from tosakit.compiler.cpu.codegen.value import F32, I8, I64, Index, Pointer, Value
 from tosakit.compiler.cpu.kernels.gemm import Dot
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa.types import Array
@@ -63,7 +63,7 @@ class Strips:
     @property
     def raising(self) -> int:
         """An int4 is this much larger at the top of its lane, and a mask there is cheaper than a second shift."""
-        return 1 << 28 if self.weights.bits == 4 and self.weights.zero_points is None else 1
+        return 1 << 28 if (self.weights.bits, self.dot.dtype) == (4, F32) and self.weights.zero_points is None else 1
 
     @property
     def is_plain(self) -> bool:
@@ -73,8 +73,7 @@ class Strips:
     @property
     def block(self) -> int:
         """The steps that share a scale."""
-        parts = [part for part in (self.weights.scales, self.weights.zero_points) if part is not None]
-        return self.steps // parts[0].shape[1] if parts else self.steps
+        return self.steps // (self.weights.depth // self.weights.block)
 
     def steps_along(self, most: int) -> int:
         """How many steps of one channel can be read at once, from any multiple of that number."""
@@ -189,7 +188,8 @@ class Reader:
         return value if scale is None else value * scale
 
     def scale(self, strip: Index, step: Index, lanes: int, first_lane: Index = 0) -> Value | None:
-        return self._of_block(self.strips.weights.scales, self.address(strip), step, first_lane, lanes)
+        scale = self._of_block(self.strips.weights.scales, self.address(strip), step, first_lane, lanes)
+        return scale and scale.convert(F32)
 
     def unscaled(self, strip: Index, step: Index, lanes: int, first_lane: Index = 0, *, raised: bool = False) -> Value:
         """With `raised`, times `Strips.raising`."""
@@ -223,7 +223,10 @@ class Reader:
         if weights.weight_zp:
             return value - start.code.index(self.sizes.weight_zp).convert(value.dtype)
         zero_point = self._of_block(weights.zero_points, start + self.sizes.zero_points, step, first_lane, lanes)
-        return value if zero_point is None else value - zero_point
+        if zero_point is None:
+            return value
+        group = self.strips.dot.group
+        return value - zero_point.convert(value.dtype).shuffle([lane // group for lane in range(lanes * group)])
 
     def _of_block(self, part: Array | None, start: Pointer, step: Index, first_lane: Index, lanes: int) -> Value | None:
         if part is None:
@@ -233,7 +236,7 @@ class Reader:
             if part.shape[1] == 1
             else start.code.index(step) // self.sizes.block * self.sizes.width + first_lane
         )
-        return (start.cast(part.dtype) + place).load(lanes).convert(self.strips.dot.dtype)
+        return (start.cast(part.dtype) + place).load(lanes)
 
 
 def at_run_time(frame: Frame, numbers: Sequence[Index]) -> list[Value]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import Index, Value
-from tosakit.compiler.cpu.kernels.gemm import Columns, Prefetch
+from tosakit.compiler.cpu.codegen.value import F32, I16, Index, Value
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch
 
 if TYPE_CHECKING:
     from tosakit.compiler.cpu.kernels.nest import Nest
 
 _LEAST_STREAMED_BYTES = 16 << 10
 _LEAST_BLOCK = 8
+_EXACT_TERMS = 256  # so many products of an int16 and a 9-bit weight fit an int32
 
 
 class Expansion(Enum):
@@ -35,6 +38,19 @@ class Supply:
         self.run_steps = strips.steps // nest.runs // nest.slices
         size = nest.runs * self.run_steps * nest.tile.panel * strips.dot.group
         self.panel = frame.scratch(size, strips.dot.dtype) if expansion == Expansion.BY_PANELS else None
+
+    @cached_property
+    def scaled_block(self) -> int | None:
+        """How many steps are summed before their scale is applied, if it is not applied to each weight."""
+        strips, stage = self.reader.strips, self.nest.stage
+        block = strips.block if strips.block < strips.steps else self.run_steps
+        if stage.source.dtype == I16:
+            exact = _EXACT_TERMS // strips.dot.group
+            return block if block <= exact else exact if block == self.run_steps else math.gcd(block, exact)
+        is_aligned = self.run_steps % block == 0 and block >= _LEAST_BLOCK
+        is_worthwhile = strips.weights.scales is not None and stage.expansion == Expansion.IN_REGISTERS
+        block = min(block, LONG_SUM // 2) if block == self.run_steps else block
+        return block if is_aligned and is_worthwhile else None
 
     def slice(self, panel: Index, vectors: int, part: Index) -> Slice:
         piece = Slice(self, panel * self.nest.tile.vectors, vectors, part)
@@ -63,34 +79,30 @@ class Slice:
         return (run * self.supply.nest.slices + part) * self.supply.run_steps
 
     def stored(self, run: Index) -> Columns:
-        reader, first, lanes = self.supply.reader, self._first_step(run, self.part), self.supply.lanes
-        return Columns(
-            lambda vector, step: reader.read(self.strip + vector, first + step, lanes), reader.strips.steps_per_load
-        )
-
-    def columns(self, run: Index) -> Columns:
-        supply, size = self.supply, self.supply.lanes * self.supply.nest.tile.dot.group
-        if supply.panel is None:
-            return self._scaled_afterwards(run) or self.stored(run)
-        row = self.vectors * size
-        return Columns.at(supply.panel + run * (supply.run_steps * row), size, row, size)
-
-    def _scaled_afterwards(self, run: Index) -> Columns | None:
-        reader, first, lanes = self.supply.reader, self._first_step(run, self.part), self.supply.lanes
-        strips = reader.strips
-        block = strips.block if strips.block < strips.steps else None
-        if strips.weights.scales is None or (block and (self.supply.run_steps % block or block < _LEAST_BLOCK)):
-            return None
-
-        def scale(vector: int, step: Index) -> Value:
-            factor = reader.scale(self.strip + vector, first + step, lanes)
-            assert factor
-            return factor * (1 / strips.raising)
+        supply, reader, first = self.supply, self.supply.reader, self._first_step(run, self.part)
 
         def read(vector: int, step: Index) -> Value:
-            return reader.unscaled(self.strip + vector, first + step, lanes, raised=True)
+            if supply.scaled_block:
+                return reader.unscaled(self.strip + vector, first + step, supply.lanes, raised=True)
+            return reader.read(self.strip + vector, first + step, supply.lanes)
 
-        return Columns(read, strips.steps_per_load, scale, block)
+        return Columns(read, reader.strips.steps_per_load)
+
+    def columns(self, run: Index) -> Columns:
+        supply, reader, first = self.supply, self.supply.reader, self._first_step(run, self.part)
+        size = supply.lanes * reader.strips.dot.group
+        row = self.vectors * size
+        columns = (
+            Columns.at(supply.panel + run * (supply.run_steps * row), size, row, size)
+            if supply.panel
+            else self.stored(run)
+        )
+
+        def scale(vector: int, step: Index) -> Value:
+            factor = reader.scale(self.strip + vector, first + step, supply.lanes) or reader.start.code.constant(1, F32)
+            return factor * (1 / reader.strips.raising)
+
+        return replace(columns, scale=scale, block=supply.scaled_block) if supply.scaled_block else columns
 
     def prefetch(self, turn: Index, run: Index) -> Prefetch | None:
         """Large weights come from memory, so the tiles that use one slice take turns to fetch the next."""

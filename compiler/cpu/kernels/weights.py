@@ -84,6 +84,17 @@ class Weights:
     def depth(self) -> int:
         return math.prod(self.ohwi.shape[1:])
 
+    @property
+    def block(self) -> int:
+        """How many of a channel's weights share a scale and a zero point."""
+        parts = [part for part in (self.scales, self.zero_points) if part is not None]
+        return self.depth // parts[0].shape[1] if parts else self.depth
+
+    @property
+    def are_whole_numbers(self) -> bool:
+        """Before they are scaled."""
+        return all(part is None or part.dtype == I8 for part in (self.ohwi, self.zero_points))
+
     @cached_property
     def extremes(self) -> tuple[int, int]:
         """Of the weights of an integer layer."""

@@ -5,9 +5,10 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.building import build, run
+from tests.compiler.cpu.stages import plan_of
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa import compact, dynamic_range
 
 CODE_BYTES = 100_000
 
@@ -65,6 +66,31 @@ def test_layers_on_compact_weights(kind):
     expected += [x @ real.T for x, (_, real) in zip(inputs, weights, strict=True)]
     feeds = rows, small, image, *inputs
     assert_close(run(build(model, *feeds), *feeds), expected)
+
+
+def test_rows_that_are_rounded_at_run_time_are_multiplied_as_integers():
+    layers = [
+        ("int4 blocks", 1, 96, 43),
+        ("int4 blocks zero", 14, 6144, 35),
+        ("int8 zero", 7, 700, 9),
+        ("int8 blocks", 3, 60, 17),
+    ]
+    weights = [stored(kind, (channels, depth)) for kind, _, depth, channels in layers]
+    feeds = [normal(count, depth) + 1 for _, count, depth, _ in layers]
+
+    def model(*xs):
+        rounded = [dynamic_range.quantize_rows(x, symmetric=x.shape[0] == 3).tensor() for x in xs]
+        first = tosa.conv2d(
+            rounded[0].reshape(1, 1, 1, 96), weights[0][0].tensor().reshape(43, 1, 1, 96), np.ones(43, "f")
+        )
+        others = (x @ record.tensor().transpose(1, 0) for x, (record, _) in zip(rounded[1:], weights[1:], strict=True))
+        return [first.reshape(1, 43) - 1, *others, *rounded]
+
+    module = build(model, *feeds)
+    stages = [stage for phase in plan_of(module).phases for stage in phase.stages if stage.name == "conv1x1"]
+    assert [stage.dot.dtype for stage in stages] == [np.int16] * len(layers)
+    results = run(module, *feeds)
+    assert_close(results[:4], [x @ real.T for x, (_, real) in zip(results[4:], weights, strict=True)])
 
 
 def test_integer_layers_on_int4_weights():
