@@ -22,7 +22,7 @@ from tosakit.inputs.examples import calls_for, supplier_of
 from tosakit.inputs.sources import Source
 from tosakit.pipeline.ir_text import diff_lines, without_weights
 from tosakit.pipeline.spec import Passes
-from tosakit.report import Report, units
+from tosakit.report import Report, setting, units
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Diff, Document, Fact, Notes, Summary, Table
 from tosakit.runtime import profiler
@@ -62,6 +62,7 @@ class Profile(Report):
     peaks: Peaks
     _program: Program
     _diff: Diff
+    _setting: Sequence[str]
     _facts: Sequence[Fact] = ()
 
     def to_dict(self) -> dict[str, Any]:
@@ -88,7 +89,8 @@ class Profile(Report):
         ]
         notes = Notes([*assumptions(self), *tally.assumptions], "Assumptions")
         blocks = [Summary(facts), *charts({self.model: self}), dispatch_table("Dispatches", self), notes, self._diff]
-        return Document(self.model, f"time by dispatch, on {units.counted(self.threads, 'thread')}", blocks)
+        subtitle = f"time by dispatch, on {units.counted(self.threads, 'thread')}"
+        return Document(self.model, subtitle, blocks, self._setting)
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,8 @@ def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
     if not build.is_on_cpu:
         raise UsageError("only a CPU can be profiled; use --target host")
     executable, program = build.executable, build.program
+    if [array.shape for array in arrays] != [spec.shape for spec in executable.inputs]:
+        raise UsageError("a profile is of a module's first size; list the size of these inputs first")
     started = time.perf_counter()
     executable(*arrays)
     calls = min(max(round(_SECONDS / (time.perf_counter() - started)), _FEWEST_CALLS), _MOST_CALLS)
@@ -152,7 +156,7 @@ def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
 
     rows = tuple(map(timed, program.steps, seconds))
     diff = ir_diff("What the passes changed in the IR", build.imported, build.optimized)
-    return Profile(name, executable.threads, latency, rows, peaks, program, diff)
+    return Profile(name, executable.threads, latency, rows, peaks, program, diff, setting.of_executable(executable))
 
 
 def _time_phases(
@@ -210,12 +214,12 @@ def dispatch_table(title: str, profile: Profile, *, details: bool = False) -> Ta
     """The slowest first."""
     columns = [Column("layer"), Column("dispatch"), Column("time", units.duration), Column("share", units.percent)]
     columns += [show.FLOPS, Column("bytes", units.size), Column("GFLOP/s", _giga), Column("GB/s", _giga)]
-    columns.append(Column("of roofline", units.percent))
+    columns += [Column("of roofline", units.percent), Column("output")]
     spent = sum(row.seconds for row in profile.rows)
 
     def cells(row: TimedRow) -> list[Any]:
         timing = [row.seconds, row.seconds / spent if spent else None]
-        rates = [row.flops_per_second, row.bytes_per_second, row.roofline_share]
+        rates = [row.flops_per_second, row.bytes_per_second, row.roofline_share, row.output]
         return [show.layers_of(row), row.op, *timing, row.flops, row.bytes_read + row.bytes_written, *rates]
 
     least = sum(row.seconds * (row.roofline_share or 0) for row in profile.rows)
@@ -235,6 +239,11 @@ def assumptions(profile: Profile) -> Iterator[str]:
         yield (
             f"{units.duration(rest)} of the call is in no row. It is the runtime's own work: checking inputs, "
             "providing buffers, starting dispatches, and recording these times."
+        )
+    if any((row.roofline_share or 0) > 1 for row in profile.rows):
+        yield (
+            "A share of the roofline above 100% means that the kernel does less than is counted: Winograd's method "
+            "needs fewer multiplications, or its data was in a faster cache than its size suggests."
         )
     if any(len(row.layers) > 1 for row in profile.rows):
         yield "A dispatch marked +N works for N more layers. Time by layer divides its time by their FLOPs."

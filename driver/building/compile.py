@@ -14,13 +14,13 @@ from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.backend.planning import Dump
 from tosakit.compiler.tosa.module import Module
 from tosakit.inputs.axes import Dims
+from tosakit.inputs.compiled import open_entry
 from tosakit.inputs.sources import Source
 from tosakit.pipeline.optimize import is_builtin, optimize
 from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base import progress
-from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.files import atomic_write, cache_folder
-from tosakit.runtime.executable import Entry, Executable, load_executable, manifest_of, open_executable
+from tosakit.runtime.executable import Entry, Executable, open_executable
 
 
 def compile(
@@ -89,15 +89,9 @@ class Recipe:
         if not source.is_compiled:
             return self.build(source)
         options = self.options
-        executable, name = load_executable(source.model, options.threads), source.options.signature
-        as_built = [
-            BuildOptions(target, threads=options.threads) for target in ("host", manifest_of(executable).target)
-        ]
-        if source.options.input_shapes or source.sizes or self.builtin_passes != "default" or options not in as_built:
-            raise UsageError(f"{source.model} is already compiled, so its shapes, passes, kernels and target are fixed")
-        if name is not None and name not in executable.signatures:
-            raise UsageError(f"{source.model} has no signature {name!r}; it has {list(executable.signatures)}")
-        return executable if name is None else executable.signatures[name]
+        plain = self.builtin_passes == "default" and options == BuildOptions(options.target, threads=options.threads)
+        as_it_is = plain and not source.options.input_shapes and not source.sizes
+        return open_entry(source.model, source.options.signature, options.threads, options.target, as_it_is=as_it_is)
 
     def build(self, source: Source) -> Executable:
         options = self.options
