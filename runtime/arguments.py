@@ -74,12 +74,12 @@ def _objection(given: np.dtype[Any], spec: TensorSpec, typed: bool) -> str | Non
     """Why values of this dtype would not mean what the model expects. Python's own integers have no dtype."""
     if given.kind == "c":
         return "pass the real and imaginary parts as the model expects them"
+    pixels = "; for pixels in a file, give --normalize" * (given == np.uint8)
     if spec.dtype.kind == "f":
-        pixels = "; for pixels in a file, give --normalize" * (given == np.uint8)
         return f"scale it as the model expects, and convert it{pixels}" if typed and given.kind != "f" else None
     if spec.scale and (typed or given.kind == "f"):
         return (
             f"it is quantized with scale {spec.scale:.6g} and zero point {spec.zero_point}, "
-            "so convert real values with the input's quantize() or with --quantize"
+            f"so convert real values with the input's quantize() or with --quantize{pixels}"
         )
     return "round and convert it first" if given.kind == "f" else None

@@ -94,9 +94,11 @@ def verify_source(
         raise UsageError(f"the tolerance is a share of an output's extent, such as 1e-3, not {tolerance!r}")
     if supplier and dataset:
         raise UsageError("give inputs or a data set, not both")
+    if source.is_compiled:
+        raise UsageError(f"{source.model} is already compiled; give its source model, and this as --executable")
     is_given = executable is not None
     if is_given:
-        _check_nothing_is_built(source, recipe, layers)
+        _check_nothing_is_built(recipe, layers)
     signature = source.options.signature if is_given else None
     ours = shipped.opened(executable if is_given else recipe.build(source), signature, recipe.options.threads)
     if is_given:
@@ -112,9 +114,7 @@ def verify_source(
     return Verification(checker.oracle.name, checker.calls, outputs, tuple(checks), tuple(warnings), item, source.name)
 
 
-def _check_nothing_is_built(source: Source, recipe: Recipe, layers: bool) -> None:
-    if source.is_compiled:
-        raise UsageError(f"{source.model} is already compiled; give it as the executable, after the source model")
+def _check_nothing_is_built(recipe: Recipe, layers: bool) -> None:
     if layers:
         raise UsageError("an executable does not show its layers; leave it out, and they are compiled for the check")
     if recipe.builtin_passes != "default" or recipe.options != BuildOptions(threads=recipe.options.threads):

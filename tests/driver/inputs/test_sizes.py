@@ -104,3 +104,16 @@ def test_the_flags(tmp_path):
     assert [signature["function"] for signature in written["signatures"]] == ["main", "main_seq8"]
     assert as_json("cost", tmp_path / "m.mlir", "--signature", "main_seq8")["multiply_adds"] == 8 * WEIGHT.size
     assert "not of the form" in refusal("import", model, "--sizes", "seq=4,,8")
+
+
+def test_cost_counts_every_size(padded):
+    cost = tosakit.cost(padded)
+    assert (cost.multiply_adds, cost.parameter_bytes) == (4 * WEIGHT.size, WEIGHT.nbytes + 4 * 64)
+    assert "At x: float32[1, 8, 256]: 263 k FLOPs" in str(cost)
+
+
+def test_a_quantized_module_keeps_its_sizes_and_one_copy_of_its_weights(padded):
+    module = tosakit.quantize(padded, calibration=[uniform(1, 3, 256, seed=seed) for seed in range(8)])
+    assert len(module.bytecode()) < 1.5 * WEIGHT.size
+    x = uniform(1, 7, 256, seed=9)
+    np.testing.assert_allclose(tosakit.compile(module, threads=1)(x), x @ WEIGHT.T + 1, atol=0.5, strict=True)
