@@ -120,10 +120,11 @@ class Cutter:
         parts: list[Part] = []
         for name, target, ops in reversed(pieces):
             made = [x for op in ops for x in op.results]
-            inside, outputs = set(made), [x for x in made if x in needed]
+            is_custom = [op.name for op in ops] == ["tosa.custom"]  # whose callback cannot know which results are read
+            inside, outputs = set(made), [x for x in made if x in needed or is_custom]
             read = (x for op in ops for x in reads_of(op))
             inputs = list(dict.fromkeys(x for x in read if x not in inside and x.producer not in self.weights))
-            if outputs or any(map(variables_in, ops)):
+            if outputs or is_custom or any(map(variables_in, ops)):
                 needed.update(inputs)
                 input_names, output_names = ([self._name(x) for x in side] for side in (inputs, outputs))
                 piece = cut(self._module, ops, inputs, outputs, input_names=input_names, output_names=output_names)
