@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tosakit.compiler.cost import arithmetic
-from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa import Block, Op, Tensor, compact
 from tosakit.compiler.tosa.module import Function, Module
 from tosakit.compiler.tosa.traits import ALIASES, CONSTANTS, TERMINATORS
 from tosakit.runtime.base.errors import UnsupportedError
@@ -33,7 +33,9 @@ def schedule_of(module: Module) -> Schedule:
 
     def visit(block: Block, times: int, callers: tuple[str, ...]) -> None:
         for op in block.ops:
-            if op.name in _NOT_WORK:
+            if op.name in _NOT_WORK or (
+                op.results and compact.storage_of(op.result)
+            ):  # a layer reads those as they are
                 continue
             for region, repeats in _regions_run(op, schedule.assumptions):
                 visit(region, times * repeats, callers)

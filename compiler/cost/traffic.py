@@ -14,7 +14,7 @@ from iree.compiler import ir
 
 from tosakit.compiler.cost.arithmetic import has_bias
 from tosakit.compiler.cost.schedule import Schedule, behind_regions, behind_views
-from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa import Op, Tensor, compact
 from tosakit.compiler.tosa.traits import ALIASES, CONTROL, PRODUCTS
 from tosakit.compiler.tosa.types import DType
 from tosakit.runtime.base.errors import UsageError
@@ -144,8 +144,11 @@ def _reads(op: Op) -> Iterator[tuple[Tensor, int]]:
         if not isinstance(operand.mlir.type, ir.ShapedType):
             continue
         tensor = behind_regions(operand)
-        if not _is_constant(tensor) or _is_parameter(op, position):
-            yield tensor, op.result.size if position == 0 and op.name in _READS_ONLY_ITS_RESULT else operand.size
+        elements = op.result.size if position == 0 and op.name in _READS_ONLY_ITS_RESULT else operand.size
+        if stored := compact.storage_of(tensor):
+            yield from ((each, math.ceil(each.size * elements / operand.size)) for each in stored)
+        elif not _is_constant(tensor) or _is_parameter(op, position):
+            yield tensor, elements
 
 
 def _is_parameter(op: Op, position: int) -> bool:
