@@ -96,7 +96,7 @@ class ItemReader:
                 arrays = [as_array(x, "an input") for x in in_order(self.signature.inputs, inputs, {})]
             except UsageError as error:
                 raise UsageError(f"item {index} of the data set: {error}") from None
-            yield Item(f"item {index}", arrays, _labels(label))
+            yield Item(f"item {index}", [x.copy() for x in arrays], _labels(label))  # a generator may reuse its buffer
 
     def _split(self, value: Any) -> tuple[Sequence[Any], Any]:
         """One call's inputs, and the label that comes with them in a data loader's items."""
@@ -109,7 +109,7 @@ class ItemReader:
             return (list(rest.values()) if len(rest) == len(names) == 1 else [rest]), label
         if not isinstance(value, tuple | list) or (len(names) == 1 and all(isinstance(x, int | float) for x in value)):
             return [value], None
-        if len(value) == 2 and isinstance(value[0], Mapping | tuple):
+        if len(value) == 2 and _holds_inputs(value[0]):
             return self._split(value[0])[0], value[1]
         return (value[:-1], value[-1]) if len(value) == len(names) + 1 else (value, None)
 
@@ -197,6 +197,12 @@ class _Stack:
     def _read(self, shape: tuple[int, ...]) -> NDArray[Any]:
         count = math.prod(shape)
         return np.frombuffer(self._file.read(count * self._dtype.itemsize), self._dtype, count).reshape(shape).copy()
+
+
+def _holds_inputs(value: Any) -> bool:
+    """A data loader turns a tuple of inputs into a list."""
+    is_list_of_arrays = isinstance(value, list) and all(getattr(x, "ndim", 0) for x in value)
+    return isinstance(value, Mapping | tuple) or is_list_of_arrays
 
 
 def _raw_dtype(spec: TensorSpec) -> np.dtype[Any]:

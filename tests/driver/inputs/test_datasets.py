@@ -60,6 +60,7 @@ LABELLED = {
     "npz by position": lambda: saved(np.savez, "x.npz", X, Y[:, None]),
     "pairs": lambda: list(zip(X, Y, strict=True)),
     "mappings": lambda: [{"x": x, "label": y, "id": "a"} for x, y in zip(X, Y, strict=True)],
+    "nested": lambda: [[[x], y] for x, y in zip(X, Y, strict=True)],
     "columns": lambda: {"x": X, "labels": Y},
     "loader": lambda: iter([[X[:2], Y[:2]], [X[2:4], Y[2:4]], [X[4:], Y[4:]]]),
 }
@@ -79,6 +80,12 @@ def test_items_are_gathered_into_the_models_batch():
     samples = read(saved(np.savez, "x.npz", x=X, y=Y), taking(("x", (2, 2, 3), "float32")))
     assert [sample.labels for sample in samples] == [(2, 0), (1, 1), (0,)]
     np.testing.assert_array_equal(samples[2].arrays[0], X[[4, 4]])
+
+
+def test_a_generator_may_reuse_its_buffer():
+    buffer = np.zeros((2, 3), np.float32)
+    [sample] = read((np.add(x, 0, out=buffer) for x in X), taking(("x", X.shape, "float32")))
+    np.testing.assert_array_equal(sample.arrays[0], X)
 
 
 def test_one_hot_targets_are_not_taken_for_class_numbers():
