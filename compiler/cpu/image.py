@@ -34,8 +34,8 @@ class Image:
         self.plan = plan
         self.weights = Pool()
         self.failures: list[str] = []
-        most_tasks = max((len(phase.tasks) for phase in plan.phases), default=0)
-        self.header_bytes = HEADER_BYTES + (mailbox.size_in_bytes(most_tasks) if plan.workers > 1 else 0)
+        self.most_tasks = max((len(phase.tasks) for phase in plan.phases), default=0)
+        self.header_bytes = HEADER_BYTES + (mailbox.size_in_bytes(self.most_tasks) if plan.workers > 1 else 0)
         self._arena = self.header_bytes + plan.state_bytes
         self._end = self._arena + plan.arena_bytes
         self._scratch_bytes = 0
@@ -54,9 +54,9 @@ class Image:
     def memory_bytes(self) -> int:
         return self._end + self.plan.workers * self._scratch_bytes
 
-    def assembly(self, exported: Mapping[str, Code], internal: Mapping[str, Code] | None = None) -> str:
+    def assembly(self, exported: Mapping[str, Code], tuned_for: str = "") -> str:
         """The LLVM IR, with an emitter's own functions by their heads."""
-        return self._library.assembly({**self._launcher.functions(), **(internal or {})}, exported)
+        return self._library.assembly(self._launcher.functions(), exported, tuned_for)
 
     def __str__(self) -> str:
         lines = [str(self.plan), "", f"weights: {self.weights.size} bytes"]

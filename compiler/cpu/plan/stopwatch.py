@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import io
 import time
 from collections.abc import Mapping
 
 import numpy as np
-from llvmlite import binding as llvm
 
+from tosakit.compiler.cpu.codegen import native
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
 from tosakit.compiler.cpu.codegen.library import definition
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
@@ -26,7 +25,7 @@ class Stopwatch:
     def __init__(self, stage: Stage, program: Program, rings: Mapping[Tensor, Ring], model_bytes: int) -> None:
         frame = stage.write(program, rings)
         text = "\n".join([*frame.code.declarations, f"define void @stage{definition(frame)}"])
-        self._engine = _compiled(text)
+        self._engine = native.loaded(text)
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(frame.parameters) + 2))
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []
@@ -55,25 +54,3 @@ class Stopwatch:
         memory[address - memory.ctypes.data :][:size] = contents
         self._memory.append(memory)
         return address
-
-
-@functools.cache
-def _host_target() -> llvm.Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple()
-
-
-def _compiled(text: str) -> llvm.ExecutionEngine:
-    """With the optimisations that IREE applies."""
-    features = llvm.get_host_cpu_features().flatten()
-    machine = _host_target().create_target_machine(llvm.get_host_cpu_name(), features, opt=3, jit=True)
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine

@@ -1,0 +1,1 @@
+"""Emitting a static library that needs no Python, no IREE and no heap."""

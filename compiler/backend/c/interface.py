@@ -1,0 +1,62 @@
+"""What a library is called by in C, and its description, which lies in the archive."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.base.errors import FileError, UsageError
+
+# What the functions return. A check of the model's own that fails has a number from `FIRST_FAILURE` on.
+LACKS_FEATURE, BAD_MEMORY, NOT_INITIALISED, FIRST_FAILURE = 1, 2, 3, 16
+
+_FORMAT = 1
+_MARK = b"tosakit library\0"
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    signatures: tuple[Signature, ...]
+    stateful: bool
+    target: str
+    architecture: str
+    features: tuple[str, ...]
+    threads: int
+    memory_bytes: int
+    failures: tuple[str, ...]
+
+    @cached_property
+    def suffixes(self) -> list[str]:
+        """Of each signature's function. They are made of ASCII words, and differ in capitals too, as macros must."""
+        suffixes = [""]
+        for signature in self.signatures[1:]:
+            stem = "_".join(["", *re.findall("[a-z0-9]+", signature.function.lower().removeprefix("main_"))])
+            candidates = (f"{stem}_{count}" if count else stem for count in range(len(self.signatures) + 1))
+            suffixes.append(next(suffix for suffix in candidates if suffix not in suffixes))
+        return suffixes
+
+    def to_bytes(self) -> bytes:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        fields |= {"format": _FORMAT, "signatures": [signature.to_dict() for signature in self.signatures]}
+        return _MARK + json.dumps(fields).encode() + b"\0"
+
+    @classmethod
+    def read(cls, archive: bytes, path: str) -> Interface:
+        try:
+            start = archive.index(_MARK) + len(_MARK)
+            fields = json.loads(archive[start : archive.index(b"\0", start)])
+            if fields.pop("format") > _FORMAT:
+                raise FileError(f"{path} was written by a newer tosakit; upgrade, or compile the model again")
+            check_name(fields["name"])
+            return cls(**fields | {"signatures": tuple(map(Signature.from_dict, fields["signatures"]))})
+        except (ValueError, KeyError, TypeError):
+            raise FileError(f"{path} is damaged, or `tosakit compile --emit c` did not write it") from None
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise UsageError(f"{name!r} cannot start names in C; give --name a letter, then letters, digits or _")

@@ -1,0 +1,110 @@
+"""A C library, linked into a small program and called through pipes: here, or for another CPU under qemu."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tosakit.compiler.backend.c import archive, sources
+from tosakit.compiler.backend.c import interface as codes
+from tosakit.compiler.backend.c.interface import Interface
+from tosakit.compiler.tosa.types import Array
+from tosakit.runtime import sizes
+from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import RunError, UnsupportedError, UsageError
+from tosakit.runtime.base.files import open_file
+from tosakit.runtime.memory import byte_count
+
+_INIT = -1
+
+
+def archive_at(path: str | os.PathLike[str]) -> Path | None:
+    """The library that `path` is, or that is alone in that folder. None for another kind of file."""
+    if os.path.isdir(path):
+        found = sorted(Path(path).glob("lib*.a"))
+        if len(found) != 1:
+            raise UsageError(f"{os.fspath(path)} holds {len(found)} libraries; name one lib*.a, or a .vmfb")
+        return found[0]
+    with open_file(path) as file:
+        return Path(path) if file.read(len(archive.MAGIC)) == archive.MAGIC else None
+
+
+class LinkedLibrary:
+    """One signature of the library. `emulator` is the command that runs an AArch64 program with these features."""
+
+    def __init__(self, path: Path, signature: str | None, emulator: Callable[[Sequence[str]], list[str]]) -> None:
+        with open_file(path) as file:
+            self._interface = interface = Interface.read(file.read(), str(path))
+        by_name = sizes.by_name(interface.signatures)
+        if signature is not None and signature not in by_name:
+            raise UsageError(f"the library has no signature {signature!r}; it has {list(by_name)}")
+        self._sizes = by_name[interface.signatures[0].name if signature is None else signature]
+        self.stateful = interface.stateful
+        is_foreign = interface.architecture != host.architecture()
+        if is_foreign and interface.architecture != "aarch64":
+            raise UnsupportedError(f"{path} is for {interface.architecture}; run its self-test on such a machine")
+        prefix = emulator(interface.features) if is_foreign else []
+        folder = tempfile.TemporaryDirectory(prefix="tosakit-")
+        program = _link(path, interface, Path(folder.name), is_foreign)
+        self._child = subprocess.Popen([*prefix, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        weakref.finalize(self, _end, self._child, folder)
+        self.reset()
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        fit = sizes.pick(self._sizes, tuple(array.shape for array in arrays))
+        return fit.cut(self._invoke(fit.signature, fit.padded(arrays)))
+
+    def reset(self) -> None:
+        self._request(_INIT, [])
+
+    def _invoke(self, signature: Signature, arrays: Sequence[Array]) -> list[Array]:
+        self._request(self._interface.signatures.index(signature), arrays)
+        return [np.frombuffer(self._read(byte_count(y)), y.dtype).reshape(y.shape) for y in signature.outputs]
+
+    def _request(self, number: int, arrays: Sequence[Array]) -> None:
+        assert self._child.stdin
+        with contextlib.suppress(BrokenPipeError):  # the answer's absence says more
+            self._child.stdin.write(b"".join(array.tobytes() for array in (np.int32(number), *arrays)))
+            self._child.stdin.flush()
+        [status] = np.frombuffer(self._read(4), np.int32)
+        if status == codes.LACKS_FEATURE:
+            raise UnsupportedError(f"the library needs a CPU with {', '.join(self._interface.features)}")
+        if status:
+            failures = dict(enumerate(self._interface.failures, codes.FIRST_FAILURE))
+            raise RunError(failures.get(status, f"the library returned {status}"))
+
+    def _read(self, size: int) -> bytes:
+        assert self._child.stdout
+        if len(data := self._child.stdout.read(size)) < size:
+            raise RunError(f"the program around the library ended with status {self._child.wait()}")
+        return data
+
+
+def _link(path: Path, interface: Interface, folder: Path, is_foreign: bool) -> Path:
+    wanted, package = ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu") if is_foreign else ("cc", "gcc")
+    if not (compiler := shutil.which(wanted)):
+        raise UnsupportedError(f"checking a library takes {wanted}; on Debian or Ubuntu: apt install {package}")
+    for name, template in ((f"{interface.name}.h", "header"), ("runner.c", "runner")):
+        (folder / name).write_bytes(sources.render(template, interface).encode())
+    command = [compiler, "runner.c", str(path.absolute()), "-lm", "-lpthread", "-o", "runner"]
+    done = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        raise RunError(f"cannot link {path}: {done.stderr.strip()[:300]}")
+    return folder / "runner"
+
+
+def _end(child: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[str]) -> None:
+    child.kill()
+    child.communicate()
+    folder.cleanup()

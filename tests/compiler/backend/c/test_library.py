@@ -1,0 +1,243 @@
+"""`compile --emit c`: the library in real C programs, here and under qemu."""
+
+import ctypes
+import mmap
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tosakit
+from tests import models
+from tests.building import build
+from tests.commands import as_json, refusal
+from tests.compiler.cpu.networks import deep, single_layers
+from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
+from tests.environment import DIGIT, DIGITS, SAMPLES, eventually, require_tool
+from tosakit.compiler.cpu.codegen.elementwise import RULES
+from tosakit.compiler.tosa import checks
+from tosakit.runtime.base import host
+
+STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
+QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def emit(model, name="net", *flags):
+    if isinstance(model, bytes):
+        (path := Path(f"{name}.tflite")).write_bytes(model)
+    elif isinstance(model, tosakit.Module):
+        model.save(path := Path(f"{name}.mlir"))
+    else:
+        path = model
+    return as_json("compile", path, "--emit", "c", "--name", name, "-o", "out", *flags)
+
+
+def run(program, *arguments, text=""):
+    found = program if "/" in program else require_tool(program)
+    return subprocess.run([found, *map(str, arguments)], input=text, capture_output=True, text=True)
+
+
+def succeeds(*arguments, **options):
+    done = run(*arguments, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def link(source, *flags, names=("net",), compiler="cc"):
+    libraries = [f"out/lib{name}.a" for name in names]
+    succeeds(compiler, *STRICT, *flags, source, "-Iout", *libraries, "-lm", "-lpthread", "-o", "program")
+    return "./program"
+
+
+def loaded():
+    whole = ["-Wl,--whole-archive", "out/libnet.a", "-Wl,--no-whole-archive"]
+    succeeds("cc", "-shared", "-Wl,-z,text", *whole, "-lm", "-lpthread", "-o", "net.so")
+    library = ctypes.CDLL(str(Path("net.so").absolute()))
+    library.net_memory_bytes.restype = ctypes.c_size_t
+    return library
+
+
+def fenced(array, at_end):
+    """A copy that lies against a page which cannot be touched. A sanitizer does not see into the library."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for fence in (0, mmap.PAGESIZE + pages):
+        assert ctypes.CDLL(None).mprotect(pointer(memory[fence:]), mmap.PAGESIZE, 0) == 0
+    copy = memory[mmap.PAGESIZE + (pages - array.nbytes) * at_end :][: array.nbytes].view(array.dtype)
+    copy[:] = array.reshape(-1)
+    return copy.reshape(array.shape)
+
+
+def pointer(array):
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def instance(library, at_end=True):
+    memory = fenced(np.full(library.net_memory_bytes(), 0xA5, np.uint8), at_end)
+    assert library.net_init(pointer(memory)) == 0
+    return memory
+
+
+def pixels():
+    return " ".join(map(str, np.load(DIGIT).ravel()))
+
+
+def test_the_sample_builds_with_gcc_under_a_sanitizer_and_with_cmake():
+    emit(DIGITS, "digits")
+    program = link(SAMPLES / "c/classify.c", "-fsanitize=address,undefined", names=["digits"])
+    assert succeeds(program, text=pixels()) == "6\n"
+    for project, flags in ((SAMPLES / "c", [f"-DMODEL={Path('out').absolute()}"]), ("out", [])):
+        shutil.rmtree("built", ignore_errors=True)
+        succeeds("cmake", "-S", project, "-B", "built", *flags)
+        succeeds("cmake", "--build", "built")
+        if flags:
+            assert succeeds("built/classify", text=pixels()) == "6\n"
+    assert "digits matches LiteRT" in succeeds("built/digits_selftest")
+
+
+def test_the_sample_runs_on_aarch64():
+    emit(DIGITS, "digits", "--target", "aarch64")
+    program = link(SAMPLES / "c/classify.c", names=["digits"], compiler="aarch64-linux-gnu-gcc")
+    assert succeeds(*QEMU, "-cpu", "cortex-a53", program, text=pixels()) == "6\n"
+
+
+@pytest.mark.parametrize(
+    ("target", "compiler", "emulator", "too_old", "new_enough"),
+    [
+        ("aarch64+dotprod", "aarch64-linux-gnu-gcc", QEMU, "cortex-a53", "cortex-a76"),
+        ("x86-64-v3", "cc", ["qemu-x86_64"], "Nehalem", "max"),
+    ],
+)
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="it links for x86-64 with cc")
+def test_a_cpu_that_lacks_a_feature_gets_an_error(target, compiler, emulator, too_old, new_enough):
+    emit(deep("int8", "c", 3).graph.to_bytes(), "net", "--target", target, "--threads", 2)
+    program = link("out/net_selftest.c", compiler=compiler)
+    refused = run(*emulator, "-cpu", too_old, program)
+    assert refused.returncode == 1 and "this CPU lacks one of" in refused.stdout
+    assert "net matches" in succeeds(*emulator, "-cpu", new_enough, program)
+
+
+@pytest.mark.parametrize(("dtype", "flags"), [("float32", []), ("int8", []), ("uint8", ["--small"])])
+def test_nothing_outside_the_stated_memory_and_the_tensors_is_touched(dtype, flags):
+    network = single_layers(dtype, "c", 5)
+    [signature] = emit(network.graph.to_bytes(), "net", "--no-self-test", "--threads", 2, *flags)["signatures"]
+    library = loaded()
+    for at_end in (True, False):
+        memory, inputs = instance(library, at_end), [fenced(x, at_end) for x in network.graph.feeds]
+        outputs = [fenced(np.zeros(y["shape"], y["dtype"]), at_end) for y in signature["outputs"]]
+        assert library.net_invoke(*map(pointer, (memory, *inputs, *outputs))) == 0
+        network.check(outputs)
+    library.net_shutdown()
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
+def test_instances_run_at_once_and_the_threads_can_be_shut_down():
+    def threads():
+        return {task.name for task in Path("/proc/self/task").iterdir()}
+
+    def calls(sign):
+        memory, given, y = instance(library), sign * x, np.empty_like(expected)
+        for _ in range(100):
+            assert library.net_invoke(*map(pointer, (memory, given, y))) == 0
+            np.testing.assert_allclose(y, sign * expected, atol=1e-5)
+
+    x = models.uniform(1, 24, 24, 32)
+    [expected] = models.litert(models.convolutions())(x)
+    assert emit(models.convolutions(), "net", "--threads", 3, "--no-self-test")["threads"] == 3
+    library = loaded()
+    for _ in range(2):
+        before = threads()
+        calls(1)
+        helpers = threads() - before
+        assert len(helpers) == 2
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(calls, [1, -1, 1]))
+        library.net_shutdown()
+        eventually(lambda: not helpers & threads())  # noqa: B023
+
+
+def test_two_models_with_state_signatures_and_checks_link_into_one_cxx_program():
+    emit(models.accumulator(), "sum")
+    emit(build(lambda x: checks.require(x > 0, x, 'must be "positive"??/'), np.int32([1])), "sign", "--no-self-test")
+    Path("main.cc").write_text(
+        r"""#include <cstdio>
+        #include "sum.h"
+        #include "sign.h"
+        alignas(64) static char a[SUM_MEMORY_BYTES], b[SUM_MEMORY_BYTES], c[SIGN_MEMORY_BYTES];
+        int main() {
+          float x[] = {1, 2, 3}, two[] = {2}, y[3];
+          int32_t minus[] = {-1}, out[1];
+          std::printf("%d %d %d\n", sum_invoke(a, x, y), sum_init(a + 4), sum_init(nullptr));
+          sum_init(a), sum_init(b), sign_init(c);
+          sum_invoke(a, x, y), sum_invoke(a, x, y), std::printf("%g ", y[0]);
+          sum_invoke_scaled(b, two, y), std::printf("%g ", y[0]);
+          sum_init(a), sum_invoke(a, x, y), std::printf("%g\n", y[0]);
+          std::printf("%s\n%d\n", sign_message(sign_invoke(c, minus, out)), sum_invoke(c, x, y));
+        }"""
+    )
+    output = succeeds(link("main.cc", "-std=c++11", names=["sum", "sign"], compiler="c++"))
+    assert output.splitlines() == ["3 2 2", "12 20 11", 'must be "positive"??/', "3"]
+
+
+def test_the_header_gives_true_types_and_quantization_and_names_stay_text():
+    name, graph = '*/ "\\\n#error ??/ é %s {{ 1 }} \\x41', Graph()
+    graph.returns(graph.op("ABS", [graph.tensor(Input(models.uniform(2, 3)), name)], layer=name + "!"))
+    emit(graph.to_bytes(), "odd")
+    emit(models.quantized_dense(), "q")
+    Path("main.c").write_text(
+        r"""#include <stdio.h>
+        #include "odd.h"
+        #include "q.h"
+        int main(void) {
+          int shape[Q_INPUT0_RANK] = Q_INPUT0_SHAPE;
+          printf("%d %d %g %d %s", shape[1], (Q_OUTPUT0_TYPE)200, Q_INPUT0_SCALE, Q_INPUT0_ZERO_POINT, ODD_INPUT0_NAME);
+        }"""
+    )
+    assert succeeds(link("main.c", "-std=c99", names=[])) == f"8 -56 0.5 -3 {name}"
+    assert "odd matches" in succeeds(link("out/odd_selftest.c", "-std=c99", names=["odd"]))
+
+
+def test_the_self_test_and_verify_find_a_library_with_a_wrong_weight():
+    emit(DIGITS)
+    assert tosakit.verify(DIGITS, executable="out").verdict == "match"
+    archive = bytearray(Path("out/libnet.a").read_bytes())
+    middle = (archive.index(b"weights.o/") + len(archive)) // 2
+    archive[middle : middle + 2000] = bytes(2000)
+    Path("out/libnet.a").write_bytes(archive)
+    done = run(link("out/net_selftest.c"))
+    assert done.returncode == 1 and "net differs from LiteRT" in done.stdout
+    assert tosakit.verify(DIGITS, executable="out/libnet.a").verdict == "differs"
+
+
+def test_verify_carries_the_state_of_a_library_under_qemu():
+    require_tool("aarch64-linux-gnu-gcc")
+    emit(models.accumulator(), "net", "--target", "aarch64")
+    result = tosakit.verify("net.tflite", executable="out")
+    assert (result.verdict, result.calls) == ("match", 3)
+
+
+def test_what_cannot_be_emitted_is_refused_and_loses_no_file(monkeypatch):
+    def refused(*flags, model=DIGITS):
+        return refusal("compile", model, "--emit", "c", "-o", "out", *flags)
+
+    assert "cannot start names in C" in refused("--name", "a-b")
+    assert "own CPU kernels" in refused("--backend", "iree")
+    build(abs, np.float32([1])).save("abs.mlir")
+    with monkeypatch.context() as patch:
+        patch.delitem(RULES, "tosa.abs")
+        assert "no kernel for tosa.abs" in refused(model="abs.mlir")
+    assert not Path("out").exists()
+    Path("out").mkdir()
+    for name in ("model.h", "CMakeLists.txt"):
+        Path("out", name).write_text("mine")
+    assert "tosakit did not write it" in refused()
+    emit(DIGITS)
+    assert [Path("out", name).read_text() for name in ("model.h", "CMakeLists.txt")] == ["mine", "mine"]
