@@ -11,10 +11,11 @@ FILE_LIST := $(shell find compiler driver passes runtime -type f ! -name '*.pyc'
 CORE := build/installed-$(FILE_LIST)
 DEVELOPMENT := .venv/development-installed
 ARM_TOOLS := build/arm-tools/installed
+VELA := build/vela/installed
 
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/arm-tools/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/arm-tools/bin:$(CURDIR)/build/vela/bin
 
-.PHONY: demo test test-slow lint format bench arm-tools clean
+.PHONY: demo test test-slow lint format bench arm-tools vela clean
 .NOTPARALLEL:
 
 demo: $(CORE)
@@ -41,6 +42,8 @@ bench: $(DEVELOPMENT) $(CORE)
 
 arm-tools: $(ARM_TOOLS)
 
+vela: $(VELA)
+
 clean:
 	rm -rf .venv build *.egg-info
 
@@ -59,7 +62,7 @@ $(DEVELOPMENT): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt requiremen
 	@$(INSTALL) -r requirements/dev.txt $(EDITABLE) '.[keras,torch]'
 	@touch $@
 
-$(ARM_TOOLS): .venv/pyvenv.cfg requirements/arm-tools.txt
+$(ARM_TOOLS) $(VELA): build/%/installed: .venv/pyvenv.cfg requirements/%.txt
 	$(BIN)/python -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r requirements/arm-tools.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r requirements/$*.txt
 	@touch $@
