@@ -14,7 +14,7 @@ import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler.tosa.attributes import to_python
-from tosakit.compiler.tosa.traits import CONSTANTS, KEEP_SCALE
+from tosakit.compiler.tosa.traits import CONSTANTS, KEEP_SCALE, VIEWS
 from tosakit.runtime.base.errors import BuildError
 
 Tag: TypeAlias = str | int | float | bool
@@ -70,6 +70,8 @@ def set_quantization(value: ir.Value, scale: float, zero_point: int) -> None:
     """An argument's is in the signature, and a constant may be shared by tensors of any scale: they stay as is."""
     if isinstance(value, ir.OpResult) and value.owner.operation.name not in CONSTANTS:
         value.owner.attributes[_key(value)] = ir.DenseF64ArrayAttr.get([scale, zero_point], value.context)
+        if value.owner.operation.name in VIEWS:  # which passes merge and erase, and the note would go with them
+            hand_on(value, value.owner.operation.operands[0])
 
 
 def hand_on(old: ir.Value, new: ir.Value) -> None:
