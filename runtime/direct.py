@@ -6,14 +6,13 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.runtime.abi.launch import FIRST_TENSOR, MAILBOX, MEMORY, POSITION, TICKS, WEIGHTS
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import RunError
 from tosakit.runtime.crew import Crew
-from tosakit.runtime.memory import LARGE_BYTES, aligned_array, byte_count
+from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64)  # a call releases the GIL, and converts its argument faster if it is undeclared
 
@@ -36,7 +35,7 @@ class Kernels:
         for record in self._records:
             record[TICKS] = address
 
-    def invoker(self, start: int, signature: Signature) -> Callable[[Sequence[NDArray[Any]]], list[NDArray[Any]]]:
+    def invoker(self, start: int, signature: Signature) -> Callable[[Sequence[NDArray[Any]]], Any]:
         """Small arrays are copied to and from buffers that are bound once. Large ones are used where they are."""
         specs = [*signature.inputs, *signature.outputs]
         record = (ctypes.c_int64 * (FIRST_TENSOR + len(specs)))()
@@ -46,16 +45,21 @@ class Kernels:
         buffers = list(map(aligned_array, specs))
         record[FIRST_TENSOR:] = [buffer.ctypes.data for buffer in buffers]
         count = len(signature.inputs)
-        inputs, outputs, run, copy = buffers[:count], buffers[count:], self._run, np.ndarray.copy
+        inputs, outputs, run = buffers[:count], buffers[count:], self._run
         is_large = [byte_count(spec) >= LARGE_BYTES for spec in specs]
 
-        def call_with_one(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-            inputs[0][...] = arrays[0]
-            if status := run(record):
-                self._finish(record, status)
-            return [copy(outputs[0])]
+        if count == len(outputs) == 1 and not any(is_large):
+            given, result_copy = inputs[0], outputs[0].copy
 
-        def call(arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+            def call_with_one(arrays: Sequence[NDArray[Any]]) -> Any:
+                given[...] = arrays[0]
+                if status := run(record):
+                    self._finish(record, status)
+                return result_copy()
+
+            return call_with_one
+
+        def call(arrays: Sequence[NDArray[Any]]) -> Any:
             for position, array in enumerate(arrays):
                 if is_large[position]:
                     is_usable = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
@@ -70,11 +74,11 @@ class Kernels:
             if status := run(record):
                 self._finish(record, status)
             for position in copied:
-                results[position] = copy(outputs[position])
-            return results
+                results[position] = outputs[position].copy()
+            return as_returned(results)
 
         fresh, copied = ([i for i, large in enumerate(is_large[count:]) if large == kind] for kind in (True, False))
-        return call_with_one if count == len(outputs) == 1 and not any(is_large) else call
+        return call
 
     def _finish(self, record: ctypes.Array[ctypes.c_int64], status: int) -> None:
         """Python handles signals between the stretches of a long loop."""

@@ -41,6 +41,7 @@ class Entry:
         self._program = program
         self._sizes = sizes
         self._signature = signature = sizes[0]
+        self._function = signature.function
         self._chooser = Chooser.of(sizes, lambda size: Entry(program, [size]))
         self._types = [(spec.shape, spec.dtype) for spec in signature.inputs]
 
@@ -60,22 +61,26 @@ class Entry:
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """One array for a model with one output, and otherwise a tuple. The results are the caller's to keep."""
         checked: Sequence[Array] = arrays
-        if named or [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays] != self._types:
+        if len(arrays) == 1:  # most models, for which a comprehension would be a fifth of a short call
+            x = arrays[0]
+            types: list[Any] = [(x.shape, x.dtype) if type(x) is np.ndarray else None]
+        else:
+            types = [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays]
+        if named or types != self._types:
             if self._chooser:
                 return self._chooser(arrays, named)
             values = arguments.in_order(self.inputs, arrays, named, self._signature.name)
             checked = list(map(arguments.conform, values, self.inputs))
         program = self._program
         with program.lock:
-            invoker = program.invokers.get(self._signature.function) or program.prepare(self._signature)
+            invoker = program.invokers.get(self._function) or program.prepare(self._signature)
             try:
-                outputs = invoker(checked)
+                return invoker(checked)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise RunError(f"the model failed while running: {devices.cause_of(error)}") from error
             except (KeyboardInterrupt, SystemExit):
                 program.after_interruption()
                 raise
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))

@@ -24,5 +24,10 @@ def aligned_array(spec: TensorSpec) -> NDArray[Any]:
     return aligned_bytes(byte_count(spec), np.empty).view(spec.dtype).reshape(spec.shape)
 
 
+def as_returned(outputs: list[NDArray[Any]]) -> Any:
+    """One array, or a tuple of any other number."""
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
 def byte_count(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize

@@ -15,11 +15,11 @@ from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import Crew
-from tosakit.runtime.memory import LARGE_BYTES, aligned_array, byte_count
+from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count
 from tosakit.runtime.signals import interruptible
 
 Array: TypeAlias = NDArray[Any]
-Invoker: TypeAlias = Callable[[Sequence[Array]], list[Array]]
+Invoker: TypeAlias = Callable[[Sequence[Array]], Any]
 
 _HOST_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
@@ -42,13 +42,13 @@ class Session:
         self._direct: direct.Kernels | None = None
         if manifest.kernels:
             self._bind = self._cpu_invoker(self._module.lookup_function(launch.BIND), _BIND)
-            run, serve, weights, memory = self._bind([])[0].tolist()
+            run, serve, weights, memory = self._bind([]).tolist()
             self._direct = direct.Kernels(run, weights, memory, manifest.kernels.failures, self._context)
             if crew:
                 self._header()[launch.SHARED_MAILBOX] = crew.address
                 self._direct.share_with(crew, serve)
         elif crew:
-            [[serve]] = self.invoker(_ATTACH)([np.array([crew.address])])
+            [serve] = self.invoker(_ATTACH)([np.array([crew.address])])
         if crew:
             self._invoke = crew.assisted(self._invoke, int(serve), self._context)
         if manifest.has_loops:
@@ -69,7 +69,7 @@ class Session:
         self._direct.count_ticks(address)
 
     def _header(self) -> ctypes.Array[ctypes.c_int64]:
-        return (ctypes.c_int64 * (launch.HEADER_BYTES // 8)).from_address(int(self._bind([])[0][-1]))
+        return (ctypes.c_int64 * (launch.HEADER_BYTES // 8)).from_address(int(self._bind([])[-1]))
 
     def _cpu_invoker(self, function: rt.VmFunction, signature: Signature) -> Invoker:
         """Everything that a call does not change is built here, once: each step through the bindings is 1 to 5 µs."""
@@ -86,7 +86,7 @@ class Session:
         ]
         invoke, fetch, view_type, ndarray = self._invoke, results.get_as_object, rt.HalBufferView, np.ndarray
 
-        def call(arrays: Sequence[Array]) -> list[Array]:
+        def call(arrays: Sequence[Array]) -> Any:
             for position, array in enumerate(arrays):
                 staged[position][...] = array
             invoke(function, arguments, results)
@@ -94,21 +94,21 @@ class Session:
             for position, shape, dtype, copied in layouts:
                 output = ndarray(shape, dtype, fetch(position, view_type).map())
                 outputs.append(output.copy() if copied or _is_shared(output, staged + outputs) else output)
-            return outputs
+            return as_returned(outputs)
 
         return call
 
     def _gpu_invoker(self, function: rt.VmFunction, signature: Signature) -> Invoker:
         device, invoke, upload = self._device, self._invoke, self._device.allocator.allocate_buffer_copy
 
-        def call(arrays: Sequence[Array]) -> list[Array]:
+        def call(arrays: Sequence[Array]) -> Any:
             arguments, results = rt.VmVariantList(len(arrays)), rt.VmVariantList(len(signature.outputs))
             for array in arrays:
                 dense = np.array(array, order="C")
                 arguments.push_ref(upload(_DEVICE_MEMORY, _USAGE, device, dense, _element_type(dense.dtype)))
             invoke(function, arguments, results)
             views = [results.get_as_object(position, rt.HalBufferView) for position in range(len(results))]
-            return [_download(device, view, spec) for view, spec in zip(views, signature.outputs, strict=True)]
+            return as_returned([_download(device, *pair) for pair in zip(views, signature.outputs, strict=True)])
 
         return call
 
