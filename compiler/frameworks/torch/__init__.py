@@ -6,26 +6,40 @@ The frontend and the reference runner both start here, so they agree on every na
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
 
 from tosakit.compiler.frameworks.torch.archive import read_archive
+from tosakit.compiler.frameworks.torch.decoder import Decoder
+from tosakit.compiler.frameworks.torch.exported import Export, ExportedModel
 from tosakit.compiler.frameworks.torch.gradients import with_gradients
-from tosakit.compiler.frameworks.torch.models import ExportedModel, Model, PythonModel
+from tosakit.compiler.frameworks.torch.models import Model, PythonModel, Shapes
 from tosakit.compiler.frameworks.torch.program import Program
+from tosakit.runtime.base.errors import UsageError
 
-__all__ = ["Model", "Program", "open_model", "trace"]
+__all__ = ["Model", "Program", "open_model", "read_source", "trace"]
 
 
-def open_model(source: Any, example_inputs: Any, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Model:
-    """`source` is a module, a function, an `ExportedProgram` or the path of a .pt2."""
+def read_source(source: Any) -> Any:
+    """The part of `open_model` that is the same for every size."""
     if isinstance(source, str | os.PathLike):
-        source = read_archive(source)
-    kind = ExportedModel if isinstance(source, ExportedProgram) else PythonModel
+        return read_archive(source)
+    return Export.of(source) if isinstance(source, ExportedProgram) else source
+
+
+def open_model(
+    source: Any, example_inputs: Any, input_shapes: Shapes | None = None, context: int | None = None
+) -> Model:
+    """`source` is a module, a function, an `ExportedProgram` or the path of a .pt2."""
+    if context is not None:
+        return Decoder(source, example_inputs, input_shapes or {}, context)
+    source = read_source(source)
+    kind = ExportedModel if isinstance(source, Export) else PythonModel
     return kind(source, example_inputs, input_shapes or {})
 
 
 def trace(model: Model, *, gradients: bool) -> Program:
+    if gradients and isinstance(model, Decoder):
+        raise UsageError("gradients=True does not go through a cache; leave context out")
     return with_gradients(model) if gradients else model.program

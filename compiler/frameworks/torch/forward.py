@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,10 @@ from torch._export.utils import _compiling_state_context
 from torch.fx import traceback as fx_traceback
 from torch.utils import _pytree as pytree
 
-from tosakit.compiler.frameworks.torch.models import ExportedModel, Model, PythonModel
+from tosakit.compiler.frameworks.torch.exported import ExportedModel
+from tosakit.compiler.frameworks.torch.memory import preserved
+from tosakit.compiler.frameworks.torch.models import Model, PythonModel
+from tosakit.compiler.frameworks.torch.places import Places
 from tosakit.runtime.base.errors import UnsupportedError
 
 
@@ -32,7 +34,11 @@ def run_forward(model: Model, values: Sequence[Any]) -> list[torch.Tensor]:
     inputs = [value.clone() for x, value in pairs if x.kind == "input"]  # a leaf cannot be written to
     state = {x.name: value for x, value in pairs if x.kind in ("parameter", "buffer")}
     state |= {name: state[name].clone() for name in program.updated}
-    with _compiling_state_context(), _Code(model.paths):
+    with (
+        preserved(model.memory),
+        _compiling_state_context(),
+        Places(model.paths, partial(_mark_backward, marked=set())),
+    ):
         outputs = model(inputs, state)
     return [*outputs, *(state[name].detach() for name in program.updated)]
 
@@ -44,29 +50,6 @@ def _mark_backward(result: Any, place: dict[str, Any], marked: set[Any]) -> None
             marked.add(step)
             step.register_prehook(lambda _: fx_traceback.get_current_meta().update(place))
             pending += [following for following, _ in step.next_functions]
-
-
-class _Code(torch.overrides.TorchFunctionMode):
-    """Reads the place of each call of torch off Python's stack."""
-
-    def __init__(self, paths: dict[int, str]) -> None:
-        super().__init__()
-        self._paths = paths
-        self._marked: set[Any] = set()
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lines, layers = [], []
-        for frame, line in traceback.walk_stack(sys._getframe(1)):
-            if frame.f_code is run_forward.__code__:
-                break
-            lines.append(f'File "{frame.f_code.co_filename}", line {line}')
-            layers.append(self._paths.get(id(frame.f_locals.get("self"))))
-        layer = next(filter(None, layers), "")
-        place = {"nn_module_stack": {layer: (layer, None)}, "stack_trace": "\n".join(reversed(lines))}
-        fx_traceback.get_current_meta().update(place)
-        result = function(*args, **(kwargs or {}))
-        _mark_backward(result, place, self._marked)
-        return result
 
 
 class _Graph(torch.fx.Interpreter):

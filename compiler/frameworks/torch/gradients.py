@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import traceback as fx_traceback
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from tosakit.compiler.frameworks.torch import trees
 from tosakit.compiler.frameworks.torch.forward import run_forward
 from tosakit.compiler.frameworks.torch.models import Model
+from tosakit.compiler.frameworks.torch.places import functional_graph
 from tosakit.compiler.frameworks.torch.program import Argument, Program, tracing
 
 
@@ -27,14 +24,6 @@ def backpropagate(
         return [torch.zeros_like(x) for x in variables]
     ys, weights = zip(*pairs, strict=True)
     return list(torch.autograd.grad(ys, variables, weights, materialize_grads=True))
-
-
-@contextmanager
-def portable_kernels() -> Iterator[None]:
-    """Keep torch from choosing fused CPU kernels, which cannot be taken apart again."""
-    only_enabled = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
-    with torch.backends.mkldnn.flags(enabled=False, **only_enabled), sdpa_kernel(SDPBackend.MATH):
-        yield
 
 
 def with_gradients(model: Model) -> Program:
@@ -60,9 +49,7 @@ def with_gradients(model: Model) -> Program:
             fakes = pytree.tree_map_only(torch.Tensor, mode.from_tensor, values)
             shapes = [(y.shape, y.dtype) for y in program.graph(*fakes)[:count]]
         cotangents = [torch.ones(shape, dtype=dtype) for shape, dtype in shapes]
-        graph = _trace(joint, [*values, *cotangents])
-        # Backward formulas write in place.
-        graph = _trace(torch.func.functionalize(torch.fx.Interpreter(graph).run), [*values, *cotangents])
+        graph = functional_graph(joint, [*values, *cotangents])
 
     inputs = {x.name: x for x in arguments if x.kind == "input"}
     added = [
@@ -72,9 +59,4 @@ def with_gradients(model: Model) -> Program:
     outputs = dict.fromkeys(program.outputs)
     for position in chosen:
         outputs[trees.distinct(f"grad_{arguments[position].name}", outputs)] = None
-    return Program(graph, [*arguments, *added], list(outputs), program.updated, program.root)
-
-
-def _trace(function: Callable[..., Any], values: Sequence[Any]) -> torch.fx.GraphModule:
-    with fx_traceback.preserve_node_meta(), portable_kernels():
-        return make_fx(lambda *xs: function(*xs), tracing_mode="fake", _allow_non_fake_inputs=True)(*values)
+    return Program(graph, [*arguments, *added], list(outputs), program.updated, program.root, program.unreturned)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from tosakit.compiler.frameworks.torch.operators import recurrent_layers_whole
 from tosakit.runtime.base.errors import Error, UnsupportedError
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -42,43 +43,72 @@ class Program:
     outputs: list[str]
     updated: list[str]
     root: str = ""  # what our own wrapper put in front of every module path
+    unreturned: Sequence[str] = ()  # the inputs that the model changes, and does not return
 
     @classmethod
-    def of(cls, exported: ExportedProgram, inputs: dict[str, Any], outputs: Sequence[str], root: str = "") -> Program:
-        """`inputs` and `outputs` cover the tensors among those of the user. Each tied weight becomes one argument."""
-        with tracing("functionalize"):
+    def of(
+        cls,
+        exported: ExportedProgram,
+        inputs: dict[str, Any],
+        outputs: Sequence[str],
+        root: str = "",
+        *,
+        carried: Sequence[str] = (),
+        text: Mapping[str, str] | None = None,
+    ) -> Program:
+        """`inputs` and `outputs` cover the tensors among those of the user. Each tied weight becomes one argument.
+
+        The inputs named in `carried` are state, and their new values follow the outputs. `text` is for a program
+        whose names are aliases.
+        """
+        text = text or {}
+        layers = {text.get(entry.fqn, entry.fqn) for entry in exported.module_call_graph}
+        with tracing("functionalize"), recurrent_layers_whole():
             exported = exported.run_decompositions({})
         graph, signature = exported.graph, exported.graph_signature
         stored, examples = exported.state_dict | exported.constants, iter(inputs.items())
         arguments: dict[torch.fx.Node, Argument] = {}
         owners: dict[Any, torch.fx.Node] = {}
-        buffers: dict[str, str] = {}
+        names: dict[str, str] = {}  # by what the signature calls them
         for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
             if spec.kind == InputKind.USER_INPUT and isinstance(node.meta.get("val"), torch.Tensor):
-                arguments[node] = Argument("input", *next(examples))
+                names[node.name], value = next(examples)
+                arguments[node] = Argument(
+                    "buffer" if names[node.name] in carried else "input", names[node.name], value
+                )
             elif spec.kind == InputKind.USER_INPUT:
-                arguments[node] = Argument("constant", node.name, _fixed_value(node))
+                arguments[node] = Argument("constant", node.name, fixed_value(node))
             elif not isinstance(value := stored.get(spec.target), torch.Tensor):
                 raise UnsupportedError(f"the model uses {spec.target or 'side effects'}, which TOSA cannot express")
+            elif (name := text.get(spec.target, spec.target).removeprefix(f"{root}.")) in carried and not node.users:
+                graph.erase_node(node)
             elif (owner := owners.setdefault(_identity(value, spec.kind), node)) is node:
-                name = buffers[spec.target] = spec.target.removeprefix(f"{root}.")
+                names[f"self.{spec.target}"] = name
                 arguments[node] = Argument(_KINDS.get(spec.kind, "constant"), name, value.detach())
             else:
-                buffers[spec.target] = arguments[owner].name
+                names[f"self.{spec.target}"] = arguments[owner].name
                 node.replace_all_uses_with(owner)
                 graph.erase_node(node)
 
-        results, updates = [], {}
+        results, updates, written = [], {}, {}
         for node, spec in zip(graph.output_node().args[0], signature.output_specs, strict=True):
             if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-                updates[buffers[spec.target]] = node
+                updates[names[f"self.{spec.target}"]] = node
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                written[names[spec.target]] = node
             elif spec.kind == OutputKind.USER_OUTPUT and isinstance(getattr(node, "meta", {}).get("val"), torch.Tensor):
                 results.append(node)
+        results, new_state = results[: len(outputs)], dict(zip(carried, results[len(outputs) :], strict=True))
         if not results:
             raise UnsupportedError("the model returns no tensor, so there is nothing to compile")
+        placeholders = {x.name: node for node, x in arguments.items() if x.kind != "input"}
+        updates |= _read_state(new_state, placeholders, [*results, *updates.values()])
         graph.output_node().args = ((*results, *updates.values()),)
+        for node in graph.nodes:
+            _resolve_place(node, layers, text)
         module = torch.fx.GraphModule(exported.graph_module, graph)
-        return cls(module, list(arguments.values()), list(outputs), list(updates), root)
+        unreturned = [name for name, node in written.items() if node not in results and name not in carried]
+        return cls(module, list(arguments.values()), list(outputs), list(updates), root, unreturned)
 
     def bind(self, inputs: Sequence[Any], state: dict[str, Any]) -> list[Any]:
         """The graph's arguments, with `state` in place of the stored tensors of those names."""
@@ -91,10 +121,35 @@ class Program:
         return str(paths[-1]).removeprefix(self.root).removeprefix(".") if paths else ""
 
 
+def _read_state(
+    new_values: dict[str, torch.fx.Node], placeholders: dict[str, torch.fx.Node], results: Sequence[torch.fx.Node]
+) -> dict[str, torch.fx.Node]:
+    """Without the tensors that are assigned but never read, such as the weight that `weight_norm` computes."""
+    following = {placeholders[name]: node for name, node in new_values.items()}
+    live, pending = set(), list(results)
+    while pending:
+        if (node := pending.pop()) not in live:
+            live.add(node)
+            pending += [*node.all_input_nodes, following.get(node, node)]
+    return {name: node for name, node in new_values.items() if placeholders[name] in live - {node}}
+
+
+def _resolve_place(node: torch.fx.Node, layers: set[str], text: Mapping[str, str]) -> None:
+    """torch starts a path afresh inside a module whose `forward` was replaced on the instance."""
+    layer = recorded = ""
+    for alias, _ in node.meta.get("nn_module_stack", {}).values():
+        path = text.get(alias, alias)
+        inner = f"{layer}.{path.removeprefix(f'{recorded}.')}"
+        is_relative = inner in layers and (path.startswith(f"{recorded}.") or path not in layers)
+        layer, recorded = inner if is_relative else path, path
+    node.meta["nn_module_stack"] = {layer: (layer, None)}
+    node.meta["stack_trace"] = text.get(trace := node.meta.get("stack_trace") or "", trace)
+
+
 def source_line(node: torch.fx.Node) -> tuple[str, int]:
     """The innermost line that made the node, outside torch itself if there is one."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    frames = [frame for frame in frames if not frame[0].startswith(str(Path(__file__).parent))]
+    frames = [frame for frame in frames if not frame[0].startswith(str(Path(__file__).parents[2]))]
     outside = [frame for frame in frames if not frame[0].startswith(f"{Path(torch.__file__).parent}/")]
     return (outside or frames or [("", 0)])[-1]
 
@@ -117,10 +172,10 @@ def quiet() -> Iterator[None]:
 
 
 @contextmanager
-def tracing(verb: str) -> Iterator[None]:
+def tracing(verb: str, *, quietly: bool = True) -> Iterator[None]:
     """Turn whatever torch or the model's code raises into our own error."""
     try:
-        with quiet(), _masks_unread():
+        with quiet() if quietly else nullcontext(), _masks_unread():
             yield
     except Error:
         raise
@@ -174,7 +229,7 @@ def _identity(tensor: torch.Tensor, kind: Any) -> Any:
     return (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype, kind)
 
 
-def _fixed_value(node: torch.fx.Node) -> Any:
+def fixed_value(node: torch.fx.Node) -> Any:
     """An argument that is not a tensor keeps the value that it was exported with."""
     value = node.meta.get("val")
     return value.node.hint if isinstance(value, torch.SymInt) else getattr(value, "value", value)

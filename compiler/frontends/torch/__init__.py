@@ -2,24 +2,52 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tosakit.compiler.frameworks.torch import Program, open_model, trace
+from tosakit.compiler.frameworks.torch import Model, Program, open_model, read_source, trace
 from tosakit.compiler.frontends.options import ImportOptions, Tap
-from tosakit.compiler.frontends.torch.importer import import_program
+from tosakit.compiler.frontends.torch.importer import import_programs
+from tosakit.compiler.frontends.torch.values import spec_of
 from tosakit.compiler.tosa.module import Module
+from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import UsageError
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 def import_model(source: Any, options: ImportOptions) -> Module:
-    return import_program(_program(source, options), with_taps=False)[0]
+    return import_sizes(source, options, [{}])
+
+
+def import_sizes(source: Any, options: ImportOptions, shapes: Sequence[Shapes]) -> Module:
+    """A function for each entry of `shapes`. They share their weights and their state."""
+    source = read_source(source)
+    return import_programs([_program(source, options, each) for each in shapes], with_taps=False)[0]
 
 
 def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap]]:
-    return import_program(_program(source, options), with_taps=True)
+    return import_programs([_program(source, options, {})], with_taps=True)
 
 
-def _program(source: Any, options: ImportOptions) -> Program:
+def input_specs(source: Any, options: ImportOptions) -> list[TensorSpec]:
+    """Without tracing the model."""
+    return [spec_of(name, tensor) for name, tensor in _open(source, options, {}).inputs.items()]
+
+
+def _open(source: Any, options: ImportOptions, shapes: Shapes) -> Model:
     if options.signature not in (None, "main"):
         raise UsageError(f"a torch model has no signature {options.signature!r}; pass a method to compile that method")
-    return trace(open_model(source, options.example_inputs, options.input_shapes), gradients=options.gradients)
+    return open_model(source, options.example_inputs, {**options.input_shapes, **shapes}, options.context)
+
+
+def _program(source: Any, options: ImportOptions, shapes: Shapes) -> Program:
+    program = trace(_open(source, options, shapes), gradients=options.gradients)
+    if program.unreturned:
+        warnings.warn(
+            f"the model changes its input {', '.join(program.unreturned)}, and a compiled model never does; "
+            "if the caller needs the new value, return it, or keep it in a buffer",
+            stacklevel=2,
+        )
+    return program

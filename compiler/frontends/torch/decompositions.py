@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,21 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from tosakit.compiler.frameworks.torch.gradients import portable_kernels
+from tosakit.compiler.frameworks.torch.operators import as_one_op, is_recurrent
+from tosakit.compiler.frameworks.torch.places import portable_kernels, writes_in_place
+
+
+def replacement_for(op: Any) -> Callable[..., Any] | None:
+    """What stands in, even for its shapes, for an op whose own code takes every step or reads its operands."""
+    if op is torch.ops.aten.istft.default:
+        return torch._refs.istft
+    return partial(as_one_op, op) if is_recurrent(op) else None
 
 
 def decompositions_of(op: torch._ops.OpOverload) -> list[Callable[..., Any]]:
     """In the order to try them. An op that torch itself defines by other ops comes apart as torch runs it."""
+    if replacement := replacement_for(op):
+        return [replacement]
     found = [op.decompose if op._can_decompose() else None, decomposition_table.get(op), getattr(op, "impl_aten", None)]
     return [function for function in found if function is not None]
 
@@ -40,7 +51,7 @@ def trace_decomposition(
     with portable_kernels():
         graph = _functional_graph(call, tensors)
         # Writes in place escape the first trace where torch defines the op in C++, as it does stft.
-        if any(isinstance(n.target, torch._ops.OpOverload) and n.target._schema.is_mutable for n in graph.graph.nodes):
+        if writes_in_place(graph):
             graph = _functional_graph(torch.fx.Interpreter(graph).run, tensors)
     return None if declined else graph
 

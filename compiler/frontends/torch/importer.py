@@ -13,7 +13,7 @@ from tosakit.compiler.frameworks.torch.program import Program, quiet, source_lin
 from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
 from tosakit.compiler.frontends.torch.values import Traced, is_complex, spec_of, stored
-from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa import Origin, Variable
 from tosakit.compiler.tosa.module import Function, Module
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
@@ -21,28 +21,37 @@ _PLACES_SHOWN = 3
 _RANDOM = "it draws random numbers; call model.eval() to switch dropout off, or pass the noise as an input"
 
 
-def import_program(program: Program, *, with_taps: bool) -> tuple[Module, list[Tap]]:
-    module, steps = Module(), _Steps(program)
+def import_programs(programs: Sequence[Program], *, with_taps: bool) -> tuple[Module, list[Tap]]:
+    """A function for each program, and the taps of the last."""
+    module, initial = Module(), {}
+    for program in programs:
+        initial |= {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in program.updated}
+    variables = {name: module.variable(name, stored(value).numpy()) for name, value in initial.items()}
+    taps = [_add_function(module, program, variables, with_taps) for program in programs]
+    module.verify()
+    return module, taps[-1]
+
+
+def _add_function(module: Module, program: Program, variables: dict[str, Variable], with_taps: bool) -> list[Tap]:
+    steps = _Steps(program)
     inputs = [argument for argument in program.arguments if argument.kind == "input"]
-    initial = {argument.name: argument.value for argument in program.arguments if argument.kind != "input"}
-    variables = {name: module.variable(name, stored(initial[name]).numpy()) for name in program.updated}
+    initial = {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in variables}
     specs = [spec_of(argument.name, argument.value) for argument in inputs]
     with module.function("main", specs) as function, torch.no_grad(), quiet():
         traced = steps.interpreter.traced
         arguments = [traced(tensor, x.value) for tensor, x in zip(function.arguments, inputs, strict=True)]
-        state = {name: traced(variable.read(), initial[name]) for name, variable in variables.items()}
+        state = {name: traced(variables[name].read(), value) for name, value in initial.items()}
         results = steps.interpreter.run(program.graph, program.bind(arguments, state), steps.apply)
         if steps.refusals:
             raise UnsupportedError(_report(steps.refusals))
-        for variable, value in zip(variables.values(), results[len(program.outputs) :], strict=True):
-            variable.write(stored(value))
+        for name, value in zip(program.updated, results[len(program.outputs) :], strict=True):
+            variables[name].write(stored(value))
         taps = steps.taps if with_taps else {}
         named = [*zip(program.outputs, results, strict=False), *((tap.key, value) for tap, value in taps.items())]
         specs = [spec_of(name, value) for name, value in named]
         function.returns([stored(value) for _, value in named], specs)
     _tidy(function)
-    module.verify()
-    return module, list(taps)
+    return list(taps)
 
 
 class _Steps:

@@ -9,15 +9,18 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 import tosakit.compiler.frontends.torch.ops  # noqa: F401  (fills the registry)
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.torch.program import first_line
+from tosakit.compiler.frontends.torch import masked
 from tosakit.compiler.frontends.torch.control import CONTROL_FLOW
-from tosakit.compiler.frontends.torch.decompositions import decompositions_of, trace_decomposition
-from tosakit.compiler.frontends.torch.registry import Call, lowering_for
+from tosakit.compiler.frontends.torch.decompositions import decompositions_of, replacement_for, trace_decomposition
+from tosakit.compiler.frontends.torch.registry import Call, keeps_compact, lowering_for
 from tosakit.compiler.frontends.torch.values import (
+    Compact,
     Traced,
     Unknown,
     as_complex,
@@ -28,6 +31,7 @@ from tosakit.compiler.frontends.torch.values import (
     torch_view,
     widened,
 )
+from tosakit.compiler.tosa import compact
 from tosakit.compiler.tosa.fourier import Complex
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
@@ -41,6 +45,10 @@ _READ_ONLY_THE_SHAPE = {
 }
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty}
 _UNINITIALIZED.add(aten.new_empty_strided)
+_ON_COMPACT_WEIGHTS = {
+    *(aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.clone, aten.alias, aten.detach),
+    *(aten.permute, aten.transpose, aten.t, aten.slice, aten.split, aten.split_with_sizes, aten.mul, aten.sub),
+}
 # These treat the two parts of a complex tensor alike and apart.
 _LINEAR = {
     *(aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.expand, aten.clone, aten.alias),
@@ -55,12 +63,17 @@ class NoLowering(UnsupportedError):
 
 
 def live_nodes(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    """The ops and constants that the results depend on, in order. Assertions are not among them."""
-    live = {graph.output_node()}
+    """The ops and constants that the results depend on, in order. Of assertions, only those on sizes are kept."""
+    checks = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    live = {graph.output_node(), *(node for node in checks if all(map(_is_known_size, node.all_input_nodes)))}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in live and node.op not in ("placeholder", "output")]
+
+
+def _is_known_size(node: torch.fx.Node) -> bool:
+    return isinstance(value := node.meta.get("val"), torch.SymBool) and not free_unbacked_symbols(value)
 
 
 def op_name(target: Any) -> str:
@@ -92,6 +105,8 @@ class Interpreter:
             else:
                 values[node] = step(node, args, kwargs) if step else self.apply(node.target, args, kwargs)
         results = torch.fx.node.map_arg(graph.graph.output_node().args[0], values.__getitem__)
+        if any(isinstance(result, masked.Masked) for result in pytree.tree_leaves(results)):
+            raise UnsupportedError(f"the model returns the result of x[mask], so {masked.VARYING_SHAPE}")
         return list(results) if isinstance(results, tuple | list) else [results]
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -101,6 +116,8 @@ class Interpreter:
             if is_aten and not (lowering_for(op) or decompositions_of(op) or op.overloadpacket in _READ_ONLY_THE_SHAPE):
                 raise NoLowering(op)
             return Unknown()
+        if masked.is_involved(op, args, leaves):
+            return masked.apply(self, op, args, kwargs)
         if isinstance(op, torch._ops.HigherOrderOperator):
             if op.name() not in CONTROL_FLOW:
                 raise NoLowering(op)
@@ -109,8 +126,9 @@ class Interpreter:
             return _on_sizes(op, args, kwargs)
         # Some ops are marked random for the sake of a dropout that is usually off. Lowering them tells.
         random = torch.Tag.nondeterministic_seeded in op.tags
-        if not random and not any(isinstance(leaf, Traced) for leaf in leaves):
-            return _evaluate(op, args, kwargs)
+        is_constant = not random and not any(type(leaf) is Traced for leaf in leaves)
+        if is_constant and not _stays_compact(op, args, kwargs):
+            return _evaluate(op, *pytree.tree_map_only(Compact, Compact.evaluated, (args, kwargs)))
         if op.overloadpacket in _READ_ONLY_THE_SHAPE:
             return _evaluate(op, [torch.zeros(args[0].fake.shape, dtype=args[0].fake.dtype), *args[1:]], kwargs)
 
@@ -125,6 +143,7 @@ class Interpreter:
             tensors = []
         tensors += [None] * (len(fakes) - len(tensors))
         results = [_fitted(tensor, fake) for tensor, fake in zip(tensors, fakes, strict=True)]
+        results = [_as_compact(result) for result in results] if is_constant else results
         return results if isinstance(expected, tuple | list) else results[0]
 
     def stand_in(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -143,11 +162,9 @@ class Interpreter:
         args, kwargs = pytree.tree_map(torch_view, (args, kwargs))
         try:
             with self._fake_mode:
-                return _lenient(op)(*args, **kwargs)
+                return (replacement_for(op) or _lenient(op))(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            raise UnsupportedError(
-                "a shape or a Python number depends on the values of an input; keep the shape fixed with torch.where"
-            ) from None
+            raise UnsupportedError(masked.VARYING_SHAPE) from None
         except Exception as error:  # torch raises many kinds
             raise UnsupportedError(f"torch rejects its operands: {first_line(error)}") from error
 
@@ -158,7 +175,7 @@ class Interpreter:
         if (lowering := lowering_for(op, on_complex)) is None:
             return NotImplemented
         args, kwargs = _with_defaults(op, args, kwargs)
-        call = Call(pytree.tree_map(torch_view, args), fakes, self._is_rounded_next)
+        call = Call(pytree.tree_map(torch_view, args), fakes, args, self._is_rounded_next)
         operand = stored if op.is_view and not on_complex else widened
         args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), operand, (args, kwargs))
         results = lowering(call, *args, **kwargs)
@@ -204,6 +221,23 @@ class Interpreter:
 
     def _as_fake(self, value: Traced | torch.Tensor) -> torch.Tensor:
         return value.fake if isinstance(value, Traced) else self._fake_mode.from_tensor(value.detach())
+
+
+def _stays_compact(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether an op on constants is part of the widening of small weights, which evaluating it would undo."""
+    weights = args[0] if args else None
+    if op.overloadpacket is aten._to_copy and isinstance(weights, torch.Tensor) and weights.ndim > 1:
+        return weights.dtype in (torch.int8, torch.float16) and kwargs.get("dtype") in (torch.float16, torch.float32)
+    if op.overloadpacket in _ON_COMPACT_WEIGHTS:
+        return any(isinstance(arg, Compact) for arg in args)
+    return keeps_compact(op)
+
+
+def _as_compact(result: Any) -> Any:
+    if not isinstance(result, Traced) or not result.fake.is_floating_point() or not compact.is_constant(result.tensor):
+        return result
+    weights = Compact(result.tensor, result.fake)
+    return weights if result.tensor.constant is None else weights.evaluated()
 
 
 def _rounds(node: torch.fx.Node) -> bool:

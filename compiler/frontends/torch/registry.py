@@ -18,6 +18,7 @@ from tosakit.compiler.tosa.types import DType, Shape
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 _LOWERINGS: dict[tuple[str, bool], Callable[..., Any]] = {}  # by name, and by whether the op is complex
+_KEEP_COMPACT: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Call:
 
     operands: Sequence[Any]
     results: Sequence[Any]
+    sources: Sequence[Any]  # the operands before they were widened
     is_rounded_next: bool = False  # so an error in the last bit would become a whole step
 
     @property
@@ -50,13 +52,16 @@ def convert(value: TensorLike, dtype: DType) -> Tensor:
         return tosa.const(np.asarray(value).astype(dtype))
 
 
-def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+def lowers(*names: str, keeps_compact: bool = False) -> Callable[[Lowering], Lowering]:
     """Register a function for ATen ops, named as `add` for every overload or as `max.dim` for one.
 
     It gets the `Call`, then the op's arguments with their defaults filled in. It returns a tensor or a
     list of them, which are reshaped and cast to what torch expects. It may return NotImplemented to have
     torch's decomposition used instead, or raise UnsupportedError with the reason.
+
+    An op on constants is evaluated instead, unless it `keeps_compact` the weights that it expands.
     """
+    _KEEP_COMPACT.update(map(_qualified, names if keeps_compact else ()))
     return partial(_register, names, False)
 
 
@@ -66,8 +71,16 @@ def lowers_complex(*names: str) -> Callable[[Lowering], Lowering]:
 
 
 def _register(names: Sequence[str], is_complex: bool, function: Lowering) -> Lowering:
-    _LOWERINGS.update({(name if "::" in name else f"aten::{name}", is_complex): function for name in names})
+    _LOWERINGS.update({(_qualified(name), is_complex): function for name in names})
     return function
+
+
+def _qualified(name: str) -> str:
+    return name if "::" in name else f"aten::{name}"
+
+
+def keeps_compact(op: torch._ops.OpOverload) -> bool:
+    return op._schema.name in _KEEP_COMPACT
 
 
 def lowering_for(op: torch._ops.OpOverload, is_complex: bool = False) -> Callable[..., Any] | None:

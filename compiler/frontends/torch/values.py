@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, compact
 from tosakit.compiler.tosa.fourier import Complex
 from tosakit.compiler.tosa.types import DType
 from tosakit.runtime.abi.signature import TensorSpec
@@ -34,6 +34,13 @@ class Traced:
     tensor: Tensor
     fake: torch.Tensor
     imag: Tensor | None = None
+
+
+class Compact(Traced):
+    """Weights that are small in the model, and that the module widens or scales. No input affects them."""
+
+    def evaluated(self) -> torch.Tensor:
+        return torch.from_numpy(np.array(compact.value_of(self.tensor)))
 
 
 class Unknown:

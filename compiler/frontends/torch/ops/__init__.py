@@ -10,9 +10,11 @@ from tosakit.compiler.frontends.torch.ops import (
     linear,
     normalization,
     pooling,
+    quantization,
     reduction,
     resampling,
     scattering,
+    sequences,
     sorting,
 )
 
@@ -26,8 +28,10 @@ __all__ = [
     "linear",
     "normalization",
     "pooling",
+    "quantization",
     "reduction",
     "resampling",
     "scattering",
+    "sequences",
     "sorting",
 ]

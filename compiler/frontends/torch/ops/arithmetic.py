@@ -41,21 +41,16 @@ def rsub(call: Call, a: Tensor, b: TensorLike, alpha: float = 1) -> Tensor:
 
 
 def _truncating_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    if a.dtype.kind != "f":
-        quotient = tosa.intdiv(a, tosa.select(tosa.equal(b, 0), 1, b))  # torch raises here, and the CPU would trap
-        return quotient, a - quotient * b
-    size, step = abs(a), abs(b)
-    count = tosa.floor(size / step)
-    rest = tosa.select(size < step, size, real.minus_product(size, count, step))
-    excess = tosa.cast(rest >= step, a.dtype) - tosa.cast(rest < 0, a.dtype)  # the estimate may be one off
-    rest = tosa.select(tosa.equal(excess, 0), rest, rest - excess * step)
-    count = count + excess
-    return real.negated_where((a < 0) ^ real.has_sign_bit(b), count), real.negated_where(a < 0, rest)
+    """Of integers."""
+    quotient = tosa.intdiv(a, tosa.select(tosa.equal(b, 0), 1, b))  # torch raises here, and the CPU would trap
+    return quotient, a - quotient * b
 
 
 def _flooring_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if a.dtype.kind == "f":
+        return real.floor_quotient(a, b), real.floor_remainder(a, b)
     quotient, rest = _truncating_divmod(a, b)
-    wrapped = ~tosa.equal(rest, 0) & ((rest < 0) ^ (b < 0)) & tosa.equal(rest, rest)
+    wrapped = ~tosa.equal(rest, 0) & ((rest < 0) ^ (b < 0))
     return tosa.select(wrapped, quotient - 1, quotient), tosa.select(wrapped, rest + b, rest)
 
 
@@ -84,11 +79,29 @@ def power(call: Call, base: TensorLike, exponent: TensorLike) -> Tensor:
     return tosa.select(outside & ~tosa.equal(abs(base), 1), 0, result)
 
 
+def _within_width(bits: Tensor) -> Tensor:
+    """TOSA leaves any other shift undefined, and in torch it shifts everything out."""
+    return (bits >= 0) & (bits < 8 * bits.dtype.itemsize)
+
+
+def _shift_left(x: Tensor, bits: Tensor) -> Tensor:
+    within = _within_width(bits)
+    return x << bits if _always(within) else tosa.select(within, x << tosa.select(within, bits, 0), 0)
+
+
+def _shift_right(x: Tensor, bits: Tensor) -> Tensor:
+    return x >> tosa.select(_within_width(bits), bits, 8 * bits.dtype.itemsize - 1)
+
+
+def _always(condition: Tensor) -> bool:
+    return condition.constant is not None and bool(condition.constant.all())
+
+
 _BINARY: dict[str, Binary] = {
     "mul": _multiply,
     "floor_divide": lambda a, b: _flooring_divmod(a, b)[0],
     "remainder": lambda a, b: _flooring_divmod(a, b)[1],
-    "fmod": lambda a, b: _truncating_divmod(a, b)[1],
+    "fmod": lambda a, b: real.remainder(a, b) if a.dtype.kind == "f" else _truncating_divmod(a, b)[1],
     "maximum": tosa.maximum,
     "minimum": tosa.minimum,
     "clamp_min": tosa.maximum,
@@ -96,14 +109,14 @@ _BINARY: dict[str, Binary] = {
     "fmax": lambda a, b: tosa.select(real.is_nan(b) | (a > b), a, b),
     "fmin": lambda a, b: tosa.select(real.is_nan(b) | (a < b), a, b),
     "copysign": lambda a, b: real.negated_where(real.has_sign_bit(b), abs(a)),
-    "hypot": lambda a, b: tosa.sqrt(a * a + b * b),
+    "hypot": real.hypot,
     "bitwise_and": Tensor.__and__,
     "bitwise_or": Tensor.__or__,
     "bitwise_xor": Tensor.__xor__,
-    "bitwise_left_shift": Tensor.__lshift__,
-    "bitwise_right_shift": Tensor.__rshift__,
-    "__lshift__": Tensor.__lshift__,
-    "__rshift__": Tensor.__rshift__,
+    "bitwise_left_shift": _shift_left,
+    "bitwise_right_shift": _shift_right,
+    "__lshift__": _shift_left,
+    "__rshift__": _shift_right,
     "logical_and": Tensor.__and__,
     "logical_or": Tensor.__or__,
     "logical_xor": Tensor.__xor__,

@@ -26,18 +26,13 @@ def _polar(size: Tensor, angle: Tensor) -> Complex:
     return Complex(size * tosa.cos(angle), size * tosa.sin(angle))
 
 
-def _squared_size(z: Complex) -> Tensor:
-    x, y = z.parts
-    return x * x + y * y
-
-
 lowers_complex("view_as_complex")(lambda call, x: Complex(x[..., 0], x[..., 1]))
 lowers_complex("view_as_real")(lambda call, z: tosa.stack(z.parts, -1))
 lowers_complex("complex")(lambda call, x, y: Complex(x, y))
 lowers_complex("polar")(lambda call, size, angle: _polar(size, angle))
 lowers_complex("real")(lambda call, z: z.real)
 lowers_complex("imag")(lambda call, z: z.parts[1])
-lowers_complex("abs")(lambda call, z: tosa.sqrt(_squared_size(z)))
+lowers_complex("abs")(lambda call, z: real.hypot(*z.parts))
 lowers_complex("angle")(lambda call, z: real.atan2(*z.parts[::-1]))
 lowers_complex("exp")(lambda call, z: _polar(tosa.exp(z.real), z.parts[1]))
 lowers_complex("conj", "_conj", "conj_physical", "_conj_physical")(lambda call, z: z.conjugate())
@@ -46,7 +41,7 @@ lowers_complex("conj", "_conj", "conj_physical", "_conj_physical")(lambda call, 
 @lowers_complex("_to_copy", "prims::convert_element_type")
 def to(call: Call, z: Operand, dtype: Any = None) -> Complex | Tensor:
     if call.dtype.kind == "b" and isinstance(z, Complex):
-        return _squared_size(z) > 0
+        return tosa.cast(z.parts[0], bool) | tosa.cast(z.parts[1], bool)
     z = _promoted(call, z)
     return z if call.results[0].is_complex() else z.real
 
@@ -67,7 +62,8 @@ def div(call: Call, a: Operand, b: Operand) -> Complex:
     divisor = _promoted(call, b)
     if divisor.imag is None:
         return _promoted(call, a).map(divisor.real.__rtruediv__)
-    return mul(call, a, divisor.conjugate()).map(_squared_size(divisor).__rtruediv__)
+    size = real.hypot(*divisor.parts)  # its square could overflow
+    return mul(call, a, divisor.conjugate().map(size.__rtruediv__)).map(size.__rtruediv__)
 
 
 @lowers_complex("add")

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.arithmetic import register_promoting
-from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
-from tosakit.compiler.tosa import Tensor, TensorLike, real
+from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.tosa import Tensor, real
 
 
 def _sinh(x: Tensor) -> Tensor:
@@ -25,6 +25,15 @@ def _asinh(x: Tensor) -> Tensor:
 def _acosh(x: Tensor) -> Tensor:
     moderate = real.log1p(x - 1 + tosa.sqrt(x - 1) * tosa.sqrt(x + 1))
     return tosa.select(x > 1e9, tosa.log(x) + math.log(2), moderate)
+
+
+def _erfc(x: Tensor) -> Tensor:
+    """In the tail, `1 - erf(x)` has lost its digits, and Laplace's continued fraction is short."""
+    start, terms = (2, 16) if x.dtype.itemsize <= 4 else (3, 40)
+    tail = fraction = tosa.maximum(x, start)
+    for k in range(terms, 0, -1):
+        fraction = tail + tosa.reciprocal(fraction) * (k / 2)
+    return tosa.select(x > start, tosa.exp(-(tail * tail)) / (fraction * math.sqrt(math.pi)), 1 - tosa.erf(x))
 
 
 def _on_floats(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -56,7 +65,7 @@ register_promoting(
         "log10": lambda x: tosa.log(x) / math.log(10),
         "log1p": real.log1p,
         "erf": tosa.erf,
-        "erfc": lambda x: 1 - tosa.erf(x),
+        "erfc": _erfc,
         "sin": tosa.sin,
         "cos": tosa.cos,
         "tan": lambda x: real.negated_where(x < 0, tosa.sin(abs(x)) / tosa.cos(x)),  # keeps small angles precise
@@ -85,20 +94,6 @@ register_promoting(
 @lowers("round.decimals")
 def round_to_decimals(call: Call, x: Tensor, *, decimals: int) -> Tensor:
     return real.round_half_even(x * 10.0**decimals) * 10.0**-decimals
-
-
-def _fake_quantized(x: Tensor, scale: TensorLike, zero_point: TensorLike, low: int, high: int) -> Tensor:
-    scale, zero_point = convert(scale, x.dtype), convert(zero_point, x.dtype)
-    return (tosa.clamp(real.round_half_even(x / scale) + zero_point, low, high) - zero_point) * scale
-
-
-lowers("fake_quantize_per_tensor_affine")(lambda call, *operands: _fake_quantized(*operands))
-
-
-@lowers("fake_quantize_per_channel_affine")
-def fake_quantize_channels(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *bounds: int) -> Tensor:
-    shape = [-1, *[1] * (x.rank - 1 - axis % x.rank)]
-    return _fake_quantized(x, scale.reshape(shape), zero_point.reshape(shape), *bounds)
 
 
 @lowers("gelu")

@@ -181,6 +181,16 @@ def replication_pad_backward(call: Call, cotangent: Tensor, x: Tensor, amounts: 
     return cotangent
 
 
+@lowers("unfold_backward")
+def overlap_add(call: Call, frames: Tensor, shape: Sequence[int], axis: int, size: int, step: int) -> Tensor:
+    if not shape:
+        return frames
+    axis %= len(shape)
+    targets = np.arange(frames.shape[axis])[:, None] * step + np.arange(size)
+    rows = tosa.move_axis(frames, -1, axis + 1).reshape(math.prod(shape[:axis]), targets.size, -1)
+    return patches.sum_rows(rows, targets.ravel(), shape[axis])
+
+
 @lowers("_pad_circular")
 def circular_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
     def wrapped(x: Tensor, axis: int, width: int, at_start: bool) -> Tensor:

@@ -27,6 +27,14 @@ def layer_norm(
     return tosa.layer_norm(x, range(-len(shape), 0), weight, bias, epsilon)
 
 
+@lowers("native_layer_norm")
+def layer_norm_with_statistics(call: Call, x: Tensor, shape: Sequence[int], *rest: Any) -> list[Tensor]:
+    axes = range(-len(shape), 0)
+    mean = tosa.mean(x, axes, keepdims=True)
+    centred = x - mean
+    return [tosa.layer_norm(x, axes, *rest), mean, tosa.rsqrt(tosa.mean(centred * centred, axes) + rest[-1])]
+
+
 @lowers("group_norm")
 def group_norm(
     call: Call, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float, _: bool

@@ -14,7 +14,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.convolution import Sizes, windows_of
 from tosakit.compiler.frontends.torch.ops.layout import channels_first, channels_last
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, patches
+from tosakit.compiler.tosa import Tensor, patches, real
 from tosakit.compiler.tosa.patches import Windows
 from tosakit.compiler.tosa.types import Array
 
@@ -39,6 +39,15 @@ def _native_options(windows: Windows) -> dict[str, Any]:
     return {"kernel": windows.kernel, "stride": windows.stride, "pad": windows.padding.ravel()}
 
 
+def position_of_maximum(taps: Tensor, best: Tensor, positions: Array, padding: int, axis: int) -> Tensor:
+    """Of equal values torch takes the first, and of NaNs the last. `padding` is the highest position, so never wins."""
+    first = tosa.reduce_min(tosa.select(taps >= best, positions, padding), axis)
+    if taps.dtype.kind != "f":
+        return first
+    last_nan = tosa.reduce_max(tosa.select(real.is_nan(taps), positions, -1), axis)
+    return tosa.select(last_nan < 0, first, last_nan)
+
+
 def max_pool(rank: int, call: Call, x: Tensor, *geometry: Any) -> list[Tensor]:
     windows, x = _windows(rank, x.shape, call.shape, *geometry[:4]), images(x, rank)
     shape = (x.shape[0], *windows.grid, x.shape[-1])
@@ -47,10 +56,9 @@ def max_pool(rank: int, call: Call, x: Tensor, *geometry: Any) -> list[Tensor]:
         return [channels_first(tosa.max_pool2d(x, **_native_options(windows)))]
     taps = patches.unfold(x, windows, -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
     best = tosa.reduce_max(taps, 2, keepdims=True)
-    # Of equal values torch takes the first. Padding has the highest position, so it never wins.
-    winners = tosa.select(taps >= best, windows.pixels[None, :, :, None], math.prod(windows.image))
+    winners = position_of_maximum(taps, best, windows.pixels[None, :, :, None], math.prod(windows.image), 2)
     values = tosa.max_pool2d(x, **_native_options(windows)) if native else best
-    results = [values, tosa.reduce_min(winners, 2)][: len(call.results)]
+    results = [values, winners][: len(call.results)]
     return [channels_first(result.reshape(shape)) for result in results]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,41 @@ import torch
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.layout import channels_first, channels_last
-from tosakit.compiler.frontends.torch.ops.pooling import images
+from tosakit.compiler.frontends.torch.ops.pooling import images, position_of_maximum
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
 
 _MAX_RESIZE_NUMERATOR, _MAX_RESIZE_SHRINK, _MAX_RESIZE_GROWTH = 2048, 16, 256  # TOSA's limits
+_MAX_UNROLLED_TAPS = 4
 
 
 def _mix(x: Tensor, matrices: Sequence[Array]) -> Tensor:
-    """Apply one `[old, new]` matrix to each of the last axes."""
+    """Apply one `[old, new]` matrix to each of the last axes. A product with its zeros would spread a NaN."""
     for axis, matrix in enumerate(matrices, x.rank - len(matrices)):
-        if not np.array_equal(matrix, np.eye(*matrix.shape)) or matrix.shape[0] != matrix.shape[1]:
+        if np.array_equal(matrix, np.eye(len(matrix))):
+            continue
+        if matrix.all():
             x = tosa.move_axis(tosa.move_axis(x, axis, -1) @ matrix, -1, axis)
+        else:
+            rows = tosa.move_axis(x, axis, 0)
+            x = tosa.move_axis(
+                _weighted_rows(rows.reshape(len(matrix), -1), matrix).reshape(-1, *rows.shape[1:]), 0, axis
+            )
     return x
+
+
+def _weighted_rows(rows: Tensor, matrix: Array) -> Tensor:
+    """`matrix.T @ rows` from the weights that are not zero. A short window repeats its last row, at a share each."""
+    counts = np.count_nonzero(matrix, 0)
+    taps, last = np.arange(counts.max(initial=1))[:, None], np.maximum(counts - 1, 0)
+    sources = np.take_along_axis(np.argsort(matrix == 0, 0, kind="stable"), np.minimum(taps, last), 0)
+    weights = (np.take_along_axis(matrix, sources, 0) / np.where(taps < last, 1, len(taps) - last))[..., None]
+    if len(taps) <= _MAX_UNROLLED_TAPS:
+        y = reduce(tosa.add, (tosa.take(rows, each) * weight for each, weight in zip(sources, weights, strict=True)))
+    else:
+        y = tosa.reduce_sum(tosa.take(rows, sources) * weights, 0)
+    return y if counts.all() else tosa.select(counts[:, None] > 0, y, 0)
 
 
 def _bins(old: int, new: int) -> Array:
@@ -54,7 +75,7 @@ def adaptive_max_pool(rank: int, call: Call, x: Tensor, size: Sequence[int]) -> 
     rows, members = x.reshape(-1, math.prod(x.shape[-rank:])), _members(x.shape[-rank:], call.shape[-rank:])
     taps = tosa.take(rows.transpose(1, 0), members)
     best = tosa.reduce_max(taps, 1, keepdims=True)
-    winners = tosa.reduce_min(tosa.select(taps >= best, members[..., None], rows.shape[1]), 1)
+    winners = position_of_maximum(taps, best, members[..., None], rows.shape[1], 1)
     return [best[:, 0].transpose(1, 0), winners.transpose(1, 0)]
 
 

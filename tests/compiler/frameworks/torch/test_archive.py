@@ -1,8 +1,10 @@
 """Exported programs, in memory and as .pt2 files."""
 
+import builtins
 import io
 import json
 import zipfile
+from collections import namedtuple
 
 import pytest
 
@@ -103,7 +105,7 @@ def pickled_weights(data):
         ("weights_config.json", pickled_weights, "pickled object"),
         ("models/model.json", lambda data: data.replace(b"Symbol(", b"print("), "not plain arithmetic"),
         ("models/model.json", lambda data: data.replace(b"torch.ops.aten.linear.default", b"os.getcwd"), "operator"),
-        ("models/model.json", lambda data: data.replace(b'"shift"', b'"a=print()"'), "read as code"),
+        ("models/model.json", lambda data: data.replace(b'"as_int": 3', b'"as_int": "3"'), "where none belongs"),
         ("models/model.json", lambda data: data[:200], "damaged"),
         ("weight_0", lambda data: data[:8], "damaged"),
     ],
@@ -121,3 +123,95 @@ def test_other_files_are_named_for_what_they_are(saved, tmp_path):
     path.write_bytes(saved.read_bytes()[:1000])
     with pytest.raises(tosakit.Error, match="cut short"):
         tosakit.load(path)
+
+
+Pair = namedtuple("Pair", "low high")
+torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="tests.Pair")
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return self.function(inputs)
+
+
+def both_forms(program, folder):
+    torch.export.save(program, folder / "model.pt2")
+    return [program, folder / "model.pt2"]
+
+
+def test_a_size_that_takes_another_branch_is_refused(tmp_path):
+    model = Calls(lambda inputs: inputs["pair"].high.sum(0) * (-1 if inputs["pair"].high.shape[0] % 2 else 1))
+    dynamic = ({"pair": Pair(None, {0: torch.export.Dim.AUTO})},)
+    program = torch.export.export(model, ({"pair": Pair(floats(2), floats(6, 3))},), dynamic_shapes=dynamic)
+    for source in both_forms(program, tmp_path):
+        assert tosakit.load(source, input_shapes={"inputs_pair_high": (4, 3)})
+        with pytest.raises(tosakit.Error, match=r"holds only where .*% 2"):
+            tosakit.load(source, input_shapes={"inputs_pair_high": (5, 3)})
+
+
+def test_an_argument_that_the_export_fixed_cannot_be_changed(exported, saved):
+    for source in (exported, saved):
+        with pytest.raises(tosakit.Error, match="exported with factor=3"):
+            tosakit.load(source, (floats(2, 4), 4, {"shift": SHIFT}))
+
+
+class Block(torch.nn.Module):
+    activation = torch.nn.SiLU()
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.activation, self.forward = inner, Block.activation, self.fused
+
+    def fused(self, x):
+        return self.activation(self.inner(x))
+
+
+def test_layers_keep_their_paths_where_forward_is_replaced(tmp_path):
+    model, x = torch.nn.Sequential(Block(torch.nn.Linear(2, 2)), Block(Block(torch.nn.Linear(2, 2)))), floats(1, 2)
+    for source in (model, *both_forms(torch.export.export(model, (x,)), tmp_path)):
+        origins = [op.origin for op in tosakit.load(source, (x,)).walk() if op.name == "tosa.matmul"]
+        assert [origin.layer for origin in origins] == ["0.inner", "1.inner.inner"]
+        assert {origin.file for origin in origins} == {torch.nn.modules.linear.__file__}
+
+
+class Wordy(torch.nn.Module):
+    """Everything that its author can name holds `quokka`."""
+
+    def __init__(self):
+        super().__init__()
+        self.quokka_layers = torch.nn.ModuleDict({"quokka-1": torch.nn.Linear(3, 3)})
+        self.register_buffer("quokka_total", torch.zeros(3))
+
+    def forward(self, quokka_x, quokka_mode):
+        y = torch.einsum("qu,oka->uq", self.quokka_layers["quokka-1"](quokka_x), torch.ones(1, 1, 1))
+        self.quokka_total += torch.vmap(torch.sum)(y)
+        torch._assert_async(y.isfinite().all(), "quokka")
+        y = torch.cond(y.sum() > 0, lambda y: y.clamp(max=torch.inf), lambda y: -y, (y,))
+        return {"quokka/loss's": torch.nn.functional.gelu(y, approximate="tanh"), "τ": self.quokka_total + 1}
+
+
+def test_no_text_of_the_file_reaches_generated_source(tmp_path, monkeypatch):
+    x, sources = floats(2, 3), []
+    model = Wordy()
+    _, path = both_forms(torch.export.export(model, (x, "quokka")), tmp_path)
+
+    def watch(function):
+        def watched(source, *args, **kwargs):
+            sources.append(source if isinstance(source, str) else "")
+            return function(source, *args, **kwargs)
+
+        return watched
+
+    for name in ("exec", "eval", "compile"):
+        monkeypatch.setattr(builtins, name, watch(getattr(builtins, name)))
+    module = tosakit.load(path)
+    monkeypatch.undo()
+    assert any("aten.gelu" in source for source in sources)
+    assert not [source for source in sources if "quokka" in source or "oka->" in source]
+    (signature,) = module.signatures
+    assert [spec.name for spec in (*signature.inputs, *signature.outputs)] == ["quokka_x", "quokka/loss's", "τ"]
+    assert_agree(tosakit.compile(module, threads=1)(x), list(model(x, "").values()))

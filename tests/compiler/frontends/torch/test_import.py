@@ -126,6 +126,7 @@ class Accumulator(nn.Module):
         return self.total
 
 
+@pytest.mark.filterwarnings("ignore:the model changes its input x")
 def test_a_buffer_that_the_model_writes_is_state():
     model, x = Accumulator(), torch.tensor([1.0, 2.0])
     exe = tosakit.compile(model, (x,), threads=1)

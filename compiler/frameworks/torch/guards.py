@@ -1,0 +1,55 @@
+"""The conditions on sizes under which a program was exported. torch keeps them as Python, which is read, not run."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_OPERATORS: dict[type, Callable[..., Any]] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+_OPERATORS |= {ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: math.pow}
+_OPERATORS |= {ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le}
+_OPERATORS |= {ast.Gt: operator.gt, ast.GtE: operator.ge, ast.USub: operator.neg}
+_OPERATORS |= {ast.Not: operator.not_, ast.And: all, ast.Or: any}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs, "round": round, "int": int}
+_FUNCTIONS |= {"math.floor": math.floor, "math.ceil": math.ceil, "math.trunc": math.trunc, "math.sqrt": math.sqrt}
+_FUNCTIONS |= {"torch.sym_min": min, "torch.sym_max": max, "torch.sym_float": float, "float": float}
+
+
+def holds(guard: str, inputs: Mapping[tuple[Any, ...], Any]) -> bool:
+    """`L['x']['k']` is `inputs['x', 'k']`. A guard that is anything but arithmetic on sizes does not hold."""
+
+    def path(node: ast.expr) -> tuple[Any, ...]:
+        match node:
+            case ast.Name("L"):
+                return ()
+            case ast.Subscript(owner, ast.Constant(key)) | ast.Attribute(owner, key):
+                return (*path(owner), key)
+        raise ValueError(node)
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return number
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return _OPERATORS[type(op)](value(left), value(right))
+            case ast.UnaryOp(unary, operand):
+                return _OPERATORS[type(unary)](value(operand))
+            case ast.BoolOp(logical, operands):
+                return _OPERATORS[type(logical)](map(value, operands))
+            case ast.IfExp(condition, then, otherwise):
+                return value(then if value(condition) else otherwise)
+            case ast.Subscript(ast.Call(ast.Attribute(owner, "size" | "stride" as method), []), ast.Constant(axis)):
+                return getattr(inputs[path(owner)], method)()[axis]
+            case ast.Call(ast.Attribute(_, "storage_offset"), []):
+                return 0
+            case ast.Call(function, operands):
+                return _FUNCTIONS[ast.unparse(function)](*map(value, operands))
+        return operator.index(inputs[path(node)])
+
+    try:
+        return bool(value(ast.parse(guard, mode="eval").body))
+    except (SyntaxError, LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        return False

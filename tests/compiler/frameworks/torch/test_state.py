@@ -1,0 +1,236 @@
+"""What a model remembers between calls is state of the compiled model, or else the model is refused."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+
+import tosakit
+from tests.compiler.frontends.torch.harness import assert_agree, floats, torch
+
+nn = torch.nn
+CALLS = [floats(1, 3) for _ in range(4)]
+
+
+class Stream(nn.Module):
+    """`step(self, x)` is its forward. Attributes whose names start with `buffer` are registered."""
+
+    def __init__(self, step, **attributes):
+        super().__init__()
+        self.step = step
+        for name, value in attributes.items():
+            self.register_buffer(name, value) if name.startswith("buffer") else setattr(self, name, value)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
+def rebound_buffer(self, x):
+    self.buffer = self.buffer + x
+    return self.buffer
+
+
+def previous_input(self, x):
+    y, self.h = self.h, x
+    return y
+
+
+def written_attribute(self, x):
+    self.h[:, 1:].add_(x[:, 1:])
+    return self.h * 2
+
+
+def swapped(self, x):
+    self.a, self.b = self.b + x, self.a
+    return self.a - 2 * self.b
+
+
+def lstm_state(self, x):
+    y, self.state = self.lstm(x, self.state)
+    return y
+
+
+def in_containers(self, x):
+    self.frames.append(x)
+    self.table["box"].value = self.table["box"].value * 0.5 + self.frames.pop(0)
+    return self.table["box"].value
+
+
+def buffer_known_twice(self, x):
+    self.box.value.add_(x)
+    return self.buffer + 1
+
+
+def through_data(self, x):
+    self.buffer.data += x
+    return self.buffer + 1
+
+
+def data_replaced(self, x):
+    self.buffer.data = self.buffer + x
+    return self.buffer + 1
+
+
+def streams():
+    def zeros():
+        return torch.zeros(1, 3)
+
+    shared, known_twice = zeros(), zeros()
+    return nn.ModuleList(
+        [
+            Stream(rebound_buffer, buffer=zeros()),
+            Stream(previous_input, h=zeros()),
+            Stream(written_attribute, h=zeros()),
+            Stream(swapped, a=shared, b=shared),
+            Stream(lstm_state, lstm=nn.LSTM(3, 3), state=(zeros(), zeros())),
+            Stream(in_containers, frames=[zeros(), zeros() + 1], table={"box": Box(zeros())}),
+            Stream(buffer_known_twice, buffer=known_twice, box=Box(known_twice)),
+            Stream(through_data, buffer=zeros()),
+        ]
+    )
+
+
+def eager_results(model):
+    with torch.no_grad():
+        return [[y.clone() for y in model(x)] for x in CALLS]
+
+
+@pytest.mark.parametrize("backend", ["tuned", "iree"])
+def test_tensors_that_outlive_a_call_are_state(backend):
+    model = Stream(lambda self, x: [part(x) for part in self.parts], parts=streams())
+    expected = eager_results(copy.deepcopy(model))
+    exe = tosakit.compile(model, (CALLS[0],), backend=backend, threads=1)
+    for _ in range(2):
+        for x, results in zip(CALLS, expected, strict=True):
+            assert_agree(exe(x), results)
+        exe.reset()
+    assert tosakit.verify(model, (CALLS[0],)).ok
+    for got, results in zip(eager_results(model), expected, strict=True):  # the model is as it was
+        assert_agree([y.numpy() for y in got], results)
+
+
+TOTAL = torch.zeros(1, 3)
+
+
+def test_a_closure_and_a_global_are_state():
+    previous, inner = torch.ones(1, 3), Stream(rebound_buffer, buffer=torch.zeros(1, 3))
+
+    def step(x):
+        global TOTAL
+        nonlocal previous
+        TOTAL, previous = TOTAL + previous, x
+        return [TOTAL + inner(x)]
+
+    exe = tosakit.compile(step, (CALLS[0],), threads=1)
+    for x, results in zip(CALLS, eager_results(step), strict=True):
+        assert_agree(exe(x), results)
+
+
+def test_gradients_carry_state_too():
+    model = Stream(lambda self, x: x * rebound_buffer(self, x.detach()), buffer=torch.zeros(1, 3))
+    exe = tosakit.compile(tosakit.load(model, (CALLS[0],), gradients=True), threads=1)
+    gradients = [exe(x, torch.ones(1, 3))[1] for x in CALLS]
+    assert_agree(gradients, list(torch.stack(CALLS).cumsum(0)))
+
+
+def starts_as_none(self, x):
+    self.h = x if self.h is None else self.h + x
+    return self.h
+
+
+def counted(self, x):
+    self.h += 1
+    return x * float(self.h)
+
+
+def growing(self, x):
+    self.h = torch.cat([self.h, x])
+    return self.h.sum(0)
+
+
+def listed(self, x):
+    self.h.append(x)
+    return torch.stack(self.h).mean(0)
+
+
+def first_call_differs(self, x):
+    y, self.h = x * (1 if self.h else 2), False
+    return y
+
+
+@pytest.mark.parametrize(
+    ("step", "start"),
+    [
+        (starts_as_none, None),
+        (counted, 0),
+        (counted, np.zeros(())),
+        (growing, torch.zeros(1, 3)),
+        (listed, []),
+        (first_call_differs, True),
+    ],
+)
+def test_state_that_is_no_tensor_of_one_shape_is_refused(step, start):
+    model, before = Stream(step, h=start), repr(start)
+    with pytest.raises(tosakit.Error, match=r"results depend on h\b.*keep state in tensors"):
+        tosakit.load(model, (CALLS[0],))
+    assert repr(model.h) == before
+
+
+def test_assigning_to_data_is_refused():
+    with pytest.raises(tosakit.Error, match="use copy_"):
+        tosakit.load(Stream(data_replaced, buffer=torch.zeros(1, 3)), (CALLS[0],))
+
+
+def test_state_that_overlaps_other_state_is_refused():
+    whole = torch.zeros(2, 3)
+    with pytest.raises(tosakit.Error, match="shares its memory"):
+        tosakit.load(Stream(written_attribute, h=whole[:1], whole=whole), (CALLS[0],))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_what_is_remembered_to_no_effect_is_not_state():
+    def step(self, x):
+        if self.grid is None:
+            self.grid = torch.arange(3.0)
+        self.last = self.dense(x + self.grid)
+        return self.last
+
+    with warnings.catch_warnings(action="ignore"):
+        model = Stream(step, grid=None, last=torch.zeros(1, 3), dense=nn.utils.weight_norm(nn.Linear(3, 3)))
+    module = tosakit.load(model, (CALLS[0],))
+    assert "tosa.variable" not in str(module)
+    assert_agree(tosakit.compile(module, threads=1)(CALLS[1]), model(CALLS[1]))
+
+
+def test_a_counter_without_an_early_effect_is_warned_of():
+    def step(self, x):
+        self.calls += 1
+        return x * (2 if self.calls > 100 else 1)
+
+    with pytest.warns(UserWarning, match="changes calls"):
+        tosakit.load(Stream(step, calls=0), (CALLS[0],))
+
+
+def in_place(cache, x):
+    cache["h"] += x
+    return cache["h"] * 2
+
+
+def replaced(cache, x):
+    cache["h"] = cache["h"] + x
+    return cache["h"] * 2
+
+
+@pytest.mark.parametrize("step", [in_place, replaced])
+def test_a_write_to_an_input_is_warned_of_unless_it_is_returned(step):
+    examples = ({"h": torch.zeros(1, 3)}, CALLS[0])
+    with pytest.warns(UserWarning, match=r"changes its input cache\.h"):
+        tosakit.load(step, examples)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        tosakit.load(lambda cache, x: (step(cache, x), cache), examples)
