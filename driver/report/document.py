@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from tosakit.report.graph import Graphs
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Diff:
     lines: Sequence[str]
 
 
-Block: TypeAlias = Summary | Table | Notes | Roofline | Bars | Diff
+Block: TypeAlias = "Summary | Table | Notes | Roofline | Bars | Diff | Graphs"
 
 
 @dataclass(frozen=True)
