@@ -79,6 +79,11 @@ class Oracle:
         self._reference.reset()
         self._question, self._opinions, self.answers = question, {}, question(self._reference)
 
+    def allowance(self, key: Any) -> float:
+        """How far from the answer a result may lie, for a check that is made elsewhere."""
+        found = difference(self.answers[key], self.answers[key])
+        return max(found.tolerance, self._leeway(key, Part(), found) if self.kernels else 0.0)
+
     def judge(self, key: Any, got: Array, name: str, op: str, tolerance: float | None) -> Check:
         expected = self.answers[key]
         kind = type_name(got.dtype, got.shape)

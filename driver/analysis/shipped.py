@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tosakit.analysis.linked import LinkedLibrary, archive_at
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import host
@@ -50,6 +51,8 @@ class Shipped:
 def opened(executable: Any, signature: str | None, threads: int | None) -> Shipped:
     """`executable` is a path, an `Executable`, or any callable that has `inputs` and `outputs`."""
     if isinstance(executable, str | os.PathLike):
+        if archive := archive_at(executable):
+            return Shipped(LinkedLibrary(archive, signature, _emulator), None)
         executable = open_executable(executable, threads)
     if isinstance(executable, Executable):
         manifest = manifest_of(executable)
@@ -61,17 +64,29 @@ def opened(executable: Any, signature: str | None, threads: int | None) -> Shipp
     return Shipped(executable, signature)
 
 
+def _emulator(features: Sequence[str]) -> list[str]:
+    if not (qemu := shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")):
+        raise UnsupportedError(
+            "code for AArch64 runs here only under qemu-user; on Debian or Ubuntu: "
+            "apt install qemu-user libc6-arm64-cross libstdc++6-arm64-cross"
+        )
+    # The oldest core of the target, so that an instruction beyond it fails here as it would there.
+    return [
+        qemu,
+        "-cpu",
+        "cortex-a76" if features else "cortex-a53",
+        "-L",
+        os.environ.get("QEMU_LD_PREFIX", _LIBRARIES),
+    ]
+
+
 class _Emulated(Shipped):
     """Each call is a run of IREE's own `iree-run-module` for AArch64, so no state outlasts it."""
 
     def __init__(self, executable: Executable, signature: str | None) -> None:
         super().__init__(executable, signature)
         self.keeps_state = False
-        if not (qemu := shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")):
-            raise UnsupportedError(
-                "a module for AArch64 runs here only under qemu-user; on Debian or Ubuntu: "
-                "apt install qemu-user libc6-arm64-cross libstdc++6-arm64-cross"
-            )
+        emulator = _emulator(manifest_of(executable).features)
         if not os.path.isfile(runner := os.environ.get(_RUNNER_VARIABLE, "")):
             raise UnsupportedError(
                 "a .vmfb for AArch64 needs IREE's runtime for that CPU. Get it with:\n"
@@ -79,10 +94,7 @@ class _Emulated(Shipped):
                 f"iree-base-runtime=={version_of('iree-base-runtime')}\n"
                 f"  export {_RUNNER_VARIABLE}=$PWD/aarch64/iree/_runtime_libs/iree-run-module"
             )
-        # The oldest core of the target, so that an instruction beyond it fails here as it would there.
-        core = "cortex-a76" if manifest_of(executable).features else "cortex-a53"
-        libraries = os.environ.get("QEMU_LD_PREFIX", _LIBRARIES)
-        self._command = [qemu, "-cpu", core, "-L", libraries, os.path.abspath(runner), "--module=module.vmfb"]
+        self._command = [*emulator, os.path.abspath(runner), "--module=module.vmfb"]
         self._command += ["--device=local-task", f"--task_topology_group_count={executable.threads}"]
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
