@@ -136,8 +136,8 @@ def _computes_on_floats(op: Op) -> bool:
 def _obstacle(op: Op) -> str | None:
     if op.name.startswith("tosa.variable"):
         return "state keeps its type"
-    if other := next((x for x in (*op.operands, *op.results) if x.dtype.kind == "f" and not is_float(x)), None):
-        return f"it is {other.dtype.name}, and only float32 is quantized"
+    if others := [x for x in (*op.operands, *op.results) if x.dtype.kind == "f" and not is_float(x)]:
+        return f"it is {others[0].dtype.name}, and only float32 is quantized"
     return _lacks_integer_form(op) if len(op.results) != 1 or op.regions else None
 
 
