@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.compiler.tosa.traits import AXIS_OPS, CONTROL, CONVOLUTIONS, ELEMENTWISE, PARAMETERS, REDUCTIONS, VIEWS  # noqa: F401
+from tosakit.compiler.tosa.traits import CONTROL, PARAMETERS, VIEWS
 from tosakit.passes import Module, Op, Tensor, tosa
 
 # A context never frees a constant, so passes think twice before they copy one with more elements than this.

@@ -9,11 +9,6 @@ from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.control import CUSTOM_DOMAIN
 from tosakit.compiler.tosa.traits import MOVES, PRODUCTS, REDUCTIONS
 
-VIEWS = frozenset({"tosa.reshape", "tosa.identity"})
-REARRANGEMENTS = frozenset(
-    f"tosa.{name}" for name in ("transpose", "slice", "concat", "pad", "tile", "reverse", "gather", "scatter")
-)
-
 _PER_OUTPUT_ELEMENT = {
     0: "cast const const_shape variable_read variable_write cond_if while_loop yield",
     1: """abs add arithmetic_right_shift bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clz equal floor

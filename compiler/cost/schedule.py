@@ -33,9 +33,8 @@ def schedule_of(module: Module) -> Schedule:
 
     def visit(block: Block, times: int, callers: tuple[str, ...]) -> None:
         for op in block.ops:
-            if op.name in _NOT_WORK or (
-                op.results and compact.storage_of(op.result)
-            ):  # a layer reads those as they are
+            # A layer reads compact weights as they are stored.
+            if op.name in _NOT_WORK or (op.results and compact.storage_of(op.result)):
                 continue
             for region, repeats in _regions_run(op, schedule.assumptions):
                 visit(region, times * repeats, callers)

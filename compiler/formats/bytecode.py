@@ -1,21 +1,13 @@
-"""MLIR bytecode in a form that outlives the TOSA dialect that wrote it.
-
-From version 5 on, bytecode packs each op's attributes in an order that only the writer's dialect knows. Version 4
-stores them by name, so it can be read with no knowledge of the dialect at all.
-"""
+"""Reading MLIR bytecode whose TOSA dialect is not the installed one."""
 
 from __future__ import annotations
 
-import io
 import re
 from dataclasses import dataclass
-
-from iree.compiler import ir
 
 from tosakit.compiler.formats.syntax import OPAQUE_DIALECT
 
 MAGIC = b"ML\xefR"
-STABLE_VERSION = 4
 
 _HEADER = re.compile(re.escape(MAGIC) + rb"(.)([^\0]{0,200})\0", re.DOTALL)
 
@@ -29,12 +21,6 @@ class Header:
     def of(cls, data: bytes) -> Header | None:
         found = _HEADER.match(data)
         return cls(found[1][0] >> 1, found[2].decode(errors="replace")) if found else None
-
-
-def write_stable(module: ir.Module) -> bytes:
-    buffer = io.BytesIO()
-    module.operation.write_bytecode(buffer, desired_version=STABLE_VERSION)
-    return buffer.getvalue()
 
 
 def with_opaque_dialect(data: bytes) -> bytes:

@@ -71,11 +71,6 @@ def to_generic(text: str) -> str:
     return _PLACEHOLDER.sub(lambda match: literals[int(match[1])], "".join([*pieces, skeleton[position:]]))
 
 
-def unescape(text: bytes) -> bytes:
-    """Undo the escapes that MLIR prints in strings."""
-    return re.sub(rb"\\([0-9A-F]{2}|\\)", lambda code: b"\\" if code[1] == b"\\" else bytes([int(code[1], 16)]), text)
-
-
 def _unpack_bools(literal: str, bool_type: re.Match[str] | None) -> str:
     """Older versions of MLIR print eight bools to a byte."""
     if not bool_type or not (packed := re.fullmatch(r'dense<"0x((?:[0-9A-Fa-f]{2})++)">', literal)):

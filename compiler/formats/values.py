@@ -1,4 +1,4 @@
-"""The types, attributes and constants of other producers, in the terms that the builder uses."""
+"""The types and constants of other producers, in the terms that the builder uses."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler.tosa import types
-from tosakit.compiler.tosa.attributes import to_python  # noqa: F401
 from tosakit.compiler.tosa.types import Array, DType, Shape
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 

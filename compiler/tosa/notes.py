@@ -104,8 +104,8 @@ def _noted(value: ir.Value) -> Quantization | None:
 
 
 def _in_signature(value: ir.Value) -> Quantization | None:
-    ports = [(use.owner, "res_attrs", use.operand_number) for use in value.uses]
-    ports = [(end.operation.parent, *rest) for end, *rest in ports if end.operation.name == "func.return"]
+    returned = (use for use in value.uses if use.owner.operation.name == "func.return")
+    ports = [(use.owner.operation.parent, "res_attrs", use.operand_number) for use in returned]
     if isinstance(value, ir.BlockArgument):
         ports.insert(0, (value.owner.owner, "arg_attrs", value.arg_number))
     for function, side, position in ports:

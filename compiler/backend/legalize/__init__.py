@@ -14,7 +14,7 @@ from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.rewriting import Pattern, operator_of, rewrite_all
 from tosakit.runtime.base.errors import UnsupportedError
 
-__all__ = ["expand", "legalize", "narrow_accumulators"]
+__all__ = ["expand", "legalize"]
 
 
 def expand(module: Module) -> Counter[str]:
@@ -28,9 +28,6 @@ def expand(module: Module) -> Counter[str]:
 def legalize(module: Module) -> Counter[str]:
     """Rewrite `module` in place, and count each rule's hits. It may then hold ops of other dialects that IREE takes."""
     return expand(module) + rewrite_all(module, [*LEGALIZATIONS, Pattern(_refuse, ["tosa.custom"])])
-
-
-narrow_accumulators = expand
 
 
 def _refuse(op: Op) -> None:
