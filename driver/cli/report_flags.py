@@ -17,7 +17,11 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_mutually_exclusive_group()
     flags.add_json(formats)  # type: ignore[arg-type]
     formats.add_argument("--csv", action="store_true", help="print the rows as CSV")
-    parser.add_argument("--html", metavar="FILE", type=_page_name, help="also write one self-contained web page")
+    add_page(parser, "also write one self-contained web page")
+
+
+def add_page(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--html", metavar="FILE", type=_page_name, help=meaning)
 
 
 def check(args: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -40,18 +40,22 @@ def optimize(
     plugins: Plugins = (),
     verify_each: bool | Sequence[ArrayLike] = False,
     on_pass: Callable[[PassReport, Module], object] | None = None,
+    tolerance: float | None = None,
+    dataset: Any = None,
 ) -> Module:
     """A new module: `module` after `passes`, which is text such as "default,my-rule" or a list of names and rules.
 
     `plugins` are Python files whose passes may be named. `verify_each` runs the model after each
-    pass that changed it, on random inputs or on the arrays given, and raises `MismatchError` at the
-    first that changes the results. `on_pass` gets each pass's report, and the module as it then is.
+    pass that changed it, on random inputs, on the arrays given or on a `dataset`. It raises
+    `MismatchError` at the first that changes an output by more than `tolerance`, a share of its largest value.
+    `on_pass` gets each pass's report, and the module as it then is.
     """
     if not isinstance(module, Module):
         raise UsageError(f"optimize takes a module, not {type(module).__name__}; get one from tosakit.load")
     steps = resolve(passes, catalog_with(plugins))
     result = module.clone()
-    for report in run_steps(result, steps, verify_each=verify_each, explain=lambda _: on_pass is not None):
+    checks: dict[str, Any] = {"verify_each": verify_each, "tolerance": tolerance, "dataset": dataset}
+    for report in run_steps(result, steps, **checks, explain=lambda _: on_pass is not None):
         if on_pass is not None:
             on_pass(report, result.clone())
     return result
@@ -71,6 +75,8 @@ def run_steps(
     steps: Sequence[Pass],
     *,
     verify_each: bool | Sequence[ArrayLike] = False,
+    tolerance: float | None = None,
+    dataset: Any = None,
     explain: Callable[[Pass], bool],
 ) -> Iterator[PassReport]:
     """Change `module` in place, with a report after each pass."""
@@ -78,7 +84,9 @@ def run_steps(
     if has_inputs or verify_each:
         from tosakit.pipeline.check import NumericsChecker  # the runtime and the back end are slow to import
 
-        checker = NumericsChecker(module, verify_each if has_inputs else None)
+        checker = NumericsChecker(module, verify_each if has_inputs else None, dataset, tolerance)
+    elif tolerance is not None or dataset is not None:
+        raise UsageError("a tolerance or a data set is for checking each pass; add verify_each=True")
     undoing = _UndoDetector(module, steps)
     counts = count_ops(module)
     for position, step in enumerate(steps):
@@ -89,7 +97,7 @@ def run_steps(
         yield PassReport(str(step), outcome.hits, seconds, _changes(before, counts), outcome.declines)
         undoing.check(position, str(outcome.last_hit or ""))
         if checker is not None:
-            checker.check(module, step)
+            checker.check(module, step, outcome.hits)
 
 
 def _changes(before: Counter[str], after: Counter[str]) -> dict[str, int]:

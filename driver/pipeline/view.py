@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ from tosakit.passes import Pass
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.pipeline.ir_text import diff_lines, without_weights
 from tosakit.pipeline.optimize import PassReport
+from tosakit.report import graph as graphs
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import atomic_write
 from tosakit.runtime.base.terminal import duration, printable, table
@@ -45,18 +47,21 @@ class Viewer:
     """Follows a module through a pipeline."""
 
     def __init__(
-        self, module: Module, out: TextIO, *, explained: Collection[str], dump_ir: str | None, diff: bool
+        self, module: Module, out: TextIO, *, explained: Collection[str], dump_ir: str | None, diff: bool, graph: bool
     ) -> None:
         self._module, self._out, self._explained, self._diff = module, out, explained, diff
         self._folder = None if dump_ir is None else Path(dump_ir)
         self._reports: list[PassReport] = []
         self._text = self._snapshot("input")
+        self._graphs = {"": graphs.nodes_of(module)} if graph else {}
 
     def show(self, report: PassReport) -> None:
         self._reports.append(report)
         if report.name in self._explained:
             self._print(_explanation(report))
         before, self._text = self._text, self._snapshot(report.name)
+        if self._graphs and (nodes := graphs.nodes_of(self._module)) != [*self._graphs.values()][-1]:
+            self._graphs[f"{len(self._reports)}. {report.name}"] = nodes
         if self._diff:
             coloured = self._out.isatty() and not os.environ.get("NO_COLOR")
             self._print([f"=== {report.name}"])
@@ -68,6 +73,16 @@ class Viewer:
             for report in self._reports
         ]
         print(table(("pass", "hits", "time", "ops"), rows, align="<>>"), file=self._out)
+
+    def write_graphs(self, path: str, model: str) -> None:
+        """A page with the graph before and after the pipeline, and each pass that changed it."""
+        states = list(self._graphs.values())
+        steps = dict(zip(list(self._graphs)[1:], itertools.pairwise(states), strict=True))
+        whole = {"all the passes": (states[0], states[-1])} if len(steps) > 1 else {}
+        block = (
+            graphs.changes("What the passes changed", whole | steps) if steps else graphs.by_tag("Graph", self._module)
+        )
+        block.save(path, model, f"{len(steps)} of {len(self._reports)} passes changed the graph")
 
     def _print(self, lines: Iterable[str], coloured: bool = False) -> None:
         for line in map(printable, lines):
