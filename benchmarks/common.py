@@ -1,10 +1,7 @@
 """What the benchmarks share: their models, measuring a command, and Markdown tables."""
 
-import contextlib
 import json
 import os
-import platform
-import re
 import subprocess
 import sys
 import tempfile
@@ -13,22 +10,16 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from tosakit.runtime.base import host
+
 ROOT = Path(__file__).resolve().parents[1]
-CORPUS = Path(os.environ.get("TOSAKIT_CORPUS") or ROOT.parent / "shared" / "corpus")
-SHARED = CORPUS.parent  # holds tools/ and suites/ too
 MODELS = ROOT / "build" / "models"
 UNCACHED = os.environ | {"TOSAKIT_CACHE_DIR": ""}
 
 
 def machine() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return _described(found[1])
-    return _described(platform.machine())
-
-
-def _described(cpu: str) -> str:
-    return f"{cpu}, {os.cpu_count()} cores; IREE {version('iree-base-compiler')}, LiteRT {version('ai-edge-litert')}"
+    versions = f"IREE {version('iree-base-compiler')}, LiteRT {version('ai-edge-litert')}"
+    return f"{host.processor_name()}, {os.cpu_count()} cores; {versions}"
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -36,29 +27,26 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print(f"## {title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), "", sep="\n", flush=True)
 
 
-def tool(name: str) -> Path:
-    path = SHARED / "tools" / name
-    if not path.exists():
-        sys.exit(f"{path} is missing; set TOSAKIT_CORPUS to the corpus folder that lies beside tools/")
-    return path
-
-
 def keras_model(name: str) -> Path:
-    """`one_layer_mlp`, `mobilenet_v2`, `mobilenet_v2_int8` or `resnet50`, converted on first use."""
+    """`one_layer_mlp`, `mobilenet_v2`, `resnet18` or `resnet50`, perhaps with `_int8`, converted on first use."""
     path = MODELS / f"{name}.tflite"
     if not path.exists():
-        print(f"Writing the Keras models into {MODELS}", file=sys.stderr)
-        _run([sys.executable, tool("make_keras_models.py"), MODELS])
+        print(f"Writing {path}", file=sys.stderr)
+        _run([sys.executable, "-m", "benchmarks._keras_models", path])
     return path
 
 
-def scoreboard(models: Sequence[Path], threads: int) -> dict[str, dict]:
-    """Each model's verdict, compile time and latency beside LiteRT's, by code that is not the product's."""
-    with tempfile.TemporaryDirectory() as folder:
-        rows = Path(folder, "rows.json")
-        command = [sys.executable, tool("scoreboard.py"), "--speed", f"--threads={threads}", "--json", rows, *models]
-        subprocess.run(command, env=UNCACHED, stdout=sys.stderr, check=True)
-        return json.loads(rows.read_text())
+def published_models(names: Iterable[str]) -> list[Path]:
+    """Those that `models/` in TOSAKIT_CORPUS has."""
+    corpus = os.environ.get("TOSAKIT_CORPUS")
+    return [path for name in names if corpus and (path := Path(corpus, "models", f"{name}.tflite")).exists()]
+
+
+def race(model: Path, threads: int, openvino: bool = False) -> dict:
+    """Its verdict, compile time, and latency beside the other engines'."""
+    print(f"{model.stem} on {threads}", file=sys.stderr)
+    output = _run([sys.executable, "-m", "benchmarks._race", model, threads, *["openvino"] * openvino])
+    return json.loads(output.splitlines()[-1])
 
 
 def compile_cost(model: Path) -> tuple[float, int]:
@@ -88,7 +76,8 @@ def _resident_bytes(pid: int | str) -> int:
     return pages * os.sysconf("SC_PAGE_SIZE") + sum(map(_resident_bytes, children))
 
 
-def _run(command: Sequence[object]) -> None:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+def _run(command: Sequence[object]) -> str:
+    done = subprocess.run(list(map(str, command)), env=UNCACHED, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-2000:])
+    return done.stdout
