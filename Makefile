@@ -25,7 +25,7 @@ test: $(DEVELOPMENT) $(CORE)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 
 test-slow: $(DEVELOPMENT) $(CORE)
-	$(BIN)/pytest -m slow $(TESTS)
+	$(BIN)/pytest -n 2 --dist loadfile -m slow $(TESTS)
 
 lint: $(DEVELOPMENT) $(CORE)
 	$(BIN)/ruff check .

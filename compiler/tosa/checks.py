@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-
-from tosakit.compiler.tosa.control import custom
+from tosakit.compiler.tosa.control import custom, custom_options
 from tosakit.compiler.tosa.graph import Op, Tensor
 from tosakit.runtime.base.errors import BuildError
 
@@ -19,4 +17,4 @@ def require(condition: Tensor, value: Tensor, message: str) -> Tensor:
 
 
 def message_of(op: Op) -> str:
-    return str(json.loads(op.attrs["implementation_attrs"])["message"])
+    return str(custom_options(op)["message"])

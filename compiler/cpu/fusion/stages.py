@@ -21,7 +21,7 @@ from tosakit.compiler.cpu.kernels.reduction import Reduction
 from tosakit.compiler.cpu.kernels.scatter import Scatter, ScatterReduce
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.tosa import Block, Op, Tensor
-from tosakit.compiler.tosa.control import CUSTOM_DOMAIN
+from tosakit.compiler.tosa.rewriting import operator_of
 from tosakit.compiler.tosa.types import Shape
 
 # Bounds the registers, the arguments and the compile time of one stage.
@@ -42,13 +42,8 @@ def fuse(
 
 def has_effects(op: Op) -> bool:
     is_tosa = op.name.startswith("tosa.") and op.name != "tosa.yield"
-    is_special = op.name.startswith("tosa.variable") or _custom_name(op) == "require"
+    is_special = op.name.startswith("tosa.variable") or operator_of(op.mlir) == "tosakit.require"
     return not is_tosa or is_special or bool(op.regions) or not op.results
-
-
-def _custom_name(op: Op) -> str:
-    is_ours = op.name == "tosa.custom" and op.attrs["domain_name"] == CUSTOM_DOMAIN
-    return op.attrs["operator_name"] if is_ours else ""
 
 
 def _can_move(*tensors: Tensor) -> bool:
@@ -104,7 +99,7 @@ class _Fusion:
             return [Move(variable, op.result, options, [op])] if op.result in wanted else []
         if not _can_move(*op.operands, *op.results):
             return None
-        if _custom_name(op) == "require":
+        if operator_of(op.mlir) == "tosakit.require":
             return [control.check(op, options)]
         build = {"tosa.while_loop": control.loop, "tosa.cond_if": control.conditional}.get(op.name)
         flow = build and build(op, partial(fuse, variables=self._variables, options=options), options)
@@ -117,7 +112,7 @@ class _Fusion:
             return self._assemble(op, wanted)
         elif op.name == "tosa.scatter" and is_supported(op.result):
             return [Scatter(op, self._options), Move(op.operands[0], op.result, self._options)]
-        elif _custom_name(op) == "scatter_reduce" and is_supported(op.result):
+        elif operator_of(op.mlir) == "tosakit.scatter_reduce" and is_supported(op.result):
             return [ScatterReduce(op, self._options), Move(op.operands[0], op.result, self._options)]
         elif is_elementwise(op) or is_row_reduction(op):
             stage = self._map(op)

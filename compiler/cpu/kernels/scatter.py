@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import operator
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from tosakit.compiler.cpu.codegen.value import I64, Index, Value
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.control import custom_options
 
 _COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "replace": lambda _, update: update,
@@ -57,7 +57,7 @@ class ScatterReduce(Scatter):
 
     def __init__(self, op: Op, options: Options) -> None:
         super().__init__(op, options)
-        self._combine = _COMBINERS[json.loads(op.attrs["implementation_attrs"])["combiner"]]
+        self._combine = _COMBINERS[custom_options(op)["combiner"]]
 
     def program(self) -> Program:
         return replace(super().program(), items=1)
