@@ -22,7 +22,7 @@ from tosakit.inputs.examples import calls_for, supplier_of
 from tosakit.inputs.sources import Source
 from tosakit.pipeline.ir_text import diff_lines, without_weights
 from tosakit.pipeline.spec import Passes
-from tosakit.report import Report, setting, units
+from tosakit.report import Report, graph, setting, units
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Diff, Document, Fact, Notes, Summary, Table
 from tosakit.runtime import profiler
@@ -64,6 +64,7 @@ class Profile(Report):
     _diff: Diff
     _setting: Sequence[str]
     _facts: Sequence[Fact] = ()
+    _graphs: Sequence[Block] = ()
 
     def to_dict(self) -> dict[str, Any]:
         rates = ("flops_per_second", "bytes_per_second")
@@ -91,6 +92,10 @@ class Profile(Report):
         blocks = [Summary(facts), *charts({self.model: self}), dispatch_table("Dispatches", self), notes, self._diff]
         subtitle = f"time by dispatch, on {units.counted(self.threads, 'thread')}"
         return Document(self.model, subtitle, blocks, self._setting)
+
+    def _page(self) -> Document:
+        document = self._document()
+        return replace(document, blocks=[*document.blocks[:-2], *self._graphs, *document.blocks[-2:]])
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,11 @@ def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
 
     rows = tuple(map(timed, program.steps, seconds))
     diff = ir_diff("What the passes changed in the IR", build.imported, build.optimized)
-    return Profile(name, executable.threads, latency, rows, peaks, program, diff, setting.of_executable(executable))
+    result = Profile(name, executable.threads, latency, rows, peaks, program, diff, setting.of_executable(executable))
+    shaded = graph.by_amount("by time", build.optimized, _seconds_by_layer(result), units.duration)
+    states = graph.nodes_of(build.imported), graph.nodes_of(build.optimized)
+    changed = graph.changes("", {"before and after the passes": states})
+    return replace(result, _graphs=[graph.Graphs("Graph", {**shaded.views, **changed.views})])
 
 
 def _time_phases(
