@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from tosakit.cli import device_flags, flags, input_flags, pipeline_flags
+from tosakit.cli import device_flags, flags, input_flags, pipeline_flags, report_flags
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable
 
@@ -19,13 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     device_flags.add_device(parser, "the accelerator", required=True)
     parser.add_argument("-o", "--output", metavar="DIR", help="the folder to write (default: only show the parts)")
     flags.add_json(parser)
+    report_flags.add_page(parser, "also draw the graph, coloured by part, on a web page")
     input_flags.add_dataset(parser, help="what to measure the effect of inexact layers on, in place of noise")
     pipeline_flags.add_pipeline(parser, default="none")
 
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.building.partition import partition_module, replaceable
+    from tosakit.report import graph
 
+    report_flags.check(args)
     source, dataset = flags.source(args), input_flags.dataset(args)
     device, steps, rewrite = device_flags.pipeline(args)
     if args.output and any(os.path.samefile(args.model, file) for file in replaceable(args.output)):
@@ -33,6 +36,8 @@ def run(args: argparse.Namespace) -> None:
     result = partition_module(source.load(), device, steps, rewrite, dataset)
     if args.output:
         result.export(args.output)
+    if args.html:
+        graph.by_tag("Parts", result).save(args.html, source.name, f"partitioned for {device.name}")
     if args.json:
         flags.print_json("partition", result.to_dict())
         return
