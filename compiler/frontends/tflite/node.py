@@ -14,11 +14,11 @@ from flatbuffers import flexbuffers
 from tosakit.compiler.frontends.tflite.model import Operator, Subgraph, TensorInfo
 from tosakit.compiler.frontends.tflite.op_options import Options
 from tosakit.compiler.frontends.tflite.state import State
-from tosakit.compiler.frontends.tflite.values import Operand, Ragged, Value
+from tosakit.compiler.frontends.tflite.values import Dequantized, Operand, Ragged, Value
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.emit import normalize_axis
 from tosakit.runtime.base import limits
-from tosakit.runtime.base.errors import FileError, UnsupportedError
+from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
 
 
 class Scope(Protocol):
@@ -42,7 +42,7 @@ def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(tuple(first), tuple(second))
     except ValueError:
-        raise FileError(f"the shapes {list(first)} and {list(second)} do not broadcast") from None
+        raise BuildError(f"cannot broadcast {list(first)} with {list(second)}") from None
 
 
 class Node:
@@ -89,7 +89,7 @@ class Node:
         if ranks and not (value.rank in ranks and value.size):
             wanted = f"at least {ranks[0]}" if ranks[-1] == limits.MAX_RANK else " or ".join(map(str, ranks))
             raise FileError(f"input {position} must have {wanted} axes, and elements, but is {value}")
-        return Operand(value, info)
+        return value if isinstance(value, Dequantized) else Operand(value, info)
 
     def input(self, position: int, *ranks: int, kinds: str = "bif") -> Operand:
         operand = self.optional(position, *ranks, kinds=kinds)

@@ -81,15 +81,6 @@ def dequantize(x: Operand) -> Tensor:
     return steps * along_axis(quantization.scales, quantization, x.shape)
 
 
-def float_weights(weight: Operand, like: Tensor) -> Tensor:
-    """The weights of an op on floats. Old converters stored symmetric int8 weights under the type uint8."""
-    if weight.dtype.kind == "f":
-        return tosa.cast(weight, like.dtype)
-    if weight.info.type == "uint8" and weight.info.zero_point == -UINT8_OFFSET:
-        return tosa.cast(weight ^ -UINT8_OFFSET, like.dtype) * quantization_of(weight.info).scale
-    return tosa.cast(dequantize(weight), like.dtype)
-
-
 def activation_range(node: Node) -> tuple[float, float]:
     code = node.options.fused_activation_function
     if code not in ACTIVATION_RANGES:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 import numpy as np
+from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization, TensorInfo
 from tosakit.compiler.frontends.tflite.symbolic import Sum
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.compact import Weights
 from tosakit.compiler.tosa.types import Array
 
 
@@ -24,6 +26,24 @@ class Operand(Tensor):
     @property
     def quantization(self) -> Quantization | None:
         return self.info.quantization
+
+
+class Dequantized(Operand):
+    """Compact weights as floats. Like a constant, they are written where they are used, and so inside a loop too."""
+
+    def __init__(self, weights: Weights, info: TensorInfo) -> None:
+        super().__init__(tosa.full(weights.shape, 0, info.dtype), info)
+        vars(self).update(shape=weights.shape, dtype=info.dtype, constant=None)  # so that the builder folds nothing
+        self.weights = weights
+
+    @property
+    def mlir(self) -> ir.Value:
+        return tosa.cast(self.weights.tensor(), self.dtype).mlir
+
+
+def is_fixed(x: Tensor) -> bool:
+    """Whether it can be used anywhere, without being passed there."""
+    return x.constant is not None or isinstance(x, Dequantized)
 
 
 @dataclass(frozen=True)

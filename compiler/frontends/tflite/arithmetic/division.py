@@ -15,33 +15,29 @@ from tosakit.compiler.tosa.types import Array, DType
 _MANTISSA_BITS = 24
 
 
-def _nearest_multiple(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """An integer `n` close to `a / b`, and `a - n * b`."""
-    count = tosa.floor(a / b + 0.5)
-    rest = real.minus_product(a, count, b)
-    return count, tosa.select(tosa.equal(count, 0), a, rest)
-
-
 def _overshoots(rest: Tensor, b: Tensor) -> Tensor:
     return tosa.select(b < 0, rest > 0, rest < 0)
 
 
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """Of floats. The back ends make a true division of any but a product with a constant reciprocal."""
+    if b.constant is None or b.dtype != np.float32 or not np.all(np.abs(np.frexp(b.constant)[1]) < 100):
+        return a / b
+    return real.exact_quotient(a, b)
+
+
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind == "f":
-        count, rest = _nearest_multiple(a, b)
-    else:
-        count = tosa.intdiv(a, b)
-        rest = a - count * b
-    return tosa.select(_overshoots(rest, b), count - 1, count)
+        return tosa.select(tosa.maximum(abs(a), abs(b)) < np.inf, real.floor_quotient(a, b), a / b)
+    count = tosa.intdiv(a, b)
+    return tosa.select(_overshoots(a - count * b, b), count - 1, count)
 
 
 def floor_modulo(a: Tensor, b: Tensor) -> Tensor:
     """With the sign of `b`."""
     if a.dtype.kind == "f":
-        _, rest = _nearest_multiple(a, b)
-        _, rest = _nearest_multiple(rest, b)  # a quotient of more than 24 bits needs a second round
-    else:
-        rest = a - tosa.intdiv(a, b) * b
+        return real.floor_remainder(a, b)
+    rest = a - tosa.intdiv(a, b) * b
     return tosa.select(_overshoots(rest, b), rest + b, rest)
 
 

@@ -12,8 +12,9 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic import fixed_point, tables
 from tosakit.compiler.frontends.tflite.arithmetic.fixed_point import Q16, rounding_shift
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, centred, multiply, saturate
-from tosakit.compiler.frontends.tflite.quantized import affine, float_weights
+from tosakit.compiler.frontends.tflite.quantized import affine
 from tosakit.compiler.frontends.tflite.values import Operand
+from tosakit.compiler.frontends.tflite.weights import dense, float_weights
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.types import Array
 from tosakit.runtime.base.errors import UnsupportedError
@@ -60,25 +61,33 @@ def _clipped(x: Tensor, limit: float) -> Tensor:
 
 @dataclass(frozen=True)
 class FloatLstm:
+    """With integer weights, what they multiply is quantized first, at every step, and `asymmetric` says how."""
+
     weights: Weights
     activation: Callable[[Tensor], Tensor]
+    asymmetric: bool
+
+    def _times(self, x: Tensor, matrices: Sequence[Operand]) -> Tensor:
+        return dense(x, matrices, asymmetric=self.asymmetric)
 
     def from_inputs(self, x: Tensor, aux: Tensor | None = None) -> Tensor:
         """The part of the gates that does not depend on the state, for all steps at once."""
         gates = self.weights.gates.values()
-        sums = x @ _side_by_side([float_weights(gate.input_weights, x) for gate in gates])
+        sums = self._times(x, [gate.input_weights for gate in gates])
         if not any(gate.norm_weights is not None for gate in gates):
             sums = sums + tosa.concat([float_weights(gate.bias, x) for gate in gates], 0)
-        aux_weights = [float_weights(gate.aux_weights, x) for gate in gates if gate.aux_weights is not None]
-        return sums if aux is None else sums + aux @ _side_by_side(aux_weights)
+        aux_weights = [gate.aux_weights for gate in gates if gate.aux_weights is not None]
+        return sums if aux is None or not aux_weights else sums + self._times(aux, aux_weights)
 
     def step(self, sums: Tensor, output: Tensor, cell: Tensor) -> list[Tensor]:
         weights = self.weights
-        recurrent = [float_weights(gate.recurrent_weights, output) for gate in weights.gates.values()]
+        recurrent = [gate.recurrent_weights for gate in weights.gates.values()]
         if all(matrix.rank == 2 for matrix in recurrent):
-            parts = weights.split(sums + output @ _side_by_side(recurrent))
+            parts = weights.split(sums + self._times(output, recurrent))
         else:  # a vector is the diagonal of a matrix
-            products = [output * w if w.rank == 1 else output @ w.transpose(1, 0) for w in recurrent]
+            products = [
+                output * float_weights(w, output) if w.rank == 1 else self._times(output, [w]) for w in recurrent
+            ]
             parts = weights.split(sums + tosa.concat(products, -1))
 
         def total(name: str, cell: Tensor) -> Tensor:
@@ -94,7 +103,7 @@ class FloatLstm:
         cell = _clipped(forget * cell + admit * self.activation(total("cell", cell)), weights.cell_clip)
         output = tosa.sigmoid(total("output", cell)) * self.activation(cell)
         if weights.projection is not None:
-            output = output @ float_weights(weights.projection, output).transpose(1, 0)
+            output = self._times(output, [weights.projection])
             output = output if weights.projection_bias is None else output + weights.projection_bias
             output = _clipped(output, weights.projection_clip)
         return [output, cell]

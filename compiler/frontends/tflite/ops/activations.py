@@ -19,9 +19,10 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import (
     saturate,
 )
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.quantized import affine, float_weights, is_quantized
+from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.frontends.tflite.weights import float_weights
+from tosakit.compiler.tosa import Tensor, real
 from tosakit.compiler.tosa.types import Array
 
 _RELU_RANGES = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
@@ -97,7 +98,7 @@ def tanh(node: Node) -> Tensor:
 def elu(node: Node) -> Tensor:
     x = node.input(0)
     if x.dtype.kind == "f":
-        return tosa.select(x < 0, tosa.exp(x) - 1, x)
+        return tosa.select(x < 0, real.expm1(x), x)
     return _apply_real(node, lambda v: np.where(v < 0, _expm1(v), v))
 
 

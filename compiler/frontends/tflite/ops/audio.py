@@ -25,8 +25,7 @@ def spectrogram(node: Node) -> Tensor:
     limits.check_table(starts.size * width)
     frames = tosa.take(samples.transpose(1, 0), tosa.const(starts[:, None] + np.arange(width), np.int32), 1)
     cosines, sines = spectrum(Complex(frames * np.hanning(width + 1)[:-1]), length, length // 2 + 1).parts
-    power = cosines * cosines + sines * sines
-    return power if node.number("magnitude_squared", False) else tosa.sqrt(power)
+    return cosines * cosines + sines * sines if node.number("magnitude_squared", False) else real.hypot(cosines, sines)
 
 
 def _mel_filters(bins: int, sample_rate: Tensor, low: int, high: int, count: int) -> Tensor:

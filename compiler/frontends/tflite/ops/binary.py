@@ -25,7 +25,9 @@ def _operands(node: Node) -> tuple[Tensor, Tensor]:
 
 
 def _on_plain_numbers(node: Node, function: Binary) -> Tensor:
-    return stored(function(plain(node.input(0)), plain(node.input(1))), node.output)
+    a, b = node.input(0), node.input(1)
+    broadcast(a.shape, b.shape)
+    return stored(function(plain(a), plain(b)), node.output)
 
 
 def _affines(node: Node) -> tuple[Affine, Affine, Affine]:
@@ -96,10 +98,10 @@ def mul(node: Node) -> Tensor:
 
 @lowering("DIV")
 def div(node: Node) -> Tensor:
-    if node.output.dtype == np.float32:
-        return activate(node, real.exact_quotient(node.input(0), node.input(1)))
     if not is_quantized(node.output):
-        return activate(node, _on_plain_numbers(node, tosa.divide if node.output.dtype.kind == "f" else tosa.intdiv))
+        return activate(
+            node, _on_plain_numbers(node, division.divide if node.output.dtype.kind == "f" else tosa.intdiv)
+        )
     first, second, target = _affines(node)
     a, b = centred(node.input(0), first.zero_point), centred(node.input(1), second.zero_point)
     a = tosa.select(b < 0, -a, a)

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.frontends.tflite.values import Resource, Value
+from tosakit.compiler.frontends.tflite.values import Resource, Value, is_fixed
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
@@ -35,7 +35,7 @@ class _Closure:
 
 
 def _is_static(value: Value) -> bool:
-    return isinstance(value, Resource) or (isinstance(value, Tensor) and value.constant is not None)
+    return isinstance(value, Resource) or (isinstance(value, Tensor) and is_fixed(value))
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:

@@ -16,12 +16,13 @@ from tosakit.compiler.frontends.tflite.quantized import (
     activate,
     affine,
     channel_scales,
-    float_weights,
+    quantization_of,
     require_symmetric,
 )
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.frontends.tflite.weights import dynamic_range_weights, float_weights, integer_weights
+from tosakit.compiler.tosa import Tensor, dynamic_range
 from tosakit.compiler.tosa.types import Array
 from tosakit.compiler.tosa.window import Padding
 from tosakit.runtime.base.errors import FileError, UnsupportedError
@@ -71,8 +72,19 @@ def _convolve(
         return multiply(total, Multiplier.of(product / target.scale), target.dtype, output_zp=target.zero_point)
 
     biases = [None] * parts if offsets is None else tosa.split(offsets, parts, 0)
-    results = map(rescaled, tosa.split(x, parts, -1), tosa.split(weight, parts, 0), biases, np.split(products, parts))
+    results = map(
+        rescaled,
+        tosa.split(x, parts, -1),
+        tosa.split(integer_weights(weight), parts, 0),
+        biases,
+        np.split(products, parts),
+    )
     return activate(node, tosa.concat(list(results), -1))
+
+
+def _biased(node: Node, y: Tensor) -> Tensor:
+    bias = node.optional(2)
+    return activate(node, y if bias is None else y + float_weights(bias, y).reshape(-1))
 
 
 def _accumulates_in_int32(node: Node, bias: Operand | None) -> bool:
@@ -85,6 +97,10 @@ def conv_2d(node: Node) -> Tensor:
     x, weight_ohwi = node.input(0, 4), node.input(1, 4)
     groups = x.shape[3] // weight_ohwi.shape[3]
     require(groups and weight_ohwi.shape[0] % groups == 0, f"it cannot apply the weights {weight_ohwi} to {x}")
+    if (weights := dynamic_range_weights(weight_ohwi, x)) is not None:
+        # LiteRT has two kernels, and takes the symmetric one where the channels all have the same scale.
+        symmetric = groups == 1 and np.unique(quantization_of(weight_ohwi.info).scales).size == 1
+        return _biased(node, dynamic_range.conv2d(x, weights, symmetric=symmetric, groups=groups, **_window(node)))
     # Rescaling each group before they are joined moves a quarter of the bytes, and TOSA cannot join int48.
     parts = groups if x.dtype.kind == "i" and weight_ohwi.shape[3] > 1 else 1
     convolve = partial(tosa.conv2d, groups=groups // parts, **_window(node))
@@ -97,7 +113,12 @@ def depthwise_conv_2d(node: Node) -> Tensor:
         weight_hwcm = weight_1hwo.reshape(*weight_1hwo.shape[1:3], x.shape[3], -1)
         return tosa.depthwise_conv2d(x, weight_hwcm, bias, **_window(node) | zero_points)
 
-    return _convolve(node, convolve, node.input(0, 4), node.input(1, 4), node.optional(2), channel_axis=3)
+    x, weight = node.input(0, 4), node.input(1, 4)
+    require(weight.shape[0] == 1 and weight.shape[3] % x.shape[3] == 0, f"it cannot apply the weights {weight} to {x}")
+    if (weights := dynamic_range_weights(weight, x)) is not None:
+        weights_hwcm = weights.reshape((*weight.shape[1:3], x.shape[3], -1))
+        return _biased(node, dynamic_range.depthwise_conv2d(x, weights_hwcm, **_window(node)))
+    return _convolve(node, convolve, x, weight, node.optional(2), channel_axis=3)
 
 
 def _output_padding(
@@ -121,6 +142,8 @@ def transpose_conv(node: Node) -> Tensor:
     wanted = node.ints(0, "output shape", 4)[1:3]
     rows, columns = _output_padding(x.shape[1:3], wanted, weight_ohwi.shape[1:3], stride, same=same)
     convolve = partial(tosa.transpose_conv2d, stride=stride, out_pad=(*rows, *columns))
+    if dynamic_range_weights(weight_ohwi, x) is not None:
+        x = Operand(dynamic_range.quantize_rows(x.reshape(x.shape[0], -1)).tensor().reshape(x.shape), x.info)
     return _convolve(node, convolve, x, weight_ohwi, node.optional(3))
 
 

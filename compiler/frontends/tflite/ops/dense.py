@@ -15,13 +15,13 @@ from tosakit.compiler.frontends.tflite.quantized import (
     activate,
     affine,
     channel_scales,
-    float_weights,
     quantization_of,
     require_symmetric,
 )
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.frontends.tflite.weights import dense, dynamic_range_weights, float_weights, integer_weights
+from tosakit.compiler.tosa import Tensor, dynamic_range
 from tosakit.runtime.base.errors import UnsupportedError
 
 
@@ -32,7 +32,9 @@ def fully_connected(node: Node) -> Tensor:
     require(bias is None or bias.size in (1, units), f"it has {units} outputs, and the bias {bias}")
     rows = x.reshape(1, -1, depth)
     if x.dtype.kind == "f":
-        y = rows @ float_weights(weight_oi, x).transpose(1, 0)
+        # LiteRT's kernel for blocks is always asymmetric.
+        in_blocks = weight_oi.quantization is not None and weight_oi.quantization.block_size > 0
+        y = dense(rows, [weight_oi], asymmetric=in_blocks or node.options.asymmetric_quantize_inputs)
         y = y if bias is None else y + float_weights(bias, x).reshape(-1)
     else:
         y = _integer_dense(node, rows, weight_oi, bias)
@@ -47,7 +49,7 @@ def _integer_dense(node: Node, rows: Tensor, weight_oi: Operand, bias: Operand |
     scales = np.nan_to_num(np.float64(source.scale) * weight_scales / np.float64(target.scale), posinf=0)
     if weight_scales.size > 1 or weight_oi.dtype == np.int16:
         require_symmetric(weight_oi)
-    weight, weight_zp = weight_oi.transpose(1, 0), weight_oi.info.zero_point
+    weight, weight_zp = integer_weights(weight_oi).transpose(1, 0), weight_oi.info.zero_point
     if weight.dtype == np.int16:  # a product of two activations, for which LiteRT takes a 16-bit multiplier
         if bias is not None and (bias.constant is None or bias.constant.any()):
             raise UnsupportedError("a product of int16 matrices cannot have a bias; keep this op in float")
@@ -56,8 +58,8 @@ def _integer_dense(node: Node, rows: Tensor, weight_oi: Operand, bias: Operand |
         total = tosa.matmul(rows, weight, a_zp=source.zero_point, b_zp=weight_zp)
         total = total if bias is None else total + bias.reshape(-1)
         bound = np.array(2**31 - 1)
-        if weight.constant is not None and (bias is None or bias.constant is not None):
-            bound = 255 * np.abs(weight.constant.astype(np.int16) - weight_zp).sum(0)
+        if weight_oi.constant is not None and (bias is None or bias.constant is not None):
+            bound = 255 * np.abs(weight_oi.constant.astype(np.int16) - weight_zp).sum(1)
             bound = np.minimum(bound + (0 if bias is None else np.abs(bias.numpy().ravel())), 2**31 - 1)
         return precise.scale_accumulator(total, scales, bound, target)
     # TOSA can do nothing with a 48-bit sum but rescale it coarsely, so each byte of the input gets its own.
@@ -87,6 +89,10 @@ def _as_litert_reads(info: TensorInfo) -> Affine:
 def batch_matmul(node: Node) -> Tensor:
     a, b = node.rows(0, 2), node.rows(1, 2)
     left = _matrices(a, transposed=node.options.adj_x)
+    if b.size == b.shape[-2] * b.shape[-1] and (weights := dynamic_range_weights(b, a)) is not None:
+        matrix = weights.reshape(b.shape[-2:]).transpose((1, 0) if node.options.adj_y else (0, 1))
+        y = dynamic_range.matmul(left, matrix, symmetric=not node.options.asymmetric_quantize_inputs)
+        return y.reshape((1,) * (b.rank - a.rank) + y.shape)
     right = _matrices(float_weights(b, a) if a.dtype.kind == "f" else b, transposed=node.options.adj_y)
     if a.dtype.kind == "f" or node.output.dtype == np.int32:
         return left @ right

@@ -10,6 +10,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
+from tosakit.compiler.frontends.tflite.weights import integer_weights
 from tosakit.compiler.tosa import Tensor, extensions
 from tosakit.compiler.tosa.emit import normalize_axis
 from tosakit.runtime.base.errors import FileError, UnsupportedError
@@ -73,7 +74,7 @@ def embedding_lookup(node: Node) -> Tensor:
         raise UnsupportedError("a quantized table needs one scale, or scales for each row")
     if (quantization.zero_points != table.info.raw_zero).any():
         raise UnsupportedError("a quantized table must have zero points of 0")
-    rows = _take(table, ids, 0)
+    rows = _take(integer_weights(table), ids, 0)
     if table.info.type == "uint8":  # old converters stored int8 under this name
         rows = flip_unsigned(rows)
     scales = tosa.const(quantization.scales[0])

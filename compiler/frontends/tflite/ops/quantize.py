@@ -10,9 +10,12 @@ from tosakit.compiler.frontends.tflite.arithmetic import division
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import requantize, round_half_away
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.frontends.tflite.values import Dequantized
+from tosakit.compiler.frontends.tflite.weights import stored_weights
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base.errors import FileError
 
+_FEWEST_WEIGHTS = 64  # fewer, or a bias, are better off as plain floats
 _NARROW_RANGES = {"int2": (-2, 1), "int4": (-8, 7), "uint4": (0, 15)}
 
 
@@ -33,7 +36,11 @@ def quantize(node: Node) -> Tensor:
 
 @lowering("DEQUANTIZE")
 def dequantize(node: Node) -> Tensor:
-    return tosa.cast(quantized.dequantize(node.input(0)), node.output.dtype)
+    x = node.input(0)
+    is_matrix = x.size >= _FEWEST_WEIGHTS and x.size > max(x.shape)
+    if is_matrix and node.output.dtype.kind == "f" and (weights := stored_weights(x)) is not None:
+        return Dequantized(weights, node.output)
+    return tosa.cast(quantized.dequantize(x), node.output.dtype)
 
 
 @lowering("FAKE_QUANT")

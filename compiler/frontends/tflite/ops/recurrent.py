@@ -12,9 +12,11 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic.lstm import FloatLstm, Gate, IntegerLstm, Weights
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, centred, multiply
 from tosakit.compiler.frontends.tflite.node import Node
-from tosakit.compiler.frontends.tflite.quantized import activation_range, affine, float_weights, quantization_of
+from tosakit.compiler.frontends.tflite.quantized import activation_range, affine, quantization_of
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.scan import scan
+from tosakit.compiler.frontends.tflite.values import is_fixed
+from tosakit.compiler.frontends.tflite.weights import dense, float_weights
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -39,7 +41,7 @@ def _run(node: Node, step: Step, sums: Tensor, state_inputs: Sequence[int], *, b
     by_time = tosa.move_axis(sums, axis, 0) if sums.rank == 3 else tosa.expand_dims(sums, 0)
     states = [node.input(position).reshape(by_time.shape[1], -1) for position in state_inputs]
     # A loop's body may read only constants, and weights that are inputs of the model are not.
-    unroll = any(x.constant is None and x.rank < 3 and not x.info.is_variable for x in node.inputs)
+    unroll = any(not is_fixed(x) and x.rank < 3 and not x.info.is_variable for x in node.inputs)
     outputs, states = scan(step, by_time[::-1] if backward else by_time, states, unroll=unroll)
     for position, state in zip(state_inputs, states, strict=True):
         node.update(position, state)
@@ -55,12 +57,12 @@ def _lstm_weights(node: Node, first: int, *, norms: int | None = None, aux: int 
             node.input(first + _BIASES + i, 1),
             node.optional(first + _PEEPHOLES[name]) if name in _PEEPHOLES else None,
             None if norms is None else node.optional(norms + i),
-            None if aux is None else node.optional(aux + i),
+            None if aux is None else node.optional(aux + i, 2),
         )
         for i, name in enumerate(_GATES)
         if name != "input" or node.optional(first) is not None
     }
-    projection, bias = node.optional(first + _PROJECTION), node.optional(first + _PROJECTION + 1)
+    projection, bias = node.optional(first + _PROJECTION, 2), node.optional(first + _PROJECTION + 1)
     return Weights(gates, projection, bias, node.options.cell_clip, node.options.proj_clip)
 
 
@@ -69,7 +71,11 @@ def lstm(node: Node) -> Tensor:
     if getattr(node.options, "kernel_type", 0):
         raise UnsupportedError("the BASIC kernel_type is not supported; convert the model again")
     x, weights, states = node.input(0, 2, 3), _lstm_weights(node, 1, norms=20), (18, 19)
-    layer = FloatLstm(weights, _activation(node)) if x.dtype.kind == "f" else _integer_lstm(node, weights)
+    layer = (
+        FloatLstm(weights, _activation(node), node.options.asymmetric_quantize_inputs)
+        if x.dtype.kind == "f"
+        else _integer_lstm(node, weights)
+    )
     return _run(node, layer.step, layer.from_inputs(x), states)
 
 
@@ -103,7 +109,9 @@ def _bidirectional(
 def bidirectional_sequence_lstm(node: Node) -> list[Tensor]:
     def direction(x: Tensor, aux: Tensor | None, backward: bool) -> Tensor:
         first, aux_weights, states = (18, 44, (37, 38)) if backward else (1, 40, (35, 36))
-        layer = FloatLstm(_lstm_weights(node, first, aux=aux_weights), _activation(node))
+        layer = FloatLstm(
+            _lstm_weights(node, first, aux=aux_weights), _activation(node), node.options.asymmetric_quantize_inputs
+        )
         return _run(node, layer.step, layer.from_inputs(x, aux), states, backward=backward)
 
     return _bidirectional(node, 39, 41, direction)
@@ -112,7 +120,7 @@ def bidirectional_sequence_lstm(node: Node) -> list[Tensor]:
 def _weighted(node: Node, x: Tensor, position: int) -> Tensor:
     if x.dtype.kind != "f":
         raise UnsupportedError("only float inputs are supported, as in LiteRT")
-    return x @ float_weights(node.input(position, 2), x).transpose(1, 0)
+    return dense(x, [node.input(position, 2)], asymmetric=node.options.asymmetric_quantize_inputs)
 
 
 def _simple_rnn(node: Node, sums: Tensor, first: int, *, backward: bool = False) -> Tensor:

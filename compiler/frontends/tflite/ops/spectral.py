@@ -6,7 +6,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Complex
-from tosakit.compiler.tosa import Tensor, fourier
+from tosakit.compiler.tosa import Tensor, fourier, real
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 
@@ -39,4 +39,4 @@ def complex_part(node: Node) -> Tensor:
         raise FileError("its input is not complex")
     if node.name != "COMPLEX_ABS":
         return z.real if node.name == "REAL" else z.imag
-    return tosa.sqrt(z.real * z.real + z.imag * z.imag)
+    return real.hypot(z.real, z.imag)

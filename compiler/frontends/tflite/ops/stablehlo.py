@@ -163,7 +163,8 @@ def _reduce_windows(
     y = tosa.cast(x, np.int8) if x.dtype.kind == "b" else x
     for axis, (extent, size, stride, dilation) in enumerate(zip(x.shape, sizes, strides, dilations, strict=True)):
         corners = range(0, extent - (size - 1) * dilation, stride)
-        limits.check_table(len(corners) * size)
+        limits.check_table(max(len(corners), 1) * size)
+        dilation = min(dilation, extent)  # any more leaves no window
         if (size, stride) != (1, 1):
             taps = np.array(corners, np.int32)[:, None] + np.arange(size, dtype=np.int32) * dilation
             y = _REDUCTIONS[combiner](tosa.take(y, taps, axis), axis + 1)

@@ -50,3 +50,9 @@ def weights_and_bias(x, shape, axis=0, *, per_channel=True, bias_type=None, weig
     reach = 300_000 if wide else 3000
     bias = rand(channels, bias_type or ("int64" if wide else "int32"), -reach, reach)
     return [weight, Const(bias, scales * x.scale)]
+
+
+def asymmetric(case):
+    """A dynamic-range layer that gives its input a zero point."""
+    case.options.asymmetricQuantizeInputs = True
+    return case

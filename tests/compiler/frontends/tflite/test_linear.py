@@ -16,17 +16,14 @@ from tests.compiler.frontends.tflite.quantizing import (
     SAME,
     TANH,
     VALID,
+    asymmetric,
     result,
     tensor,
     weights_and_bias,
 )
 
-HYBRID_TOLERANCE = 0.02  # LiteRT rounds the input to 8 bits first
-
 
 def layer(op, x, parameters, options, **extras):
-    if x.scale is None and parameters[0].scale is not None:
-        extras["tolerance"] = HYBRID_TOLERANCE
     return Case(op, [x, *parameters], [result(x.value.dtype.name, 0.1)], options, **extras)
 
 
@@ -81,6 +78,14 @@ def with_dead_channels(case):
     return case
 
 
+def dense_in_blocks(graph):
+    weight = graph.tensor(Const(rand((6, 64), "int8", -8, 7), type="int4"))
+    details = schema.BlockwiseQuantizationT(graph.tensor(rand((6, 2), "float16", 0.1, 1)), -1, 32)
+    kind = schema.QuantizationDetails.BlockwiseQuantization
+    graph.table.tensors[weight].quantization = schema.QuantizationParametersT(detailsType=kind, details=details)
+    return [graph.op("FULLY_CONNECTED", [Input(rand((3, 64))), weight, rand(6)], None, schema.FullyConnectedOptionsT())]
+
+
 def matmul(dtype, left=(2, 3, 8), right=(2, 8, 5), adjoint=(False, False), right_type=None, output=None):
     inputs = [tensor(left, dtype), tensor(right, right_type or dtype, 0.003, 0 if right_type else 7)]
     return Case("BATCH_MATMUL", inputs, [output or result(dtype)], schema.BatchMatMulOptionsT(*adjoint))
@@ -131,7 +136,10 @@ CASES = {
     "dense-int16-ties": dense_with_ties("int16"),
     "dense-int16-int32-bias": dense("int16", per_channel=False, bias_type="int32"),
     "dense-hybrid": dense("float32", weight_type="int8"),
+    "dense-hybrid-asymmetric": asymmetric(dense("float32", weight_type="int8")),
     "dense-hybrid-int4": dense("float32", weight_type="int4", per_channel=False),
+    "conv-hybrid-grouped": conv("float32", (6, 3, 3, 2), (2, 2), weight_type="int8"),
+    "conv-hybrid-int4": conv("float32", stride=(2, 3), activation=RELU, weight_type="int4"),
     "dense-weights-as-input": Case("FULLY_CONNECTED", [Input(rand((2, 5))), Input(rand((3, 5))), Input(rand(3))]),
     "dense-int8-weights-as-input": Case("FULLY_CONNECTED", [tensor((2, 9), "int8"), tensor((3, 9), "int8", 0.003, 0)]),
     "matmul-broadcast": matmul("float32", (2, 1, 3, 8), (4, 8, 5)),
@@ -158,6 +166,7 @@ for dtype in ("float32", *QUANTIZED):
     }
 
 test_op = Suite(CASES).test
+test_blocks = Suite({"dense": dense_in_blocks}, kernels="optimized").test  # the reference kernels have none
 
 
 def transpose_bias(padding, size):

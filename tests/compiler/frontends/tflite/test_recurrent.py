@@ -4,10 +4,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tests.compiler.frontends.tflite.harness import Case, Const, Input, Output, State, Suite, rand, refusal
-from tests.compiler.frontends.tflite.quantizing import DELICATE_SCALES, RELU, RELU6, TANH, tensor
+from tests.compiler.frontends.tflite.quantizing import DELICATE_SCALES, RELU, RELU6, TANH, asymmetric, tensor
 
 BATCH, FEATURES, CELLS = 2, 5, 6
-HYBRID_TOLERANCE = 0.03  # LiteRT rounds inputs and states to 8 bits at every step
 
 
 def matrix(shape, seed, kind="float"):
@@ -55,7 +54,7 @@ def lstm(kind="float", steps=3, time_major=False, norm=False, clips=(0, 0), acti
         extras = {"outputs": [Output("int8", 0.007, 9)], "intermediates": [*sums, Output("int8", 0.007, 9)]}
     else:
         x, states = Input(rand(shape)), [state(size), state(CELLS)]
-        extras = {"tolerance": HYBRID_TOLERANCE if kind == "hybrid" else 1e-5}
+        extras = {}
     inputs = [x, *direction(kind, **variant), *states, *norms]
     if not steps:
         return Case("LSTM", inputs, options=schema.LSTMOptionsT(activation, *clips), **extras)
@@ -93,8 +92,7 @@ def svdf(kind, rank=2, memory=3):
     weights = matrix((filters, FEATURES), 0, kind)
     if kind != "integer":
         inputs = [Input(rand((BATCH, FEATURES))), weights, matrix((filters, memory), 1, kind), rand(CELLS)]
-        tolerance = HYBRID_TOLERANCE if kind == "hybrid" else 1e-5
-        return Case("SVDF", [*inputs, state(filters * memory)], options=options, tolerance=tolerance)
+        return Case("SVDF", [*inputs, state(filters * memory)], options=options)
     by_age, bias = vector(1, kind, "int16", 1e-4, (filters, memory)), vector(2, kind, "int32", 1e-7)
     inputs = [tensor((BATCH, FEATURES), "int8"), weights, by_age, bias, state(filters * memory, "int16", 1e-3)]
     return Case("SVDF", inputs, options=options)
@@ -121,6 +119,7 @@ CASES = {
     "lstm-norm-projection-clips": lstm(steps=6, norm=True, peephole=True, projection=4, clips=(0.6, 0.3)),
     "lstm-diagonal": lstm(steps=2, diagonal=True),
     "lstm-one-step": lstm(steps=0, projection=4, clips=(0.4, 0.3)),
+    "lstm-hybrid-asymmetric-in-a-loop": asymmetric(lstm("hybrid", steps=6, projection=4)),
     "lstm-hybrid": lstm("hybrid", steps=2, peephole=True),
     "lstm-integer-loop": lstm("integer", steps=20, clips=(0.6, 0)),
     "lstm-integer-cifg-peephole": lstm("integer", steps=9, time_major=True, cifg=True, peephole=True),
@@ -133,7 +132,6 @@ CASES = {
         "UNIDIRECTIONAL_SEQUENCE_RNN",
         [Input(rand((BATCH, 2, FEATURES))), *rnn_weights(kind="hybrid")],
         options=schema.SequenceRNNOptionsT(False, TANH),
-        tolerance=HYBRID_TOLERANCE,
     ),
     "rnn-time-major": Case(
         "UNIDIRECTIONAL_SEQUENCE_RNN",
