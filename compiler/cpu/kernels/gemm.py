@@ -207,7 +207,8 @@ class Tile:
         vectors = len(totals) // len(inputs)
         # Arm multiplies by one lane of a register, so a single load brings the inputs of four steps.
         by_lane = self.machine.architecture == "aarch64" and stride == 1
-        unroll = max(4 if by_lane or len(totals) < 8 else 2 if vectors > 1 or prefetch else 1, columns.unroll)
+        # A full tile hides the cost of its loop, and less code compiles sooner.
+        unroll = max(4 if by_lane or len(totals) < 8 else 2 if prefetch else 1, columns.unroll)
         # The operands of the shorter side stay in registers while those of the longer pass by.
         pairs = sorted(product(range(len(inputs)), range(vectors)), key=lambda pair: pair[vectors > len(inputs)])
         for done, count in code.spans(steps, steps if steps <= 4 else unroll, totals):
