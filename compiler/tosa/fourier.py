@@ -19,6 +19,7 @@ from tosakit.runtime.base import limits
 
 # Up to this length one matrix product beats the transposes of a factored transform, and its matrix is small.
 _DIRECT_LENGTH = 512
+_FOLDED_LENGTH = 128  # from here on, halving the matrices is worth a pass over the signal
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def fourier(x: Complex, bins: int, length: int | None = None) -> Complex:
     *batch, size = x.real.shape
     length = length or size
     rows = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
+    if x.imag is None and _FOLDED_LENGTH <= length <= min(size, _DIRECT_LENGTH):
+        return _of_real(x.real[..., :length], bins)
     if length <= _DIRECT_LENGTH or rows == 1:  # zeros add nothing, so the padding is left out
         return x.map(lambda part: part[..., :length]).times(*_roots(min(size, length), bins, length), tosa.matmul)
 
@@ -63,6 +66,18 @@ def fourier(x: Complex, bins: int, length: int | None = None) -> Complex:
     twiddled = fourier(grid, rows).times(*_roots(length // rows, rows, length), tosa.mul)
     spectrum = fourier(twiddled.map(swapped), -(-bins // rows))
     return spectrum.map(lambda part: swapped(part).reshape(*batch, -1)[..., :bins])
+
+
+def _of_real(x: Tensor, bins: int) -> Complex:
+    """Samples that lie equally far from the two ends share a cosine, and a sine but for its sign."""
+    length = x.shape[-1]
+    pairs = (length - 1) // 2
+    cosines, sines = _roots(pairs + 2, bins, length)
+    early, late = x[..., 1 : pairs + 1], x[..., : -pairs - 1 : -1]
+    real = (early + late) @ cosines[1:-1] + x[..., :1]
+    if length % 2 == 0:
+        real += x[..., pairs + 1 : pairs + 2] * cosines[-1]
+    return Complex(real, (early - late) @ sines[1:-1])
 
 
 def _roots(rows: int, columns: int, length: int) -> tuple[Array, Array]:
