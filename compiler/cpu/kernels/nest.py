@@ -106,7 +106,7 @@ class Nest:
         row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
         block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)
         partial_sums = frame.scratch(block_tiles * tile_size * (self.slices > 1), bias.dtype)
-        supply, is_long = Supply(frame, self, block_tiles), stage.weights.depth > LONG_SUM
+        supply, is_long = Supply(frame, self, block_tiles), stage.weights.depth // self.slices > LONG_SUM
 
         panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
         for panel, count in tile.panels(code, *panels, self.channels):
@@ -118,8 +118,12 @@ class Nest:
                         epilogue.prefetch((image, row, pixel + tile.rows + p, channel), count)
                     turn = (row - rows[0]) * row_tiles + (number - tiles[0])
                     sums = [partial_sums + turn * tile_size + p * tile.panel for p in range(tile.rows)]
-                    starts = [_either(part > 0, each, bias + channel) for each in sums]
-                    totals = [(start + v * lanes).load(lanes) for start in starts for v in range(vectors)]
+                    starts = [
+                        _either(part > 0, each, bias + channel) + v * lanes for each in sums for v in range(vectors)
+                    ]
+                    # Each slice is summed from zero, which keeps a long sum accurate.
+                    zero = code.constant(0, bias.dtype, lanes)
+                    totals = [zero if self.slices > 1 else start.load(lanes) for start in starts]
                     if staged:
                         taps = self._staged_taps(staged, row - rows[0], pixel - first_pixel, totals)
                     else:
@@ -128,6 +132,8 @@ class Nest:
                         columns, ahead = weights.columns(run), weights.prefetch(turn, run)
                         inputs = [pointer + part * self.run for pointer in inputs]
                         tile.accumulate(totals, inputs, columns, self.run, prefetch=ahead, is_long=is_long)
+                    if self.slices > 1:
+                        totals = [total + start.load(lanes) for total, start in zip(totals, starts, strict=True)]
                     placed = [(i // vectors, i % vectors * lanes, total) for i, total in enumerate(totals)]
                     for p, offset, total in placed if self.slices > 1 else ():
                         (sums[p] + offset).store(total)

@@ -24,7 +24,7 @@ from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa.types import Array
 
 _NIBBLES = 8  # in the 32 bits of a lane
-_ALIASING_BYTES = 2048  # strips a multiple of this apart would compete for the same sets of the cache
+_ALIASING_BYTES = 4096  # strips a multiple of this apart would compete for the same sets of the cache
 _PACKED_AT_ONCE = 1 << 20
 
 

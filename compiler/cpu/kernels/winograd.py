@@ -12,7 +12,7 @@ from tosakit.compiler.cpu.codegen.expression import Evaluator
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.pool import Derived
 from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
-from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile, choose_dot, ranked_tiles
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile, ranked_tiles
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.strips import Reader, Strips, at_run_time
 from tosakit.compiler.cpu.kernels.transforms import TRANSFORMS, Transform
@@ -43,7 +43,7 @@ class _Winograd:
         stage = self.stage
         machine, threads = stage.machine, stage.options.threads
         self.source, self.y, self.x, self.size = stage.source, stage.y, stage.x, self.transform.size
-        self.dot = choose_dot(machine, self.source.dtype, weights_fit_int8=False)
+        self.dot = stage.dot
         self.strips = Strips(stage.weights, machine.lanes, self.dot)
         self.span = self.size + 2
         self.planes = self.span**2
