@@ -40,6 +40,10 @@ class Network:
         self.graph.returns(*(image.index for image in images))
         return self
 
+    @property
+    def feeds(self):
+        return self.graph.feeds
+
     def module(self):
         return optimize(load(self.graph))
 

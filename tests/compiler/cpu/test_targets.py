@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from tests.compiler.cpu.networks import deep, single_layers
+from tests.compiler.cpu.products import Products
+from tests.compiler.cpu.stages import plan_of
 from tests.environment import require_tool, unavailable
 from tosakit.compiler import cpu
 from tosakit.compiler.backend import compile_module
@@ -18,7 +20,7 @@ from tosakit.runtime.base.errors import UsageError
 
 
 def network_of(dtype):
-    return single_layers(dtype, "targets", 6)
+    return Products() if dtype == "compact" else single_layers(dtype, "targets", 6)
 
 
 def runs_here(machine):
@@ -30,10 +32,12 @@ def runs_here(machine):
     [
         ("x86-64-v2", "float32"),
         ("x86-64-v2", "int8"),
+        ("x86-64-v2", "compact"),
         ("x86-64-v3", "uint8"),
         ("x86-64-v4", "float32"),
         ("x86-64-v4", "int8"),
         ("x86-64-v4+vnni", "int8"),
+        ("x86-64-v4+vnni", "compact"),
     ],
 )
 def test_x86(target, dtype, monkeypatch):
@@ -59,6 +63,8 @@ def test_x86(target, dtype, monkeypatch):
     [
         ("aarch64", "cortex-a53", lambda: network_of("float32")),
         ("aarch64", "cortex-a53", lambda: network_of("int8")),
+        ("aarch64", "cortex-a53", Products),
+        ("aarch64+dotprod", "cortex-a76", Products),
         ("aarch64+dotprod", "cortex-a76", lambda: network_of("int8")),
         ("aarch64+dotprod", "cortex-a76", lambda: deep("uint8", "targets", 5)),
     ],
@@ -73,7 +79,7 @@ def test_aarch64_under_qemu(target, core, make, tmp_path):
     outputs = module.signatures[0].outputs
     command = [require_tool("qemu-aarch64"), "-cpu", core, "-L", "/usr/aarch64-linux-gnu", runner]
     command += ["--module=model.vmfb", "--function=main", "--device=local-task", "--task_topology_group_count=2"]
-    for i, array in enumerate(network.graph.feeds):
+    for i, array in enumerate(network.feeds):
         array.tofile(tmp_path / f"x{i}.bin")
         element = "f32" if array.dtype.kind == "f" else "i8"
         command.append(f"--input={'x'.join(map(str, array.shape))}x{element}=@x{i}.bin")
@@ -81,6 +87,13 @@ def test_aarch64_under_qemu(target, core, make, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     network.check([np.fromfile(tmp_path / f"y{i}.bin", y.dtype).reshape(y.shape) for i, y in enumerate(outputs)])
+
+
+def test_a_small_build_derives_nothing():
+    network = Products()
+    assert "derived" in str(cpu.Image(plan_of(network.module())))
+    assert "derived" not in str(cpu.Image(plan_of(network.module(), small=True)))
+    network.check(network.run(small=True))
 
 
 def test_an_unknown_target_lists_the_known_ones():
