@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tosakit.compiler.cost.device import Device
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.tosa.module import Module
+    from tosakit.pipeline.extract import extract
     from tosakit.pipeline.optimize import optimize
     from tosakit.runtime.executable import Executable, load_executable
 
@@ -33,6 +34,7 @@ __all__ = [
     "compile",
     "cost",
     "custom_op",
+    "extract",
     "load",
     "load_executable",
     "optimize",
@@ -52,6 +54,7 @@ _HOMES = {
     "compile": "building.compile",
     "cost": "analysis.cost",
     "custom_op": "compiler.frontends.tflite",
+    "extract": "pipeline.extract",
     "load": "building.load",
     "load_executable": "runtime.executable",
     "optimize": "pipeline.optimize",

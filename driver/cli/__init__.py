@@ -41,6 +41,8 @@ COMMANDS = {
     "compare": "set pipelines, back ends or models side by side",
     "check": "say which TOSA profiles and extensions a model needs",
     "partition": "split a model between an accelerator and its host",
+    "extract": "write the part of a model between named layers",
+    "reduce": "shrink a model on which something fails to a few ops",
     "passes": "list the passes",
     "ops": "list the supported ops",
 }

@@ -4,16 +4,15 @@ import csv
 import html
 import io
 import json
-import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
 
 import tosakit
+from tests.browser import read_in_browser
 from tests.building import build
-from tests.environment import DIGITS, require_tool
+from tests.environment import DIGITS
 from tests.models import convolutions
 from tosakit import cli
 from tosakit.compiler import tosa
@@ -60,21 +59,9 @@ def module():
     return build(model, np.zeros((1, 8), np.float32))
 
 
-def read_in_browser(path):
-    copy = path.with_name("read.html")
-    copy.write_text(path.read_text(encoding="utf-8") + READER, encoding="utf-8")
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-quic", "--disable-sync", "--dump-dom"]
-    flags += ["--disable-background-networking", "--disable-component-update", "--window-size=1200,900"]
-    flags += [f"--user-data-dir={path.parent / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-    done = subprocess.run([require_tool("chromium"), *flags, copy.as_uri()], capture_output=True, timeout=300)
-    title = re.search(r"<title>(.*?)</title>", done.stdout.decode(), re.DOTALL)
-    assert title, done.stderr[-2000:]
-    return json.loads(html.unescape(title[1]))
-
-
 def test_the_page_in_a_browser(module, tmp_path):
     tosakit.profile(module, threads=1).save(tmp_path / "page.html")
-    seen = read_in_browser(tmp_path / "page.html")
+    seen = read_in_browser(tmp_path / "page.html", READER)
     assert {"Roofline", "Time by layer", "Dispatches", "What the passes changed in the IR"} <= set(seen["sections"])
     assert seen["largestFirst"] == [SHOWN[1], SHOWN[2], SHOWN[0]] == seen["smallestFirst"][::-1]
     assert seen["dots"] == [True] * 3
