@@ -30,12 +30,13 @@ def objection(op: Op, device: Device) -> str | None:
 
 def _objections(op: Op, device: Device) -> Iterator[str]:
     name = op.name.removeprefix("tosa.")
-    if name not in device.ops and op.name not in ALIASES:
-        yield f"the device has no {name}"
     data = [x for x in op.operands if x.constant is None] + op.results
     for x in data:
-        if _type_of(x) not in device.types:
+        # A float that the device lacks is the root cause. A bool only follows from the op that made it.
+        if _type_of(x) not in device.types and (x.dtype.kind != "b" or name in device.ops or op.name in ALIASES):
             yield f"the device has no {_type_of(x)}"
+    if name not in device.ops and op.name not in ALIASES:
+        yield f"the device has no {name}"
     if name != "custom":
         yield from (f"it is outside TOSA 1.0: {fault}" for fault in conformance.faults(op))
     limits = device.limits_of(name)

@@ -17,9 +17,10 @@ from tosakit.compiler.cost.rows import Row
 from tosakit.compiler.cost.schedule import schedule_of
 from tosakit.compiler.cost.traffic import Precision, parameter_bytes, peak_activation_bytes, traffic_of
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.module import Module
 from tosakit.inputs.sources import Source
 from tosakit.passes import Pass
-from tosakit.report import Report, units
+from tosakit.report import Report, graph, units
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Document, Fact, Notes, Point, Roofline, Summary, Table
 from tosakit.runtime.base.errors import UsageError
@@ -55,10 +56,12 @@ class DeviceCost(Report):
     peak_activation_bytes: int
     fits: bool | None
     assumptions: tuple[str, ...]
+    _module: Module
 
     def to_dict(self) -> dict[str, Any]:
         device = {"device": self.device.name, "on_chip_bytes": self.device.on_chip_bytes}
-        return vars(self) | device | {"assumptions": list(self.assumptions), "rows": list(map(show.record, self.rows))}
+        totals = {key: value for key, value in vars(self).items() if key != "_module"}
+        return totals | device | {"assumptions": list(self.assumptions), "rows": list(map(show.record, self.rows))}
 
     def _document(self, charts: Sequence[Block] = ()) -> Document:
         room = "" if self.fits is None else f"the {units.size(self.device.on_chip_bytes or 0)} on the chip"
@@ -89,7 +92,8 @@ class DeviceCost(Report):
         slopes = {f"{side} chip": speed[f"{side}_chip_bytes_per_second"] for side in ("on", "off")}
         times = show.sum_by_layer((row, row.seconds) for row in self.rows)
         roofline = Roofline(f"Roofline of {self.device.name}", {self.model: points}, ceilings, slopes)
-        return self._document([roofline, Bars("Estimated time by layer", {self.model: times}, units.duration)])
+        bars = Bars("Estimated time by layer", {self.model: times}, units.duration)
+        return self._document([roofline, bars, graph.by_amount("Estimated time", self._module, times, units.duration)])
 
 
 def device_cost(source: Source, by: str, device: Device, steps: Sequence[Pass], rewrite: Rewrite) -> DeviceCost:
@@ -142,6 +146,7 @@ def device_cost(source: Source, by: str, device: Device, steps: Sequence[Pass], 
         peak,
         None if device.on_chip_bytes is None else peak <= device.on_chip_bytes,
         tuple(dict.fromkeys(notes)),
+        module,
     )
 
 
