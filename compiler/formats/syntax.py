@@ -32,12 +32,14 @@ _TYPE_LIST = rf"(?:\(\s*(?:{_TYPES})?\s*\)|{_TYPE})"
 
 _OP = re.compile(r'"tosa\.([\w.]++)"(?=\s*\()|(?<![\w#!@%."])tosa\.([\w.]++)(?!\s*=)')
 _OPERANDS = re.compile(rf"(?:\s*{_VALUE}(?:\s*,\s*{_VALUE})*+)?")
-_CLAUSE = re.compile(r"\s*+,?\s*+(?:(?!loc\b)(?P<key>\w++)(?:<(?P<enum>\w++)>|(?=\())|(?P<open><?)(?=\{))")
+_CLAUSE = re.compile(
+    r"\s*+,?\s*+(?:(?!loc\b)(?P<key>\w++)(?:<(?P<enum>\w++)>|(?=\())|(?:attributes\s*+)?(?P<open><?)(?=\{))"
+)
 _BARE_ENUM = re.compile(r"(=\s*)([A-Z][A-Z_0-9]++)(?=\s*(?:,|$))")
 _YIELD = re.compile(rf"\s*(?P<values>{_VALUE}(?:\s*,\s*{_VALUE})*+)\s*:\s*(?P<types>{_TYPES})")
 _VARIABLE = re.compile(
     rf"\s*(?:private|public)?\s*(?P<name>{_SYMBOL})\s*(?:,\s*(?P<value>{_VALUE})\s*|=\s*(?P<initial>[^:\n]++))?"
-    rf":\s*(?P<type>{_TYPE})"
+    rf"(?:\{{(?P<notes>[^{{}}]++)\}}\s*)?:\s*(?P<type>{_TYPE})"
 )
 _CONTROL = re.compile(
     rf"\s*(?P<condition>{_VALUE})?\s*(?:\((?P<bindings>[^()]*+)\))?\s*:?\s*(?P<condition_type>{_TYPE})?"
@@ -138,7 +140,7 @@ class _Rewriter:
     def _variable(self, op: re.Match[str], head: str) -> Iterator[_Edit]:
         if not (found := _VARIABLE.match(self._text, op.end())):
             return
-        name, kind = f"name = {found['name']}", found["type"]
+        name, kind = ", ".join(filter(None, [f"name = {found['name']}", found["notes"]])), found["type"]
         if found["value"]:
             generic = f"({found['value']}) {{{name}}} : ({kind}) -> ()"
         elif op[2] != "variable":

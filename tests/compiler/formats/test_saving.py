@@ -62,6 +62,19 @@ def test_tags_and_the_scales_of_inner_tensors_are_saved(path):
     assert (negate.result.scale, negate.result.zero_point) == ((None, 0) if path.suffix == ".tosa" else (0.1, -3))
 
 
+def test_text_keeps_the_scales_of_state_loops_and_branches(tmp_path):
+    module = tosakit.Module()
+    state = module.variable("state", np.zeros((), np.int8))
+    with module.function("main", []) as function:
+        x = state.read().quantized_as(0.5)
+        (y,) = tosa.while_loop(lambda y: y < 9, lambda y: [y + 1], [x])
+        (z,) = tosa.cond_if(x < 3, lambda z: [z], lambda z: [~z], [y.quantized_as(0.25)])
+        function.returns([z.quantized_as(2)])
+    module.save(tmp_path / "m.mlir")
+    ops = tosakit.load(tmp_path / "m.mlir").functions[0].ops
+    assert [op.result.scale for op in ops if op.results and op.result.scale] == [0.5, 0.25, 2]
+
+
 def test_results_that_are_inputs_constants_or_repeated(path):
     x = np.arange(3, dtype=np.float32)
     build(lambda x: [x, (y := x + 1), y, tosa.const(np.float32(2))], x).save(path)
