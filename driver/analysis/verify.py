@@ -26,7 +26,7 @@ from tosakit.pipeline.spec import Passes
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import progress
-from tosakit.runtime.base.errors import UnsupportedError, UsageError
+from tosakit.runtime.base.errors import RunError, UnsupportedError, UsageError
 
 _CALLS = 3  # in a row, so that state counts
 _ITEMS_AT_ONCE = 16  # of a data set, for a model without state
@@ -149,13 +149,10 @@ def _rounds(source: Source, ours: Shipped, supplier: Supplier | None, dataset: D
             yield from iter(lambda: list(itertools.islice(alike, 1 if ours.stateful else _ITEMS_AT_ONCE)), [])  # noqa: B023
     elif supplier:
         call = _Call(supplier(sizes.open_inputs(ours.sizes)))
-        yield [call] * (_CALLS if carries and len(ours.sizes) == 1 else 1)
+        yield [call] * (_CALLS if carries else 1)
     else:
-        for index, size in enumerate([*ours.sizes, *_padded_size(ours.sizes)]):
-            count = _CALLS if not ours.stateful or (carries and index == 0) else 1  # a cache may hold no more
-            if context := source.options.context:
-                count = min(_CALLS if carries else 1, context // sizes.elements(size))
-            yield list(map(_Call, seeded_calls(source, size, count)))
+        for size in [*ours.sizes, *_padded_size(ours.sizes)]:
+            yield list(map(_Call, seeded_calls(source, size, _CALLS if carries or not ours.stateful else 1)))
 
 
 def _padded_size(choices: Sequence[Signature]) -> list[Signature]:
@@ -184,14 +181,12 @@ class _Checker:
         self._firsts: dict[int, Array] = {}
         self._changing: set[int] = set()
         self._finite: set[int] = set()
+        self._stop = ""
 
     def check(self, calls: Sequence[_Call]) -> None:
-        def question(run: Callable[..., Sequence[Array]]) -> Answers:
-            return _numbered(run(*call.arrays) for call in calls)
-
-        self._ours.reset()
-        self.oracle = oracle = self._asked(calls, question)
-        got = question(self._ours)
+        results = self._results(calls)
+        calls, got = calls[: len(results)], _numbered(results)
+        self.oracle = oracle = self._asked(calls, lambda run: _numbered(run(*call.arrays) for call in calls))
         if got.keys() != oracle.answers.keys():
             counts = len(got) // len(calls), len(oracle.answers) // len(calls)
             raise UnsupportedError(f"the compiled model has {counts[0]} outputs, and {oracle.name} gives {counts[1]}")
@@ -205,6 +200,20 @@ class _Checker:
             if np.isfinite(expected).any():
                 self._finite.add(at)
         self.calls += len(calls)
+
+    def _results(self, calls: Sequence[_Call]) -> list[list[Array]]:
+        """Calls that we made up may be more than a language model's cache holds."""
+        self._ours.reset()
+        results: list[list[Array]] = []
+        for call in calls:
+            try:
+                results.append(list(map(np.array, self._ours(*call.arrays))))
+            except RunError as error:
+                if not results or call.item or not self._ours.stateful:
+                    raise
+                self._stop = f"only {len(results)} of {len(calls)} calls in a row were checked, since {error}"
+                break
+        return results
 
     def source_at(self, call: _Call) -> Source:
         """A shipped file may have been compiled for other shapes than the model's own."""
@@ -243,6 +252,8 @@ class _Checker:
             yield f"constant on these inputs, and so hardly checked: {', '.join(map(repr, constant))}"
         if undefined:
             yield f"NaN or infinite throughout on these inputs, so hardly checked: {', '.join(map(repr, undefined))}"
+        if self._stop:
+            yield self._stop
         if self._ours.stateful and not self._ours.keeps_state:
             yield "under qemu each call starts from the initial state, so what the model carries over is unchecked"
 

@@ -14,6 +14,7 @@ from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
 from tests.environment import DIGITS, require_tool, unavailable
 from tosakit.compiler.frontends import tflite
 from tosakit.passes import rule, tosa
+from tosakit.runtime.base.errors import RunError
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +71,7 @@ def test_scores_are_not_judged_by_the_size_of_boxes():
     assert (result.verdict, result.outputs[0].part) == ("differs", "2 small slices along axis 0")
 
 
+@pytest.mark.slow
 def test_torch_is_its_own_float64():
     import torch
 
@@ -97,6 +99,20 @@ def test_a_data_set_carries_the_state():
     items, forgetful = np.ones((20, 3), np.float32), Device(tosakit.load(model), lambda x: x + np.float32([10, 20, 30]))
     assert tosakit.verify(model, dataset=items).verdict == "match"
     assert tosakit.verify(model, dataset=items, executable=forgetful).outputs[0].error == 19
+
+
+def test_a_full_cache_ends_the_calls_that_were_made_up():
+    model, calls = models.accumulator(), []
+
+    def add_once(x):
+        calls.append(x)
+        if len(calls) > 1:
+            raise RunError("the cache is full")
+        return x + np.float32([10, 20, 30])
+
+    result = tosakit.verify(model, executable=Device(tosakit.load(model), add_once))
+    assert (result.verdict, result.calls) == ("match", 1)
+    assert "only 1 of 3 calls in a row were checked, since the cache is full" in result.warnings
 
 
 def test_every_size_is_checked_and_one_in_between():

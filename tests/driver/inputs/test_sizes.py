@@ -117,3 +117,35 @@ def test_a_quantized_module_keeps_its_sizes_and_one_copy_of_its_weights(padded):
     assert len(module.bytecode()) < 1.5 * WEIGHT.size
     x = uniform(1, 7, 256, seed=9)
     np.testing.assert_allclose(tosakit.compile(module, threads=1)(x), x @ WEIGHT.T + 1, atol=0.5, strict=True)
+
+
+def test_a_torch_encoder_may_be_padded_only_with_its_mask():
+    import torch
+
+    torch.manual_seed(0)
+    table = torch.randn(50, 8)
+
+    def encoder(ids, mask):
+        x = table[ids]
+        return torch.softmax((x @ x.mT).masked_fill(mask[:, None] == 0, -1e9), -1) @ x
+
+    example, shaping = (torch.tensor([[5, 6, 7]]), torch.ones(1, 3, dtype=torch.int64)), {"sizes": {"seq": [4, 8]}}
+    shaping |= {"dims": {"ids": ("_", "seq"), "mask": ("_", "seq")}, "pad": ["seq"]}
+    model = tosakit.compile(encoder, example, threads=1, **shaping)
+    for length in (1, 4, 6):
+        ids, mask = torch.arange(length)[None] + 9, torch.ones(1, length, dtype=torch.int64)
+        np.testing.assert_allclose(model(ids, mask), encoder(ids, mask), atol=1e-5)
+    with pytest.raises(tosakit.Error, match="the same in every input"):
+        model(ids, mask[:, 1:])
+    with pytest.raises(tosakit.Error, match="not harmless"):
+        tosakit.load(lambda ids, mask: encoder(ids, mask | 1), example, **shaping)
+
+
+@pytest.mark.slow
+def test_a_causal_keras_model_may_be_padded():
+    import keras
+
+    model = keras.Sequential([keras.Input((None, 2), name="x"), keras.layers.Conv1D(3, 3, padding="causal")])
+    shaping = {"dims": {"x": (1, "t", 2)}, "sizes": {"t": [4, 8]}, "pad": ["t"]}
+    result = tosakit.verify(model, **shaping, threads=1)
+    assert (result.verdict, result.calls) == ("match", 9)
