@@ -39,12 +39,15 @@ class Anchor:
 
 
 def find_anchor(op: Op) -> Anchor | None:
-    finder, attributes = _FINDERS.get(op.name, (None, ()))
-    if finder is None or not is_supported(op.operands[0], op.result):
-        return None
+    return _FINDERS[op.name][0](op) if _is_understood(op) else None
+
+
+def _is_understood(op: Op) -> bool:
+    if op.name not in _FINDERS or not is_supported(op.operands[0], op.result):
+        return False
     attrs = op.attrs
     is_wide_enough = attrs.get("acc_type", F32).itemsize <= max(op.result.dtype.itemsize, 4)
-    return finder(op) if set(attrs) <= set(attributes) and is_wide_enough else None
+    return set(attrs) <= set(_FINDERS[op.name][1]) and is_wide_enough
 
 
 def reads_compact(op: Op, position: int) -> bool:
@@ -52,7 +55,7 @@ def reads_compact(op: Op, position: int) -> bool:
     if op.name == "tosa.gather":
         return position == 0 and Weights.of_table(op.operands[0]) is not None
     has_weights = op.name in ("tosa.conv2d", "tosa.depthwise_conv2d", "tosa.matmul")
-    return has_weights and position == 1 and find_anchor(op) is not None and _convolution(op) is not None
+    return has_weights and position == 1 and _is_understood(op) and _convolution(op) is not None
 
 
 def _has_computed_input(op: Op) -> bool:
