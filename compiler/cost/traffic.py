@@ -26,6 +26,7 @@ Width = float | str | None  # the bytes of one element as the user gives them: a
 _HAND_ON = {*CONTROL, "tosa.variable_read", "func.call"}
 _NO_TRAFFIC = {*ALIASES, *_HAND_ON}
 _READS_ONLY_ITS_RESULT = ("tosa.gather", "tosa.slice")
+_HIDING_SCORE = -1e4  # BERT's; others add -1e9, the lowest float or -inf
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,9 @@ def traffic_of(group: Sequence[Op], precision: Precision) -> Traffic:
     read: dict[bool, Bytes] = {True: 0, False: 0}
     for tensor, parts in reads.items():
         elements = min(sum(parts), max(tensor.size, *parts))  # a gather may fetch one row many times
-        weight = _is_constant(tensor)
-        read[weight] += precision.bytes_of(elements, tensor.dtype, weight=weight)
+        is_mask = _is_mask(tensor)
+        weight = _is_constant(tensor) and not is_mask
+        read[weight] += (Precision() if is_mask else precision).bytes_of(elements, tensor.dtype, weight=weight)
     stored = [op.operands[0] for op in group if op.name == "tosa.variable_write"]
     written = sum(precision.bytes_of(tensor.size, tensor.dtype) for tensor in (*outputs_of(group), *stored))
     return Traffic(read[True], read[False], written)
@@ -90,7 +92,7 @@ def parameter_bytes(ops: Iterable[Op], precision: Precision) -> Bytes:
     sizes: dict[object, Bytes] = {}
     for op in ops:
         for tensor, _ in _reads(op):
-            if (producer := tensor.producer) is not None and producer.name == "tosa.const":
+            if (producer := tensor.producer) is not None and producer.name == "tosa.const" and not _is_mask(tensor):
                 values = producer.mlir.attributes["values"]
                 # MLIR stores equal constants once, but two biases that are both still zero are two parameters.
                 shared = isinstance(values, ir.DenseElementsAttr) and not values.is_splat
@@ -134,6 +136,16 @@ def _consumers(tensor: Tensor) -> Iterator[Op]:
 
 def _is_constant(tensor: Tensor) -> bool:
     return (producer := tensor.producer) is not None and producer.name == "tosa.const"
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """A constant of bools, or one that is added to scores and holds only zeros and numbers that hide a score."""
+    if tensor.constant is None or tensor.dtype.kind != "f":
+        return tensor.constant is not None and tensor.dtype.kind == "b"
+    if any(user.name != "tosa.add" for user in _consumers(tensor)):
+        return False
+    hides = tensor.constant <= _HIDING_SCORE
+    return bool(hides.any() and (hides | (tensor.constant == 0)).all())
 
 
 def _reads(op: Op) -> Iterator[tuple[Tensor, int]]:
