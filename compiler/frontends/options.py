@@ -29,6 +29,7 @@ class ImportOptions:
     signature: str | None = None
     gradients: bool = False
     context: int | None = None  # how many tokens a causal language model keeps in its cache
+    weightless: bool = False  # weights that have no values get stand-ins, so the module is good only for its cost
     custom_ops: CustomOps = field(default_factory=declared_custom_ops)
 
 
