@@ -13,7 +13,7 @@ import tosakit
 from tests import models
 from tests.commands import as_json
 from tests.commands import tosakit as command
-from tosakit import compiler, passes
+from tosakit import compiler, passes, pipeline
 from tosakit.building import cache
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.backend.iree import invocation
@@ -104,7 +104,7 @@ def test_the_key_covers_the_model_and_the_options(folder):
 def test_the_key_covers_our_own_source_the_versions_and_the_cpu(monkeypatch, tmp_path):
     monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
     files = []
-    for package, name in ((compiler, "cpu/kernels/gemm.py"), (passes, "reshapes.py"), (tosakit, "pipeline_spec.py")):
+    for package, name in ((compiler, "cpu/kernels/gemm.py"), (passes, "reshapes.py"), (pipeline, "spec.py")):
         files.append(tmp_path / package.__name__ / name)
         files[-1].parent.mkdir(parents=True)
         shutil.copy(Path(package.__path__[0], name), files[-1])
