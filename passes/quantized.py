@@ -42,6 +42,8 @@ def lower_quantized(module: Module) -> None:
             layers.append(layer)
             if not layer.keeps_grid or layer.inputs[0] in unrounded:
                 unrounded.add(layer.output)
+        elif isinstance(layer, Weighted):
+            layers.append(layer)
     pairs.lower(pairs.Borders(module), layers, grids, INT8)
     pairs.cancel_pairs(module)
 

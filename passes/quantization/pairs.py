@@ -25,6 +25,7 @@ from tosakit.passes.quantization.grids import (
     requantize,
 )
 from tosakit.passes.quantization.layer import Layer, is_float, value_of
+from tosakit.passes.quantization.products import Weighted
 
 
 class Borders:
@@ -52,7 +53,7 @@ def _described(q: Tensor, grid: Grid) -> Tensor:
 
 
 def lower(borders: Borders, layers: Sequence[Layer], grids: Mapping[Tensor, Grid], dtype: DType) -> None:
-    """Within a module pass. `grids` has each layer's float output and computed inputs; constants become `dtype`."""
+    """Within a module pass. Constants become `dtype`. Only a layer with weights may lack its output's grid."""
 
     def integer_form(layer: Layer, op: Op) -> Tensor:
         name = op.origin.layer
@@ -60,6 +61,8 @@ def lower(borders: Borders, layers: Sequence[Layer], grids: Mapping[Tensor, Grid
             Quantized(borders.quantize(x, grids[x], name), grids[x]) if x in layer.activations else _constant(x, dtype)
             for x in layer.inputs
         ]
+        if isinstance(layer, Weighted) and layer.output not in grids:
+            return layer.lower_to_floats(*inputs).reshape(layer.output.shape)
         target = grids[layer.output] if is_float(layer.output) else inputs[0].grid
         with layer.ops[0].mlir.location if layer.is_product else op.mlir.location:
             y = layer.lower(inputs, target).reshape(layer.output.shape)

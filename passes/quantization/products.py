@@ -68,6 +68,14 @@ class Weighted(Layer):
         total = self._product(x, values, np.rint(bias / units).astype(np.int64), source.zero_point)
         return onto(total, units, target)
 
+    def lower_to_floats(self, x: Quantized) -> Tensor:
+        """An integer product of weights that are `stored`, whose result is not rounded."""
+        stored = self.stored()
+        assert stored is not None
+        values, scales = stored
+        total = self._product(x.values, values, np.zeros(len(self.bias), np.int32), x.grid.zero_point)
+        return tosa.cast(total, np.float32) * np.float32(x.grid.scale * scales) + self.bias
+
     def _rounded(self, source: Grid, target: Grid, most: float) -> tuple[Array, Array, Array]:
         weights, bias = self.weights_oti(), self.bias.astype(np.float64)
         gains = np.ones(self.inputs[0].shape[-1], np.float32) if source.gains is None else source.gains

@@ -51,17 +51,22 @@ def test_a_residual_block_has_no_float_inside():
 @pytest.mark.parametrize(
     "body",
     [
-        lambda x: convolve(pair(x, 0.03, 5)),
         lambda x: pair(convolve(x), 0.03, 5),
-        lambda x: pair(y := convolve(pair(x, 0.03, 5)), 0.03, 5) + y,
         lambda x: pair(tosa.conv2d(pair(x, 0.03, 5), WEIGHTS.expanded()), 0.03, 5),
         lambda x: pair(convolve(pair(x, 0.03, 5), compact.Weights(WEIGHTS.values, WEIGHTS.scale.T)), 0.03, 5),
         lambda x: pair(convolve(pair(x, 0.03, 5, op="QUANTIZE")), 0.03, 5, op="QUANTIZE"),
     ],
-    ids=["float result", "float input", "also read as floats", "float weights", "scales by input", "not PyTorch's"],
+    ids=["float input", "float weights", "scales by input", "not PyTorch's"],
 )
 def test_what_was_not_rounded_stays_float(body):
     assert integer_convolutions(lowered(body, 0)) == [False]
+
+
+def test_a_result_that_is_read_as_floats_is_an_integer_product_that_is_not_rounded():
+    original = build(lambda x: [y := convolve(pair(x, 0.03, 5)), pair(y, 0.03, 5)], X)
+    module = tosakit.optimize(original, "lower-quantized")
+    assert integer_convolutions(module) == [True]
+    np.testing.assert_allclose(interpret(module, X)[0], interpret(original, X)[0], atol=1e-5)
 
 
 def test_an_average_is_not_rounded_where_pytorch_does_not():
