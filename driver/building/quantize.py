@@ -34,8 +34,8 @@ from tosakit.runtime.executable import results_of
 
 _STATIC = {"int8": np.dtype(np.int8), "int16": np.dtype(np.int16)}
 _WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
-# These would rearrange the weights, and a context never frees the copies.
-_WITHOUT_COPIES = [step for step in DEFAULT_PIPELINE if step != "fold-constants" and "matmul-to-conv2d" not in step]
+# Compact weights cannot take in a batch norm. The passes left out would copy weights, which a context never frees.
+_FOR_BATCH_NORMS = [step for step in DEFAULT_PIPELINE if step != "fold-constants" and "matmul-to-conv2d" not in step]
 _LAYERS_IN_WARNING = 3
 
 
@@ -86,7 +86,8 @@ def quantize_source(
     original = source.load()
     is_kept = _matcher(original, [keep_float] if isinstance(keep_float, str) else list(keep_float))
     signatures = original.signatures
-    module = optimize(original, "default" if scheme in _STATIC else _WITHOUT_COPIES)
+    has_convolutions = any(op.name in traits.CONVOLUTIONS for op in original.walk())
+    module = optimize(original, "default" if scheme in _STATIC else _FOR_BATCH_NORMS if has_convolutions else "none")
     del original
 
     def run(observed: Module) -> Iterator[tuple[str, list[Array]]]:

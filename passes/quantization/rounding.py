@@ -7,18 +7,47 @@ import numpy as np
 from tosakit.compiler.tosa.compact import Weights
 from tosakit.passes.quantization.grids import INT8, Array
 
-_CHUNK = 1 << 16  # elements at a time, which stay in the cache
+_CHUNK = 60_000  # elements at a time, which stay in the cache. A power of two would collide in it
+_INT8_BLOCK = 64
+_GAIN_OF_BLOCKS = 2.5  # in the error's power. Normally distributed weights gain less
 _INT4_BLOCKS = (32, *range(33, 65), *range(31, 15, -1))
 # The steps from zero at which a block's largest weight is tried. It gets the negative side, which has eight.
 _PEAK_STEPS = (8.0, 7.0, 7.35, 7.7, 8.3, 8.6, 9.0)
+_ROWS_FOR_FACTORS = 64
 _DAMPING = 0.03
 
 
-def to_int8(matrix: Array) -> Weights:
-    values, scales = np.empty(matrix.shape, INT8), np.empty((len(matrix), 1), np.float32)
+def column_factors(matrix: Array) -> Array | None:
+    """What to divide the columns by so that none is far smaller than most, or None if none is.
+
+    In a language model the smallest columns meet the largest activations, so their errors count the most.
+    """
+    powers, peaks = np.zeros(matrix.shape[1]), np.zeros(matrix.shape[1])
     for rows in _chunks(matrix):
-        scales[rows] = np.maximum(np.abs(matrix[rows]).max(1, keepdims=True) / 127, 1e-30)
-        values[rows] = np.rint(matrix[rows] / scales[rows])
+        squares = np.square(matrix[rows] / np.maximum(np.abs(matrix[rows]).max(1, keepdims=True), 1e-30))
+        squares /= np.maximum(squares.mean(1, keepdims=True), 1e-30)
+        powers, peaks = powers + squares.sum(0), np.maximum(peaks, squares.max(0))
+    if len(matrix) < _ROWS_FOR_FACTORS or not np.median(powers):
+        return None
+    # A column that is small but for a few weights must not grow so that those coarsen their blocks.
+    factors = np.sqrt(np.maximum(powers / np.median(powers), peaks / np.median(peaks) / 4)).clip(1 / 64, 1)
+    return np.asarray(factors, np.float32) if factors.min() < 0.5 else None
+
+
+def to_int8(matrix: Array, *, allow_blocks: bool = False) -> Weights:
+    """A scale for each row, or for each block where a few large weights would coarsen whole rows."""
+    block = _INT8_BLOCK if allow_blocks and matrix.shape[1] % _INT8_BLOCK == 0 else matrix.shape[1]
+    blocks = (np.abs(matrix[rows]).reshape(-1, block).max(1) for rows in _chunks(matrix))
+    peaks = np.concatenate(list(blocks)).reshape(len(matrix), -1).astype(np.float64)
+    row_peaks = peaks.max(1, keepdims=True)
+    if np.square(row_peaks).mean() > _GAIN_OF_BLOCKS * np.square(peaks).mean() and 0.1 < peaks.max() < 1e5:
+        scales = np.nextafter((peaks / 127).astype(np.float16), np.float16(np.inf))
+    else:
+        scales = np.maximum(row_peaks / 127, 1e-30).astype(np.float32)
+    values = np.empty(matrix.shape, INT8)
+    for rows in _chunks(matrix):
+        steps = matrix[rows].reshape(*scales[rows].shape, -1) / scales[rows, :, None].astype(np.float32)
+        values[rows] = np.rint(steps).reshape(-1, matrix.shape[1])
     return Weights(values, scales)
 
 

@@ -38,12 +38,22 @@ class _Use:
         array = (weights_of(x) if is_constant(x) else value_of(x)).transpose(self.axes)
         return array.reshape(int(np.prod(array.shape[: -self.depth_axes])), -1)
 
-    def replacement(self, weights: compact.Weights, op: Op) -> Tensor:
+    def replacement(self, weights: compact.Weights, factors: Array | None, op: Op) -> Tensor:
+        """The activations take the `factors` that the columns gave up."""
         operands = op.operands
         old = operands[self.position]
         new = tosa.cast(weights.tensor(), old.dtype).reshape([old.shape[axis] for axis in self.axes])
         operands[self.position] = new.transpose(np.argsort(self.axes).tolist())
-        return tosa.rebuild(op, operands)
+        if factors is None:
+            return tosa.rebuild(op, operands)
+        if op.name == "tosa.gather":
+            return tosa.rebuild(op, operands) * factors
+        return tosa.rebuild(op, [operands[0] * factors, *operands[1:]])
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is an embedding or a dense layer, whose activations are few beside its weights."""
+        return (self.op.name, self.position) in (("tosa.gather", 0), ("tosa.matmul", 1))
 
     @property
     def is_layer(self) -> bool:
@@ -85,22 +95,29 @@ class WeightsPlan:
         @module_pass
         def quantize_weights(module: Module) -> None:
             for matrix in self._matrices:
-                weights = self._rounded(matrix)
+                weights, factors = self._rounded(matrix)
                 for use in matrix.uses:
-                    rewrite(use.op, functools.partial(use.replacement, weights))
+                    rewrite(use.op, functools.partial(use.replacement, weights, factors))
 
         return quantize_weights
 
-    def _rounded(self, matrix: _Matrix) -> compact.Weights:
-        values = matrix.values.astype(np.float32, copy=False)
+    def _rounded(self, matrix: _Matrix) -> tuple[compact.Weights, Array | None]:
+        """And the factors that its columns were divided by."""
+        values = np.ascontiguousarray(matrix.values, np.float32)
         if matrix.bits == 16:
-            return compact.Weights(values.astype(np.float16), bits=16)
+            return compact.Weights(values.astype(np.float16), bits=16), None
+        is_dense = all(use.is_dense for use in matrix.uses)
+        factors = rounding.column_factors(values) if is_dense else None
+        values = values if factors is None else values / factors
         if matrix.bits == 8 or not (block := rounding.int4_block(values.shape[1])):
-            return rounding.to_int8(values)
+            return rounding.to_int8(values, allow_blocks=is_dense), factors
         moments = self._moments.pop(matrix, [])
         total = sum(moments[1:], moments[0]) if len({each.shape for each in moments}) == 1 else None
-        is_usable = total is not None and len(total) % block == 0 and np.isfinite(total).all()
-        return rounding.to_int4(values, block, total if is_usable else None)
+        if total is None or len(total) % block or not np.isfinite(total).all():
+            return rounding.to_int4(values, block), factors
+        return rounding.to_int4(
+            values, block, total if factors is None else total * np.outer(factors, factors)
+        ), factors
 
     def _measure(self, module: Module, run: Runner) -> dict[_Matrix, list[Array]]:
         """The sum of `x xᵀ` over the input rows of each layer."""

@@ -64,6 +64,13 @@ def test_int4_gains_from_calibration():
     assert informed > blind + 3
 
 
+def test_small_columns_that_meet_large_activations_keep_their_digits():
+    sizes = np.where(np.arange(64) % 16, 1, 30).astype(np.float32)
+    table, ids = floats(128, 64) / sizes, np.array([[3, 99]], np.int32)
+    original = build(lambda ids: tosa.take(table, ids) * sizes**2 @ (floats(64, 96) / sizes[:, None]), ids)
+    assert decibels(interpret(tosakit.quantize(original, "int4-weights"), ids), interpret(original, ids)) > 15
+
+
 def test_tied_embeddings_are_stored_once():
     table, ids = floats(500, 64), np.array([[3, 499]], np.int32)
     original = build(lambda ids: tosa.tanh(tosa.take(table, ids)) @ table.T, ids)

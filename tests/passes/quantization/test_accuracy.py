@@ -81,6 +81,14 @@ def test_the_sample_stays_even_and_bounded():
     assert (statistics.low[0], statistics.high[0], round(statistics.rows.mean())) in [(0, 39, 19), (0, 39, 20)]
 
 
+def test_int8_takes_blocks_only_where_rows_have_outliers():
+    weights = floats(16, 512)
+    assert rounding.to_int8(weights, allow_blocks=True).block == (1, 512)
+    weights[:, 0] = 100
+    rounded = rounding.to_int8(weights, allow_blocks=True)
+    assert rounded.block == (1, 64) and decibels(rounded.expanded()[:, 64:], weights[:, 64:]) > 42
+
+
 def test_int4_scales_are_searched():
     weights = floats(64, 128)
     blocks = weights.reshape(-1, 32)
