@@ -65,7 +65,7 @@ def _copy(graph: Any, known: dict[str, Any], edit: Edit, outputs: Sequence[Any])
         else:
             new = _copy_op(op, inputs, edit)
             with tf.name_scope(f"{new.name}/"):
-                results = edit(new) or new.outputs
+                results = list(edit(new) or new.outputs)
         known.update(zip(map(_key, op.outputs), results, strict=True))
     return [known[_key(y)] for y in outputs]
 

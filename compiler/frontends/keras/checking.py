@@ -28,7 +28,20 @@ _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2  # of an output's spread; the second 
 _STRAY_SHARE = 0.01  # of the elements, which may lie on the other side of a comparison
 _NUDGE = 1e-5  # of the inputs: what that does to Keras's own outputs, rounding may do too
 _ROUNDING = ("Round", "Rint")
-_MAKE_NAN = ("Acos", "Acosh", "Asin", "Atanh", "Log", "Log1p", "Pow", "Rsqrt", "Sqrt")
+_MAY_BLOW_UP = (
+    "Acos",
+    "Acosh",
+    "Asin",
+    "Atanh",
+    "Exp",
+    "Log",
+    "Log1p",
+    "Pow",
+    "RealDiv",
+    "Reciprocal",
+    "Rsqrt",
+    "Sqrt",
+)
 
 
 def check(model: Traceable, trace: Trace, flatbuffer: bytearray, weights: Sequence[Array]) -> None:
@@ -41,8 +54,9 @@ def check(model: Traceable, trace: Trace, flatbuffer: bytearray, weights: Sequen
             expected = run_calls(trace.function, calls)
         converted = run_apart(bytes(flatbuffer), [[*arrays, *weights] for arrays in calls])
         wrong = _differing(trace.function, calls, expected, converted)
-        if wrong and _meets_nan(trace.function, calls):  # whose way through a maximum or a cast is undefined
-            raise UnsupportedError("it computes NaN on them")
+        # LiteRT clamps some infinities, and the way of a NaN through a maximum or a cast is undefined.
+        if wrong and not (wrong := _finite_throughout(trace.function, wrong, calls)):
+            raise UnsupportedError("it computes NaN or infinity on them")
     except UnsupportedError as error:
         remedy = "run `tosakit verify` on real inputs"
         warnings.warn(
@@ -104,11 +118,23 @@ def _computed(function: Any) -> list[Any]:
     ]
 
 
-def _meets_nan(function: Any, calls: Calls) -> bool:
+def _finite_throughout(function: Any, positions: Sequence[int], calls: Calls) -> list[int]:
+    """Those of these outputs that are not computed from a NaN or an infinity."""
     flat = replay(function)
-    suspects = [y for y in _computed(flat) if y.op.type in _MAKE_NAN]
-    outputs = run_calls(replay(flat, outputs=suspects), calls) if suspects else []
-    return any(np.isnan(y).any() for arrays in outputs for y in arrays)
+    suspects = [y for y in _computed(flat) if y.op.type in _MAY_BLOW_UP]
+    values = _stacked(run_calls(replay(flat, outputs=suspects), calls)) if suspects else []
+    blown = {y.name for y, value in zip(suspects, values, strict=True) if not np.isfinite(value).all()}
+    return [position for position in positions if blown.isdisjoint(_sources(flat.graph.outputs[position]))]
+
+
+def _sources(result: Any) -> set[str]:
+    """The names of a tensor and of all that it is computed from."""
+    names, pending = set(), [result]
+    while pending:
+        if (x := pending.pop()).name not in names:
+            names.add(x.name)
+            pending += x.op.inputs
+    return names
 
 
 def _culprit(model: Traceable, trace: Trace, calls: Calls) -> str:
@@ -142,12 +168,7 @@ def _frontier(results: Sequence[Any], last: int) -> list[Any]:
     ends, used = [], set[str]()
     for result in reversed(results[: last + 1]):
         source = result.op.inputs[0] if result.op.type == "Identity" else result  # a function wraps what it returns
-        if source.name in used:
-            continue
-        ends.append(result)
-        pending = [source]
-        while pending:
-            if (x := pending.pop()).name not in used:
-                used.add(x.name)
-                pending += x.op.inputs
+        if source.name not in used:
+            ends.append(result)
+            used |= _sources(source)
     return ends

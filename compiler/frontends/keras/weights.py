@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from iree.compiler import ir
+from numpy.typing import ArrayLike
 
 from tosakit.compiler.frameworks.keras.reference import run_calls
 from tosakit.compiler.frameworks.keras.replay import dependent_on_inputs, replay
@@ -67,9 +68,9 @@ def _compact(integers: Any, zero_point: Any, scale: Any, *, divides: bool) -> We
     return Weights(values, _in_blocks(1 / scale if divides else scale, values.ndim), zero_point, bits)
 
 
-def _in_blocks(part: Array, rank: int) -> Array:
+def _in_blocks(values: ArrayLike, rank: int) -> Array:
     """Keras repeats a group's scale for each of its members."""
-    part = np.reshape(part, (1,) * (rank - np.ndim(part)) + np.shape(part))
+    part = np.array(values, ndmin=rank)
     for axis, size in enumerate(part.shape):
         changes = np.moveaxis(np.diff(part, axis=axis) != 0, axis, 0).any(tuple(range(1, rank)))
         part = part.take(np.arange(0, size, math.gcd(size, *(np.flatnonzero(changes) + 1).tolist())), axis)

@@ -11,6 +11,7 @@ from tosakit.compiler.frontends.tflite import registry
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import Lowering, Lowerings
+from tosakit.compiler.frontends.tflite.values import Dequantized
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import Error, UnsupportedError
@@ -30,7 +31,8 @@ class CustomOp:
     @property
     def inputs(self) -> list[Tensor | None]:
         """Tensors of the builder, and None for an optional input that is absent."""
-        return [self._node.optional(position) for position in range(self._count)]
+        operands = map(self._node.optional, range(self._count))
+        return [Tensor(x.numpy()) if isinstance(x, Dequantized) else x for x in operands]  # so that it has `.constant`
 
     @property
     def input_specs(self) -> list[TensorSpec | None]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tosakit.compiler.frontends.tflite.model import TensorInfo
-from tosakit.compiler.frontends.tflite.values import Resource
+from tosakit.compiler.frontends.tflite.values import Resource, is_fixed
 from tosakit.compiler.tosa import Tensor, Variable
 from tosakit.compiler.tosa.module import Module
 from tosakit.runtime.base.errors import UnsupportedError
@@ -51,7 +51,7 @@ class State:
         if self._initializing:
             if resource in self._variables:
                 raise UnsupportedError(f"variable {resource.name!r} is already in use when it gets its first value")
-            if value.constant is None:
+            if not is_fixed(value):
                 raise UnsupportedError(f"the first value of variable {resource.name!r} is not a constant")
             self._initial[resource] = value
             return

@@ -36,6 +36,9 @@ class Dequantized(Operand):
         vars(self).update(shape=weights.shape, dtype=info.dtype, constant=None)  # so that the builder folds nothing
         self.weights = weights
 
+    def numpy(self) -> Array:
+        return self.weights.expanded().astype(self.dtype)
+
     @property
     def mlir(self) -> ir.Value:
         return tosa.cast(self.weights.tensor(), self.dtype).mlir

@@ -1,4 +1,4 @@
-"""Pools, resizes, counts and running products."""
+"""Pools, patches, resizes, counts and running products."""
 
 from __future__ import annotations
 
@@ -74,6 +74,18 @@ def _blend(x: Any, weights: Any, axis: int) -> Any:
     return sum(tf.gather(x, tap, axis=axis) * share.reshape(shape) for tap, share in zip(taps.T, shares.T, strict=True))
 
 
+def _patches(op: Any) -> Any:
+    """Each window's elements, side by side in the channels."""
+    x, counts = op.inputs[0], op.outputs[0].shape[1:3]
+    for axis, count in zip((2, 1), counts[::-1], strict=True):
+        size, stride, rate = (op.get_attr(name)[axis] for name in ("ksizes", "strides", "rates"))
+        taps = np.arange(count)[:, None] * stride + np.arange(size) * rate
+        missing = max(taps.max() + 1 - x.shape[axis], 0)
+        x = tf.pad(x, [[missing // 2, missing - missing // 2] if i == axis else [0, 0] for i in range(x.shape.rank)])
+        x = tf.gather(x, taps.astype(np.int32), axis=axis)
+    return tf.reshape(tf.transpose(x, (0, 1, 3, 2, 4, 5)), op.outputs[0].shape)
+
+
 def _running_product(op: Any) -> Any:
     """Each step doubles the run of elements that a position has multiplied."""
     x, axis = op.inputs[0], tf.get_static_value(op.inputs[1])
@@ -96,6 +108,7 @@ OPS: dict[str, Callable[[Any], Any]] = {
     "MaxPool3D": partial(_pool_3d, tf.nn.max_pool2d),
     "AvgPool3D": partial(_pool_3d, tf.nn.avg_pool2d),
     "DenseBincount": _bin_counts,
+    "ExtractImagePatches": _patches,
     "Cumprod": _running_product,
     **dict.fromkeys(["ResizeArea", "ResizeBicubic", "ScaleAndTranslate"], _resize),
 }

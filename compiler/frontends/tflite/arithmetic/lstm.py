@@ -111,14 +111,16 @@ class FloatLstm:
 
 @cache
 def _squashing_table(name: str, integer_bits: int) -> Array:
-    """One lookup stands for about a hundred integer ops."""
-    values = tosa.const(tables.every_value(np.dtype(np.int16)), np.int32)
-    return np.asarray(getattr(Q16, name)(values, integer_bits).numpy(), np.int16)
+    """One lookup stands for about a hundred integer ops. It lists 0, -1, -2 and on, until the function levels off."""
+    values = np.asarray(getattr(Q16, name)(tosa.const(np.arange(0, -32769, -1), np.int32), integer_bits).numpy())
+    return values[: np.flatnonzero(np.diff(values))[-1] + 2].astype(np.int16)
 
 
 def _squash(name: str, x: Tensor, integer_bits: int = _GATE_INTEGER_BITS) -> Tensor:
-    """The logistic or tanh of an int16, in Q0 as int32."""
-    return centred(tables.look_up(x, _squashing_table(name, integer_bits)), 0)
+    """The logistic or tanh of an int16, in Q0 as int32. Both are symmetric, which halves their tables."""
+    steps = centred(x, 0)
+    below = centred(tosa.take(_squashing_table(name, integer_bits), abs(steps)), 0)
+    return tosa.select(steps > 0, (Q16.one if name == "logistic" else 0) - below, below)
 
 
 def _scale(x: Operand) -> np.float32:

@@ -52,6 +52,8 @@ def test_a_model_that_rounding_alone_changes_is_not_refused(tf):
 def test_a_model_that_seeded_inputs_cannot_check_says_so(tf):
     with pytest.warns(UserWarning, match="unchecked.*tosakit verify"):
         tosakit.load(tf.function(lambda i: tf.gather([1.0, 2.0], i - 5)), [np.int32([5, 6])])
+    with pytest.warns(UserWarning, match="NaN or infinity"):
+        tosakit.load(tf.function(lambda x: tf.math.is_finite(x / tf.nn.relu(x))), [random(4, 5)])
 
 
 def test_values_far_from_one(tf):
@@ -63,12 +65,15 @@ def test_values_far_from_one(tf):
     np.testing.assert_allclose(tosakit.compile(function, [x])(x), function(x), rtol=1e-5, atol=1e-37)
 
 
-def test_every_kind_of_resize(keras, tf):
+def test_every_kind_of_resize_and_patches(keras, tf):
     def resized(x):
         methods = ["bicubic", "lanczos3", "gaussian", "area"]
         larger = [tf.image.resize(x, (11, 9), method) for method in methods]
         smaller = [tf.image.resize(x, (3, 2), method, antialias=True) for method in ("bilinear", "bicubic")]
-        return [*larger, *smaller, keras.layers.UpSampling2D((2, 3), interpolation="bicubic")(x)]
+        patches = [
+            tf.image.extract_patches(x, [1, 3, 2, 1], [1, 2, 1, 1], [1, 1, 2, 1], pad) for pad in ("SAME", "VALID")
+        ]
+        return [*larger, *smaller, *patches, keras.layers.UpSampling2D((2, 3), interpolation="bicubic")(x)]
 
     assert_agrees(tf, resized, random(2, 7, 5, 3))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from tests.compiler.frontends.tflite.harness import Case, Const, Input, Output, Suite, graph_of, load, rand
+from tests.compiler.frontends.tflite.harness import Case, Const, Graph, Input, Output, Suite, graph_of, load, rand
 from tests.compiler.frontends.tflite.test_recurrent import lstm
 from tests.compiler.frontends.tflite.test_structure import counted_loop
 from tosakit.compiler.tosa import compact
@@ -45,6 +45,16 @@ def float16_lstm(graph):
     return case(graph)
 
 
+def first_value_of_a_variable(graph):
+    def handle(g):
+        return g.op("VAR_HANDLE", [], Output("resource"), schema.VarHandleOptionsT("", "state"))
+
+    start = Graph(graph)
+    start.op("ASSIGN_VARIABLE", [handle(start), start.op("DEQUANTIZE", [STORED["float16"]])], [])
+    graph.op("CALL_ONCE", [], [], schema.CallOnceOptionsT(start.index))
+    return [graph.op("ADD", [graph.op("READ_VARIABLE", [handle(graph)]), Input(rand(SHAPE))])]
+
+
 CASES = {
     **{f"weight-only-{name}": weight_only(weights) for name, weights in STORED.items()},
     "dynamic-range-int4": Case("FULLY_CONNECTED", [Input(X), STORED["int4"], None], options=DENSE),
@@ -54,7 +64,7 @@ CASES = {
     "float16-passed-into-a-loop": passed_into_a_loop,
     "int8-dynamic-range-in-a-loop": dynamic_range_in_a_loop,
 }
-test_op = Suite(CASES | {"float16-lstm": float16_lstm}).test
+test_op = Suite(CASES | {"float16-lstm": float16_lstm, "float16-state": first_value_of_a_variable}).test
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,6 +9,8 @@ from flatbuffers import flexbuffers
 import tosakit
 from tests.compiler.frontends.tflite.harness import Case, Graph, Input, Output, assert_agree, graph_of, rand, refusal
 from tosakit.cli import main
+from tosakit.compiler.frontends.options import ImportOptions
+from tosakit.compiler.frontends.tflite import import_model
 from tosakit.passes import tosa
 
 X = rand((2, 3))
@@ -63,6 +65,21 @@ def test_a_lowering_sees_quantization_absent_inputs_and_raw_options():
     case = Case("Shift", [Input(x, 0.5, 200), None], [Output(), Output("uint8")], custom_options=struct.pack("<i", 5))
     real, shifted = tosakit.compile(graph_of(case)[0].to_bytes())(x)
     assert (real.tolist(), shifted.tolist()) == ([-100, 0, 25], [5, 205, 255])
+
+
+def test_a_lowering_sees_float16_weights_as_a_constant():
+    tosakit.custom_op("Scale")(lambda op: op.inputs[0] * float(op.inputs[1].constant.max()))
+    graph, weights = Graph(), rand((16, 16), "float16")
+    graph.returns(graph.op("Scale", [Input(X), graph.op("DEQUANTIZE", [weights])]))
+    assert_agree(tosakit.compile(graph.to_bytes())(X), X * float(weights.max()))
+
+
+def test_an_import_has_only_the_lowerings_of_its_options():
+    before = ImportOptions()
+    tosakit.custom_op("Swish")(lambda op: op.inputs[0])
+    assert import_model(SWISH, ImportOptions()).signatures[0].outputs[0].shape == X.shape
+    with pytest.raises(tosakit.Error, match="1 unsupported op"):
+        import_model(SWISH, before)
 
 
 @pytest.mark.parametrize(
