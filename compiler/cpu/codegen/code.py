@@ -22,7 +22,8 @@ from tosakit.compiler.tosa.types import DType
 class Code:
     """The body of one function."""
 
-    def __init__(self, *, converts_halves: bool = False) -> None:
+    def __init__(self, *, architecture: str = "", converts_halves: bool = False) -> None:
+        self.architecture = architecture
         self.converts_halves = converts_halves  # whether the CPU has instructions between float16 and float32
         self.declarations: set[str] = set()
         self._lines = ["entry:"]

@@ -62,7 +62,8 @@ class Frame:
 
     def __init__(self, machine: Machine, tensors: Sequence[Tensor], rings: Mapping[Tensor, Ring]) -> None:
         self.machine = machine
-        self.code = Code(converts_halves=machine.architecture == "aarch64" or "f16c" in machine.features)
+        converts_halves = machine.architecture == "aarch64" or "f16c" in machine.features
+        self.code = Code(architecture=machine.architecture, converts_halves=converts_halves)
         self.constants = Blob()
         self.packings: list[Packing | Derived] = []
         self.scratch_bytes = 0
