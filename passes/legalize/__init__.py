@@ -8,6 +8,7 @@ from tosakit.passes.legalize.loops import static_indexing, unroll_loops
 from tosakit.passes.legalize.means import avg_pool_to_conv2d, sum_to_conv2d
 from tosakit.passes.legalize.rescales import plain_rescales
 from tosakit.passes.legalize.tables import gather_to_tables, plain_tables
+from tosakit.passes.legalize.weights import unpack_weights
 
 __all__ = [
     "avg_pool_to_conv2d",
@@ -22,6 +23,7 @@ __all__ = [
     "split_kernels",
     "static_indexing",
     "sum_to_conv2d",
+    "unpack_weights",
     "unroll_loops",
     "widen_int16_concat",
     "xor_to_rescale",

@@ -12,8 +12,13 @@ from tosakit.passes.matching import made_by, only_user
 
 
 @rule("tosa.while_loop")
-def unroll_loops(op: Op, *, max_ops: int = 10_000) -> list[Tensor]:
-    """Write out a loop whose condition follows from constants, if that takes at most `max_ops` ops."""
+def unroll_loops(op: Op, *, max_ops: int = 10_000, floats: bool = True) -> list[Tensor]:
+    """Write out a loop whose condition follows from constants, if that takes at most `max_ops` ops.
+
+    A device that has no `floats` gains nothing from unrolling a loop that carries them.
+    """
+    if not floats and any(x.dtype.kind == "f" for x in op.operands):
+        return decline("it carries floats")
     condition, body = op.regions
     inner = [each for block in op.regions for each in block.ops[:-1] if not each.name.startswith("tosa.const")]
     if odd := next((each for each in inner if len(each.results) != 1 or each.regions or not each.operands), None):

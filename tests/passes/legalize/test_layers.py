@@ -46,6 +46,7 @@ CASES = {
     "dense-int16": (dense("int16", 9, per_channel=False), 1, 4),
     "dense-int16-per-channel": (dense("int16", 9, RELU), 1, 5),
     "dense-of-many-scales": (dense("int8", 600), 1, 4),
+    "dense-of-int4": (dense("int8", 10, per_channel=False, weight_type="int4"), 0, 4),
     "logistic": (squash("LOGISTIC", 2**-12), 2, 2),
     "tanh-of-a-wide-range": (squash("TANH", 0.0031), 8, 3),
 }
