@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import F32, I64, Index, share, unravel
+from tosakit.compiler.cpu.codegen.value import F32, I64, Index, Value, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.gemm import Dot
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.kernels.staircase import as_staircase
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa import Op, Tensor
@@ -41,20 +42,32 @@ class Gather(Stage):
         vectors = math.prod(self.domain[:2]) * ceil_div(self.domain[2], self.machine.lanes)
         return Program(self.domain[0] * self.blocks, vectors * (4 + self.expression.cost / 2), self._emit)
 
+    def _reader(self, frame: Frame) -> Callable[[Index, Index, Index, int], Value]:
+        """What takes a batch, a row, a column and a count to those elements of the table."""
+        if self.strips:
+            stored = self.strips.stored(frame)
+            return lambda _, row, column, count: stored.read_along(row, column, count)
+        array = None if self.options.small else self.table.constant
+        if array is not None and (staircase := as_staircase(array)):
+            start, (_, rows, columns) = frame.derived(staircase), array.shape
+            return lambda batch, row, column, count: (start + (batch * rows + row) * columns + column).load(count)
+        table = frame.placed(self.table)
+        return lambda batch, row, column, count: frame.load(table, (batch, row, column), count).broadcast(count)
+
     def _emit(self, frame: Frame, item: Index) -> None:
-        positions = frame.placed(self.positions)
-        table = self.strips.stored(frame) if self.strips else frame.placed(self.table)
+        code, positions, read = frame.code, frame.placed(self.positions), self._reader(frame)
+        columns, lanes = self.domain[2], frame.machine.lanes
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         batch, block = unravel(item, (self.domain[0], self.blocks))
-        for row in frame.code.loop(*share(block, self.blocks, self.domain[1])):
+        for row in code.loop(*share(block, self.blocks, self.domain[1])):
             position = frame.load(positions, (batch, row), 1).convert(I64).at_least(0).at_most(self.table.shape[1] - 1)
-            if isinstance(table, View):
-                for column, lanes in frame.code.overlapping_spans(self.domain[2], frame.machine.lanes):
-                    value = frame.load(table, (batch, position, column), lanes)
-                    epilogue.finish((batch, row, column), value.broadcast(lanes))
-            else:
-                for column, lanes in frame.code.spans(self.domain[2], table.strips.steps_along(frame.machine.lanes)):
-                    epilogue.finish((batch, row, column), table.read_along(position, column, lanes))
+            spans = (
+                code.spans(columns, self.strips.steps_along(lanes))
+                if self.strips
+                else code.overlapping_spans(columns, lanes)
+            )
+            for column, count in spans:
+                epilogue.finish((batch, row, column), read(batch, position, column, count))
 
 
 def tie_embeddings(stages: Sequence[Stage]) -> None:

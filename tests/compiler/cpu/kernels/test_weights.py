@@ -129,3 +129,13 @@ def test_what_is_derived_for_speed_is_not_stored():
     feeds = normal(1, 28, 28, 128), np.zeros((1, 28, 28, 128), np.int8)
     module = build(lambda x, y: [tosa.conv2d(x, floats, pad=1), tosa.conv2d(y, integers, pad=1)], *feeds)
     assert len(compile_module(module)) < floats.nbytes + integers.nbytes + CODE_BYTES
+
+
+def test_a_table_that_climbs_in_small_steps_is_stored_as_those():
+    positions = np.arange(1 << 16, dtype=np.int32)
+    smooth = (np.tanh((positions - 40_000) / 3000) * 4000).astype(np.int16) * 8
+    steep = np.where(positions < 500, smooth + 200, smooth)
+    assert len(compile_module(build(lambda at: tosa.take(tosa.const(smooth), at, 0), positions))) < smooth.nbytes / 2
+    tables = smooth, smooth + 1, steep
+    module = build(lambda at: [tosa.take(tosa.const(table), at, 0) for table in tables], positions)
+    np.testing.assert_array_equal(run(module, positions), tables)
