@@ -73,7 +73,7 @@ class Rescale:
             return None
         nudge = self._nudged & ~dead
         shifted = x << int32(up) if up.any() else x
-        y = ((shifted.convert(I64) * int32(np.where(dead, 0, self.multiplier)).convert(I64)) >> 32).convert(I32)
+        y = _high_product(shifted, int32(np.where(dead, 0, self.multiplier)))
         if nudge.any() and self.low < self.zero_point and np.min(x_range[0]) < 0:
             sign = (x >> 31) | 1
             y += sign if np.all(nudge | dead) else sign & int32(-1 * nudge)
@@ -89,3 +89,17 @@ class Rescale:
         if self._nudged.any():
             y += (wide >> 63 & per_channel(self._nudged * -(1 << 31))) + per_channel(self._nudged * (1 << 30))
         return (y >> per_channel(self.shift)) + self.zero_point
+
+
+def _high_product(a: Value, b: Value) -> Value:
+    """x86 multiplies the even lanes. LLVM 22 finds that by itself only if it has hoisted neither factor from a loop."""
+    b, lanes = b.broadcast(a.lanes), a.lanes
+    if a.code.architecture != "x86_64" or lanes not in (4, 8, 16):
+        return ((a.convert(I64) * b.convert(I64)) >> 32).convert(I32)
+
+    def of_even_lanes(a: Value, b: Value) -> Value:
+        return ((a.bitcast(I64) << 32 >> 32) * (b.bitcast(I64) << 32 >> 32)).bitcast(I32)
+
+    odd = [lane | 1 for lane in range(lanes)]
+    halves = [lane + 1 if lane % 2 == 0 else lanes + lane for lane in range(lanes)]
+    return of_even_lanes(a, b).shuffle(halves, of_even_lanes(a.shuffle(odd), b.shuffle(odd)))
