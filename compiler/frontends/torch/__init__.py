@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tosakit.compiler.frameworks.torch import Model, Program, open_model, read_source, trace
+from tosakit.compiler.frameworks.torch.weightless import stand_in_examples, stand_in_weights
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.frontends.torch.importer import import_programs
 from tosakit.compiler.frontends.torch.values import spec_of
@@ -33,17 +35,22 @@ def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap
 
 def input_specs(source: Any, options: ImportOptions) -> list[TensorSpec]:
     """Without tracing the model."""
-    return [spec_of(name, tensor) for name, tensor in _open(source, options, {}).inputs.items()]
+    with _opened(source, options, {}) as model:
+        return [spec_of(name, tensor) for name, tensor in model.inputs.items()]
 
 
-def _open(source: Any, options: ImportOptions, shapes: Shapes) -> Model:
+@contextmanager
+def _opened(source: Any, options: ImportOptions, shapes: Shapes) -> Iterator[Model]:
     if options.signature not in (None, "main"):
         raise UsageError(f"a torch model has no signature {options.signature!r}; pass a method to compile that method")
-    return open_model(source, options.example_inputs, {**options.input_shapes, **shapes}, options.context)
+    examples = stand_in_examples(options.example_inputs) if options.weightless else options.example_inputs
+    with stand_in_weights(source) if options.weightless else nullcontext():
+        yield open_model(source, examples, {**options.input_shapes, **shapes}, options.context)
 
 
 def _program(source: Any, options: ImportOptions, shapes: Shapes) -> Program:
-    program = trace(_open(source, options, shapes), gradients=options.gradients)
+    with _opened(source, options, shapes) as model:
+        program = trace(model, gradients=options.gradients)
     if program.unreturned:
         warnings.warn(
             f"the model changes its input {', '.join(program.unreturned)}, and a compiled model never does; "

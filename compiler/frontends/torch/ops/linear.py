@@ -8,7 +8,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, emit
+from tosakit.compiler.tosa import Op, Tensor, emit
 from tosakit.runtime.base.errors import UnsupportedError
 
 
@@ -20,7 +20,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     if b.rank != 2 or not b.size:
         return a @ b
     weights = b.constant
-    if weights is not None and weights.T.flags.c_contiguous and not weights.flags.c_contiguous:
+    is_dense = weights is not None and (weights.T.flags.c_contiguous or not any(weights.strides))
+    if weights is not None and is_dense and not weights.flags.c_contiguous:
         # Folding the transpose would store a second copy, for example of an embedding tied to the output layer.
         as_stored = tosa.const(weights.T[None])
         b = emit.create("transpose", [as_stored], [((1, *b.shape), b.dtype)], perms=(0, 2, 1)).result
@@ -83,18 +84,16 @@ def attention(
 ) -> Tensor:
     if dropout:
         raise UnsupportedError("its dropout draws random numbers; call model.eval()")
-    if enable_gqa:
-        key, value = (_for_each_head(x, query.shape[-3]) for x in (key, value))
-    scores = query @ tosa.move_axis(key, -1, -2)
+    scores = _by_group(query, _before_repeating(key), transposed=True)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = scores if scale == 1 else scores * scale
     if is_causal:
         scores = scores + _additive(tosa.const(np.tri(*scores.shape[-2:], dtype=bool)), scores)
     if mask is None:
-        return tosa.softmax(scores) @ value
+        return _by_group(tosa.softmax(scores), _before_repeating(value))
     mask = _additive(mask, scores)
     hides_nothing = mask.constant is not None and not mask.constant.any()
-    y = tosa.softmax(scores if hides_nothing else scores + mask) @ value
+    y = _by_group(tosa.softmax(scores if hides_nothing else scores + mask), _before_repeating(value))
     # A query that may look at nothing gives zeros in torch, where the softmax gives NaN.
     visible = _additive(tosa.const(np.tri(*scores.shape[-2:], dtype=bool)), scores) + mask if is_causal else mask
     blind = tosa.equal(tosa.reduce_max(visible, -1, keepdims=True), -math.inf)
@@ -107,7 +106,21 @@ def _additive(mask: Tensor, scores: Tensor) -> Tensor:
     return tosa.select(mask, tosa.const(0, scores.dtype), -math.inf)
 
 
-def _for_each_head(x: Tensor, heads: int) -> Tensor:
-    *batch, groups, length, width = x.shape
-    repeated = tosa.broadcast_to(tosa.expand_dims(x, -3), (*batch, groups, heads // groups, length, width))
-    return repeated.reshape(*batch, heads, length, width)
+def _before_repeating(x: Tensor) -> Tensor:
+    """Keys or values as they were before each head was repeated for its group of queries, as `repeat_kv` does."""
+    view = x.producer if x.rank == 4 else None
+    match view.operands[0].producer if view and view.name == "tosa.reshape" else None:
+        case Op("tosa.tile", [single, counts]) if single.rank == 5 and counts.numpy().prod() == counts.numpy()[2]:
+            batch, heads, one, *rest = single.shape
+            if one == 1 and x.shape == (batch, heads * counts.numpy()[2], *rest):
+                return single.reshape(batch, heads, *rest)
+    return x
+
+
+def _by_group(a: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
+    """`a @ b`, where a run of `a`'s heads may share one of `b`'s. They become rows, so a cache is not repeated."""
+    b = tosa.move_axis(b, -1, -2) if transposed else b
+    if min(a.rank, b.rank) < 3 or a.shape[-3] <= b.shape[-3]:
+        return a @ b
+    y = a.reshape(*a.shape[:-3], b.shape[-3], -1, a.shape[-1]) @ b
+    return y.reshape(*y.shape[:-3], *a.shape[-3:-1], -1)

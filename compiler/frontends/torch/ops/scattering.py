@@ -50,6 +50,8 @@ def index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: T
     selection = Selection.of(x, indices)
     if not selection.rows.size:
         return x
+    if selection.count == selection.rows.rank == 1 and selection.rows.constant is None and not accumulate:
+        return index_copy(call, x, selection.order[0], selection.rows, values)
     table = selection.table(x)
     shape = (*selection.rows.shape, *table.shape[1:])
     order = selection.result_order(len(shape))
@@ -57,6 +59,21 @@ def index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: T
     updates = tosa.broadcast_to(values, [shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
     written = write_rows(table, selection.rows, updates, "sum" if accumulate else None)
     return written.reshape([x.shape[axis] for axis in selection.order]).transpose(np.argsort(selection.order).tolist())
+
+
+@lowers("index_copy")
+def index_copy(call: Call, x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
+    """No axis moves, so a cache that is written this way is updated in place."""
+    if positions.constant is not None or not x.rank or not positions.size:
+        return NotImplemented
+    before, size, after = x.shape[: axis % x.rank], x.shape[axis], x.shape[axis % x.rank + 1 :]
+    table, values = x.reshape(math.prod(before), size, -1), values.reshape(values.shape[max(values.rank - x.rank, 0) :])
+    updates = tosa.broadcast_to(values, (*before, positions.size, *after)).reshape(table.shape[0], positions.size, -1)
+    if positions.size == 1:  # more could repeat, which TOSA's own op forbids
+        return tosa.scatter(table, tosa.broadcast_to(positions.reshape(1, 1), updates.shape[:2]), updates)
+    within = tosa.cast(tosa.clamp(positions.reshape(1, -1), 0, size - 1), np.int32)
+    rows = within + np.arange(table.shape[0])[:, None] * size
+    return write_rows(table.reshape(-1, table.shape[2]), rows, updates, None)
 
 
 @lowers("put")

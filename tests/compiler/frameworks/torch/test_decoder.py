@@ -6,6 +6,8 @@ import pytest
 import tosakit
 from tests.compiler.frontends.torch.harness import assert_agree, integers, torch
 from tosakit.compiler.frameworks.torch.decoder import FAMILIES
+from tosakit.compiler.frontends.options import ImportOptions
+from tosakit.compiler.frontends.torch import import_model
 
 hf = pytest.importorskip("transformers")
 TEXT = integers(0, 50, 1, 8)
@@ -102,3 +104,15 @@ def test_the_exportable_wrappers_import_as_they_are(exported):
     exe = tosakit.compile(wrapper.export(**examples) if exported else wrapper.model, examples, threads=1)
     got = [exe(TEXT[:, [position]], np.array([position]))[0] for position in range(8)]
     assert_agree(np.concatenate(got), whole_text(model))
+
+
+def test_a_model_without_weights_has_the_ops_of_one_with_them(llama):
+    def ops(model, **options):
+        module = import_model(model, ImportOptions(context=8, **options))
+        return [(op.name, [y.shape for y in op.results]) for op in module.walk() if op.name == "tosa.matmul"]
+
+    with torch.device("meta"):
+        empty = tiny("llama", tie_word_embeddings=True)
+    assert ops(empty, weightless=True) == ops(llama)
+    with pytest.raises(tosakit.Error, match="on meta"):
+        ops(empty)

@@ -35,6 +35,15 @@ def masked_spectrum(wave, gate):
     return torch.istft(spectrum, 16, 4, window=window), torch.istft(spectrum[0], 16, 5, 8, gate[:8, 0] + 9, length=90)
 
 
+def decoding_step(cache, positions, new, query):
+    cache = cache.index_copy(2, positions, new)
+    cache[:, :, positions[:1] - 8] = new[0, :, 1:] * 2
+    repeated = cache[:, :, None].expand(2, 2, 3, 6, 4).reshape(2, 6, 6, 4)
+    visible = torch.arange(6) <= positions[:, None]
+    by_repeating = F.scaled_dot_product_attention(query, repeated, repeated, visible)
+    return cache, by_repeating, F.scaled_dot_product_attention(query, cache, cache, is_causal=True, enable_gqa=True)
+
+
 SHIFTS = torch.tensor([-1, 0, 7, 8, 31, 32, 63, 64, 100])
 CASES = Suite(
     {
@@ -64,6 +73,7 @@ CASES = Suite(
         ),
         "masked_writes": (scaled_where_negative, floats(4, 5) * 3),
         "masked_rows": (rows_changed, floats(4, 5), floats(4, 5)),
+        "cache": (decoding_step, floats(2, 2, 6, 4), torch.tensor([4, 1]), floats(2, 2, 2, 4), floats(2, 6, 2, 4)),
         "istft": (masked_spectrum, floats(2, 80), floats(9, 21)),
     }
 )

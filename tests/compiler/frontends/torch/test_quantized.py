@@ -115,8 +115,7 @@ def test_pt2e_becomes_integer_layers(tmp_path):
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
-    floating = nn.Sequential(network(), nn.Unflatten(1, (1, 4, 4)), nn.MaxPool2d(2)).eval()  # it quantizes only inputs
-    model = prepare_pt2e(torch.export.export(floating, (IMAGE,)).module(), quantizer)
+    model = prepare_pt2e(torch.export.export(network().eval(), (IMAGE,)).module(), quantizer)
     model(IMAGE)
     model = convert_pt2e(model)
     torch.export.save(torch.export.export(model, (IMAGE,)), tmp_path / "model.pt2")
