@@ -22,6 +22,7 @@ def test_generation_follows_torch_token_for_token():
     torch.manual_seed(0)
     config = hf.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
     model = hf.GPT2LMHeadModel(config).eval()
-    ours, theirs = (sample[name](model, [7, 3, 41], 12) for name in ("generate", "generate_in_torch"))
+    prompt = list(range(sample["CHUNK"] + 3))
+    ours, theirs = (list(sample[name](model, prompt, 12)) for name in ("generate", "generate_in_torch"))
     assert ours == theirs
-    assert len(set(ours[3:])) > 3, "a model that repeats one token proves little"
+    assert len(set(ours)) > 3, "a model that repeats one token proves little"
