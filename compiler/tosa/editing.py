@@ -14,7 +14,7 @@ from iree.compiler import ir
 from tosakit.compiler.tosa import Op, Tensor, const
 from tosakit.compiler.tosa.attributes import to_python
 from tosakit.compiler.tosa.graph import address_of, borrowed_handles
-from tosakit.compiler.tosa.traits import DEFAULTS
+from tosakit.compiler.tosa.traits import CONSTANTS, DEFAULTS
 from tosakit.runtime.base.errors import PassError
 
 
@@ -79,7 +79,7 @@ class Editor:
                 target, values = _replacement(operation, answer)
                 edit = Edit(target, values, [view.operation for view in self._block.operations])
                 if pattern.strict and not target.regions:  # a loop has no such attributes, and its rule may erase ops
-                    _require_read(edit, [handle for handle in handles if isinstance(handle, Op)])
+                    _require_read(edit, [op for op in handles if isinstance(op, Op) and op.name not in CONSTANTS])
             _place(edit, operation)
             return edit
         except Declined as reason:

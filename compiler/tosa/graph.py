@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -247,12 +247,12 @@ class Op:
     """An op in a module. It matches as `Op("tosa.add", [left, right])`."""
 
     __match_args__ = ("name", "operands")
+    _read: Set[str] = frozenset()  # the keys of `attrs` that were looked at
 
     def __init__(self, operation: ir.Operation, module: ir.Module | None = None) -> None:
         self._module = module
         self.mlir = operation.operation
         self.name: str = self.mlir.name
-        self._read: set[str] = set()
         if (handles := _borrowed.get()) is not None:
             handles.append(self)
 
@@ -274,7 +274,9 @@ class Op:
         """Arrays as tuples, enums as their upper-case names, types as dtypes."""
         attributes = self.mlir.attributes
         own = {name: _to_python(attributes[name]) for name in attributes if not name.startswith(notes.PREFIX)}
-        return _Attributes(own, self._read) if "acc_type" in own or not own.keys().isdisjoint(traits.DEFAULTS) else own
+        if "acc_type" not in own and own.keys().isdisjoint(traits.DEFAULTS):
+            return own
+        return _Attributes(own, vars(self).setdefault("_read", set()))
 
     @property
     def tags(self) -> dict[str, notes.Tag]:

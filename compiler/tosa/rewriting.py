@@ -211,6 +211,8 @@ def _by_address(operations: Iterable[ir.Operation]) -> dict[int, ir.Operation]:
 
 def _within(operation: ir.Operation, names: Container[str] | None = None) -> list[ir.Operation]:
     """The ops of its regions and then the op itself, or only those with these names."""
+    if not operation.regions:
+        return [operation] if names is None or operation.name in names else []
     found = []
     advance = ir.WalkResult.ADVANCE
 
@@ -224,6 +226,7 @@ def _within(operation: ir.Operation, names: Container[str] | None = None) -> lis
 
 
 def _is_unused(operation: ir.Operation) -> bool:
-    if any(True for result in operation.results for _ in result.uses):
-        return False
+    for result in operation.results:
+        for _ in result.uses:
+            return False
     return all(inner.name.startswith("tosa.") and inner.name not in EFFECTS for inner in _within(operation))
