@@ -63,7 +63,7 @@ def traffic_of(group: Sequence[Op], precision: Precision) -> Traffic:
     reads: dict[Tensor, list[int]] = defaultdict(list)
     for op in group:
         for tensor, elements in _reads(op):
-            if tensor.producer not in members or tensor.producer.name in _NO_TRAFFIC:
+            if (maker := tensor.producer) not in members or maker.name in _NO_TRAFFIC or _updates_state(maker):
                 reads[tensor].append(elements)
     read: dict[bool, Bytes] = {True: 0, False: 0}
     for tensor, parts in reads.items():
@@ -71,7 +71,8 @@ def traffic_of(group: Sequence[Op], precision: Precision) -> Traffic:
         is_mask = _is_mask(tensor)
         weight = _is_constant(tensor) and not is_mask
         read[weight] += (Precision() if is_mask else precision).bytes_of(elements, tensor.dtype, weight=weight)
-    stored = [op.operands[0] for op in group if op.name == "tosa.variable_write"]
+    stored = [op.operands[0] for op in group if op.name == "tosa.variable_write" and not _is_idle_write(op)]
+    stored += [op.operands[2] for op in group if _updates_state(op)]
     written = sum(precision.bytes_of(tensor.size, tensor.dtype) for tensor in (*outputs_of(group), *stored))
     return Traffic(read[True], read[False], written)
 
@@ -81,7 +82,7 @@ def outputs_of(group: Sequence[Op]) -> list[Tensor]:
     return [
         result
         for op in group
-        if op.name not in _NO_TRAFFIC
+        if op.name not in _NO_TRAFFIC and not _updates_state(op)
         for result in op.results
         if any(user not in members or user.name in _NO_TRAFFIC for user in _consumers(result))
     ]
@@ -102,6 +103,11 @@ def parameter_bytes(ops: Iterable[Op], precision: Precision) -> Bytes:
 
 def peak_activation_bytes(schedule: Schedule, groups: Sequence[Sequence[Op]], precision: Precision) -> Bytes:
     """The most that is alive at once if the groups run in order and each tensor is freed after its last use."""
+    return max(live_bytes(schedule, groups, precision))
+
+
+def live_bytes(schedule: Schedule, groups: Sequence[Sequence[Op]], precision: Precision) -> list[Bytes]:
+    """What is alive as the call starts, and as each group does."""
     position = {op: index for index, op in enumerate(schedule.times)}
     end = len(position)
     finish = {op: position[group[-1]] for group in groups for op in group}
@@ -120,15 +126,31 @@ def peak_activation_bytes(schedule: Schedule, groups: Sequence[Sequence[Op]], pr
         size = precision.bytes_of(tensor.size, tensor.dtype)
         changes[birth] += size
         changes[max([birth, *map(last_use, _consumers(tensor))]) + 1] -= size
-    return max(itertools.accumulate(changes))
+    alive = list(itertools.accumulate(changes))
+    return [alive[0], *(alive[position[group[0]]] for group in groups)]
 
 
-def _consumers(tensor: Tensor) -> Iterator[Op]:
-    """The users of a tensor and of its views."""
+def _updates_state(op: Op) -> bool:
+    """Whether it is a scatter into a variable, such as a cache, that needs no copy of what the variable held."""
+    if op.name != "tosa.scatter" or not (read := behind_views(op.operands[0]).producer):
+        return False
+    if read.name != "tosa.variable_read" or len(list(_consumers(read.result, through_state=False))) > 1:
+        return False
+    writes = (user for user in _consumers(op.result) if user.name == "tosa.variable_write")
+    return any(write.attrs["name"] == read.attrs["name"] for write in writes)
+
+
+def _is_idle_write(op: Op) -> bool:
+    maker = behind_views(op.operands[0]).producer if op.name == "tosa.variable_write" else None
+    return maker is not None and _updates_state(maker)
+
+
+def _consumers(tensor: Tensor, *, through_state: bool = True) -> Iterator[Op]:
+    """The users of a tensor, of its views, and of what it becomes when it is updated in place."""
     pending = [tensor]
     while pending:
-        for user in pending.pop().users:
-            if user.name in ALIASES:
+        for user in (current := pending.pop()).users:
+            if user.name in ALIASES or (through_state and _updates_state(user) and user.operands[0] == current):
                 pending.append(user.result)
             else:
                 yield user
@@ -150,10 +172,10 @@ def _is_mask(tensor: Tensor) -> bool:
 
 def _reads(op: Op) -> Iterator[tuple[Tensor, int]]:
     """Each tensor that the op fetches from memory, with the number of elements fetched."""
-    if op.name in _NO_TRAFFIC:
+    if op.name in _NO_TRAFFIC or _is_idle_write(op):
         return
     for position, operand in enumerate(op.operands):
-        if not isinstance(operand.mlir.type, ir.ShapedType):
+        if not isinstance(operand.mlir.type, ir.ShapedType) or (position == 0 and _updates_state(op)):
             continue
         tensor = behind_regions(operand)
         elements = op.result.size if position == 0 and op.name in _READS_ONLY_ITS_RESULT else operand.size
