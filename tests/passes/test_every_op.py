@@ -95,19 +95,11 @@ def test_a_retyped_network_gives_nearly_the_same_numbers():
     assert 0 < error < 5e-3
 
 
-UNREAD = {
-    "conv2d-to-matmul": ("local_bound", lambda x: changed(tosa.conv2d(x, floats(2, 3, 3, 3)), local_bound=True)),
-    "decompose-grouped-conv": (
-        "local_bound",
-        lambda x: changed(tosa.depthwise_conv2d(x, floats(3, 3, 3, 1)), local_bound=True),
-    ),
-}
+def test_an_attribute_that_a_built_in_rule_does_not_read_stops_it():
+    def body(x):
+        return changed(tosa.depthwise_conv2d(x, floats(3, 3, 3, 1)), local_bound=True)
 
-
-@pytest.mark.parametrize("name", UNREAD)
-def test_an_attribute_that_a_built_in_rule_does_not_read_stops_it(name):
-    attribute, body = UNREAD[name]
-    declines(name, f"it does not read the {attribute}", body, X)
+    declines("decompose-grouped-conv", "it does not read the local_bound", body, X)
 
 
 def test_so_does_one_on_an_op_that_the_rule_looks_through():

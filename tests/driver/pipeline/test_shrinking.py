@@ -77,7 +77,7 @@ def test_verify_each_with_a_tolerance_and_a_data_set(files):
     errors = commands.tosakit(*command, "--verify-each", "--tolerance", "0.005", status=1).err
     assert "data.npy[1], the output 'output_0' is off by up to 1," in errors
     commands.tosakit(*command, "--verify-each", "--tolerance", "0.02")
-    assert "--dataset is only for --verify-each" in commands.refusal(*command)
+    assert "--dataset is only for --verify-each" in commands.refusal("compile", *command[1:])
     with pytest.raises(tosakit.Error, match="not -1"):
         tosakit.optimize(build(abs, X), verify_each=True, tolerance=-1)
 
