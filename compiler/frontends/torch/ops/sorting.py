@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,15 @@ from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor, extensions
 
 
+def _falling(x: Tensor) -> Tensor:
+    """Integers that fall where `x` rises. No float is below -inf, which a NaN has to be."""
+    if x.dtype.kind != "f":
+        return ~x
+    bits = extensions.bitcast(x, f"i{x.dtype.itemsize}")
+    limits = np.iinfo(bits.dtype)
+    return tosa.select(tosa.equal(x, x), tosa.select(bits < 0, bits & limits.max, -bits), limits.min)
+
+
 @lowers("topk")
 def top_k(call: Call, x: Tensor, count: int, axis: int, largest: bool, ordered: bool = True) -> list[Tensor]:
     """Equal elements keep their order, and NaN is the largest."""
@@ -20,8 +28,7 @@ def top_k(call: Call, x: Tensor, count: int, axis: int, largest: bool, ordered: 
     if largest:
         values, positions = extensions.top_k(rows, count)
     else:
-        keys = tosa.select(tosa.equal(rows, rows), -rows, -math.inf) if x.dtype.kind == "f" else ~rows
-        _, positions = extensions.top_k(keys, count)
+        _, positions = extensions.top_k(_falling(rows), count)
         picked = tosa.gather(rows.reshape(-1, rows.shape[-1], 1), positions.reshape(-1, count))
         values = picked.reshape(positions.shape)
     return [tosa.move_axis(result, -1, axis) for result in (values, positions)]
