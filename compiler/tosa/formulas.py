@@ -71,7 +71,7 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     if exponent.constant is not None and exponent.size == 1 and exponent.rank <= base.rank:
         n = exponent.constant.item()
         if n in range(-_MAX_UNROLLED_POWER if base.dtype.kind == "f" else 0, _MAX_UNROLLED_POWER + 1):
-            return ew.reciprocal(_repeated_product(base, int(-n))) if n < 0 else _repeated_product(base, int(n))
+            return _repeated_product(ew.reciprocal(base) if n < 0 else base, int(abs(n)))
         if abs(n) == 0.5:
             return sqrt(base) if n > 0 else ew.rsqrt(base)
     if base.constant is not None and (base.constant > 0).all():

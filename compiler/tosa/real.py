@@ -80,7 +80,9 @@ def exact_quotient(a: Tensor, b: Tensor) -> Tensor:
     inverse = tosa.reciprocal(b)
     estimate = a * inverse
     correction = minus_product(a, estimate, b) * inverse
-    return tosa.select(abs(correction) < math.inf, estimate + correction, estimate)
+    limits = np.finfo(a.dtype)
+    underflows = tosa.minimum(abs(a), abs(b)) < float(limits.smallest_normal / limits.eps * 4)
+    return tosa.select((abs(correction) < math.inf) & ~underflows, estimate + correction, estimate)
 
 
 def remainder(a: Tensor, b: Tensor) -> Tensor:

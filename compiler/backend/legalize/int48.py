@@ -64,12 +64,15 @@ def as_int64(x: Tensor) -> Tensor:
     op = x.producer
     if op is None or op.name.removeprefix("tosa.") not in shapes.RULES:
         raise UnsupportedError(f"an int48 cannot pass through {op or 'a loop or a conditional'}; rescale it before")
-    if op.name not in (*PRODUCTS, "tosa.resize"):
-        return _on_int64(op, _INT64)
+    with op.mlir.location:
+        return _accumulated(op) if op.name in (*PRODUCTS, "tosa.resize") else _on_int64(op, _INT64)
+
+
+def _accumulated(op: Op) -> Tensor:
     name, operands, attrs = op.name.removeprefix("tosa."), op.operands, dict(op.attrs)
 
     def product(*inputs: Tensor, **changed: object) -> Tensor:
-        return tosa.cast(emit(name, inputs, x.shape, _INT32, **attrs | changed), _INT64)
+        return tosa.cast(emit(name, inputs, op.result.shape, _INT32, **attrs | changed), _INT64)
 
     halves = _bytes(operands[0])
     if name == "matmul":

@@ -1,4 +1,4 @@
-"""Ops that we take to linalg ourselves: on types that IREE's TOSA validator rejects, or to mend the conversion."""
+"""Ops that IREE's TOSA validator rejects or its conversion gets wrong. We take most to linalg ourselves."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import numpy as np
 from iree.compiler import ir, passmanager
 
 from tosakit.compiler import tosa
-from tosakit.compiler.backend.legalize.inline import inline
+from tosakit.compiler.backend.legalize.inline import inline, inline_elementwise
 from tosakit.compiler.backend.legalize.registry import legalizes
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.emit import emit
+from tosakit.compiler.tosa.types import element_name
 
 _CHECKED = """
     abs add argmax cast ceil clamp clz cos equal erf exp floor gather greater greater_equal identity log maximum minimum
@@ -23,6 +24,21 @@ _REJECTED_INTEGERS = {
     "tosa.gather": {"int64"},
     "tosa.reduce_product": {"int32", "int64"},
 }
+
+
+@legalizes("tosa.rescale")
+def round_once(op: Op) -> Tensor | None:
+    """INEXACT_ROUND allows any result within an error bound, and so the exact one."""
+    return tosa.rebuild(op, rounding_mode="SINGLE_ROUND") if op.attrs["rounding_mode"] == "INEXACT_ROUND" else None
+
+
+@legalizes("tosa.mul")
+def multiply_by_zero(op: Op) -> Tensor | None:
+    """MLIR would fold this to zero, and lose a NaN or an infinity."""
+    factors = op.operands[:2]
+    if op.result.dtype.kind != "f" or all(x.constant is None or x.constant.any() for x in factors):
+        return None
+    return inline_elementwise(f"arith.mulf %x0, %x1 : {element_name(op.result.dtype)}", factors, op.result)
 
 
 @legalizes("tosa.argmax", "tosa.reduce_max", "tosa.reduce_min")

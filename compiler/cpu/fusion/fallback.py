@@ -1,14 +1,24 @@
-"""The last resort for products that no kernel takes, such as those with computed weights or in float64."""
+"""The last resort for what no kernel takes: products with computed weights or in float64, and constant images."""
 
 from __future__ import annotations
 
 from tosakit.compiler import tosa
+from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.fusion.anchors import find_anchor
 from tosakit.compiler.tosa import Op, Tensor, patches
+from tosakit.compiler.tosa.emit import create
 from tosakit.compiler.tosa.rewriting import Pattern
 from tosakit.compiler.tosa.traits import CONVOLUTIONS
 
 _MOST_STORED_TERMS = 1 << 22
+
+
+def _computed_image(op: Op) -> Tensor | None:
+    """Kernels with windows read their image from the arena, so a constant one is put there first."""
+    x, *others = op.operands
+    if View.of(x).constant is None:
+        return None
+    return tosa.rebuild(op, [create("maximum", [x, x], [(x.shape, x.dtype)]).result, *others])
 
 
 def _convolution_as_matmul(op: Op) -> Tensor | None:
@@ -20,11 +30,15 @@ def _convolution_as_matmul(op: Op) -> Tensor | None:
 def _matmul_as_sum(op: Op) -> Tensor | None:
     """The terms of a single product are never stored, as the sum computes them. Those of a batch are."""
     a, b = op.operands[:2]
-    if a.dtype.kind != "f" or find_anchor(op):
+    if a.dtype != "float64":
         return None
     parts = a.shape[0] if a.size * b.shape[2] > _MOST_STORED_TERMS else 1
     pairs = zip(tosa.split(a, parts, 0), tosa.split(b, parts, 0), strict=True)
     return tosa.concat([tosa.reduce_sum(left[..., None] * right[:, None], 2) for left, right in pairs], 0)
 
 
-FALLBACKS = [Pattern(_convolution_as_matmul, CONVOLUTIONS), Pattern(_matmul_as_sum, ["tosa.matmul"])]
+FALLBACKS = [
+    Pattern(_computed_image, [*CONVOLUTIONS, "tosa.avg_pool2d", "tosa.max_pool2d", "tosa.resize"]),
+    Pattern(_convolution_as_matmul, CONVOLUTIONS),
+    Pattern(_matmul_as_sum, ["tosa.matmul"]),
+]

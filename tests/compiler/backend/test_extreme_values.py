@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.building import build, run
-from tests.compiler.backend.extremes import WIDE, sweep
+from tests.compiler.backend.extremes import BINARY, UNARY, WIDE, sweep
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import traits
 
@@ -125,3 +125,18 @@ def test_sweep(route, dtype):
 def test_the_sweep_has_every_op():
     swept = {op.name for dtype in ("float32", "int32") for op in module_of(sweep(dtype)).walk()}
     assert {*traits.ELEMENTWISE, *traits.REDUCTIONS} - swept == {"tosa.rescale", "tosa.table"}  # see test_arithmetic.py
+
+
+def rows_of(header):
+    table = MANUAL.read_text().partition(header)[2].partition("\n\n")[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+
+
+def test_the_manual_lists_just_the_differences_that_are_needed():
+    needed = set().union(*(outcome(*each)[1] for each in ROUTES))
+    assert {row[0] for row in rows_of("| Difference |")} == needed == ALLOWED.keys()
+
+
+def test_the_manual_gives_the_errors_that_are_allowed():
+    listed = {name: int(units) for units, names in rows_of("| Units |") for name in re.findall("`(.*?)`", names)}
+    assert listed == {name: case.units for name, case in (UNARY | BINARY).items() if case.units > 1}
