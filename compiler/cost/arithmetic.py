@@ -37,7 +37,19 @@ _MULTIPLY_ADDS: dict[str, Callable[[Op], int]] = {
 
 def multiply_adds(op: Op) -> int:
     """Those of a matmul or a convolution, taps on padding included. Any other op has none."""
-    return _MULTIPLY_ADDS[op.name](op) if op.name in PRODUCTS else 0
+    return _MULTIPLY_ADDS[op.name](op) if op.name in PRODUCTS and not _reads_a_low_byte(op) else 0
+
+
+def _reads_a_low_byte(product: Op) -> bool:
+    """An exact int16 dense layer multiplies each byte of its input apart. The layer's work counts once."""
+    x = product.operands[0]
+    for name in ("tosa.cast", "tosa.bitwise_xor") if x.dtype.name == "int8" else ():
+        while (op := x.producer) and op.name == "tosa.reshape":
+            x = op.operands[0]
+        if op is None or op.name != name or op.origin != product.origin:
+            return False
+        x = op.operands[0]
+    return x.dtype.name == "int16" and product.operands[0].dtype != x.dtype
 
 
 def has_bias(op: Op) -> bool:
