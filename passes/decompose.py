@@ -14,7 +14,8 @@ def decompose_transposed_conv(op: Op) -> Tensor:
 
     Each of the s×s positions within a stride gets its own filters, so no zeros are put into the input.
     """
-    return by_phases(op, *op.operands[1:3], **_zero_points(op))
+    (_, weight, bias, *_), zero_points = op.operands, _zero_points(op)
+    return by_phases(op, weight, bias, zero_points["input_zp"], zero_points["weight_zp"])
 
 
 @rule("tosa.depthwise_conv2d")

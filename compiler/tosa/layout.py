@@ -15,9 +15,15 @@ from tosakit.runtime.base.errors import BuildError
 _MAX_CONCAT_OPERANDS = 64  # MAX_TENSOR_LIST_SIZE at TOSA's 8K level
 
 
-def reshape(x: TensorLike, shape: Sequence[int]) -> Tensor:
+def _sizes(sizes: Sequence[int] | Tensor) -> Sequence[int]:
+    """A rule passes on another op's shape operand, which is a constant tensor."""
+    return sizes.numpy().tolist() if isinstance(sizes, Tensor) else sizes
+
+
+def reshape(x: TensorLike, shape: Sequence[int] | Tensor) -> Tensor:
     """One size may be -1."""
-    x, sizes = as_tensor(x), [int(size) for size in shape]
+    x, shape = as_tensor(x), _sizes(shape)
+    sizes = [int(size) for size in shape]
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = x.size // -math.prod(sizes)
     if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
@@ -46,7 +52,8 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, order)
 
 
-def slice(x: Tensor, start: Sequence[int], size: Sequence[int]) -> Tensor:
+def slice(x: Tensor, start: Sequence[int] | Tensor, size: Sequence[int] | Tensor) -> Tensor:
+    start, size = _sizes(start), _sizes(size)
     if not len(start) == len(size) == x.rank or any(
         first < 0 or count < 0 or first + count > extent
         for first, count, extent in zip(start, size, x.shape, strict=True)
@@ -96,8 +103,10 @@ def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return concat([expand_dims(x, axis) for x in tensors], axis)
 
 
-def pad(x: Tensor, padding: Sequence[Sequence[int]], value: float = 0) -> Tensor:
+def pad(x: Tensor, padding: Sequence[Sequence[int]] | Tensor, value: float | Tensor = 0) -> Tensor:
     """`padding` has a (before, after) pair for each axis. A negative amount crops."""
+    if isinstance(padding, Tensor):
+        padding = np.reshape(_sizes(padding), (-1, 2)).tolist()
     if len(padding) != x.rank:
         raise BuildError(f"{x} needs {x.rank} pairs of padding, not {len(padding)}")
     amounts = np.array(padding, np.int64).reshape(-1, 2)
@@ -107,14 +116,15 @@ def pad(x: Tensor, padding: Sequence[Sequence[int]], value: float = 0) -> Tensor
     if min(shape, default=0) < 0:
         raise BuildError(f"padding of {amounts.tolist()} crops more than all of {x}")
     if (kept <= 0).any():
-        return full(shape, value, x.dtype)
+        return broadcast_to(reshape(scalar_operand(value, x.dtype), ()), shape)
     x = slice(x, crop[:, 0].tolist(), kept.tolist())
     if not grow.any():
         return x
     return emit("pad", [x, shape_operand(grow.ravel().tolist()), scalar_operand(value, x.dtype)], shape, x.dtype)
 
 
-def tile(x: Tensor, multiples: Sequence[int]) -> Tensor:
+def tile(x: Tensor, multiples: Sequence[int] | Tensor) -> Tensor:
+    multiples = _sizes(multiples)
     if len(multiples) != x.rank or min(multiples, default=0) < 0:
         raise BuildError(f"cannot tile {x} by {list(multiples)}")
     shape = tuple(size * count for size, count in zip(x.shape, multiples, strict=True))

@@ -29,6 +29,28 @@ def test_a_rule_for_every_op_sees_all_but_the_constants():
     assert seen == ["tosa.mul", "tosa.exp", "tosa.reshape"]
 
 
+def test_the_builder_takes_an_ops_own_operands():
+    @rule("*", once=True)
+    def again(op):
+        match op.name, op.operands:
+            case "tosa.conv2d", [x, weight, bias, input_zp, weight_zp]:
+                return tosa.conv2d(x, weight, bias, input_zp=input_zp, weight_zp=weight_zp)
+            case "tosa.rescale", [x, multiplier, shift, input_zp, output_zp]:
+                return tosa.rescale(x, multiplier, shift, np.int8, input_zp=input_zp, output_zp=output_zp)
+        return getattr(tosa, op.name.removeprefix("tosa."))(*op.operands)
+
+    def body(x):
+        y = tosa.conv2d(tosa.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], 3), ints(2, 1, 1, 3), input_zp=3)
+        y = tosa.rescale(y, [1 << 30, 1 << 29], [38, 37], np.int8, output_zp=-5)
+        return tosa.tile(y[:, 1:].reshape(-1, 2), (1, 2))
+
+    module = build(body, ints(1, 4, 4, 3))
+    result, (report,) = optimize(module, again)
+    assert report.hits == 6
+    for old, new in zip(computed(module), computed(result), strict=True):
+        np.testing.assert_equal([x.constant for x in new.operands], [x.constant for x in old.operands])
+
+
 def test_tags_pass_to_what_is_built_in_an_ops_place_and_are_saved(tmp_path):
     tags = {"part": 'n"pü', "order": -3, "share": 0.1, "hot": True}
 
