@@ -83,4 +83,5 @@ def _of_real(x: Tensor, bins: int) -> Complex:
 def _roots(rows: int, columns: int, length: int) -> tuple[Array, Array]:
     limits.check_table(rows * columns)
     angles = -2 * np.pi * (np.outer(np.arange(rows), np.arange(columns)) % length) / length
-    return np.cos(angles), np.sin(angles)
+    real, imag = (np.where(np.abs(part) < 1e-15, 0, part) for part in (np.cos(angles), np.sin(angles)))
+    return real, imag  # a quarter turn's zero is exact, though π is not
