@@ -46,7 +46,11 @@ class Gather(Stage):
         """What takes a batch, a row, a column and a count to those elements of the table."""
         if self.strips:
             stored = self.strips.stored(frame)
-            return lambda _, row, column, count: stored.read_along(row, column, count)
+            scales = self.weights.scales if self.weights and self.strips.weights.scales is None else None
+            if scales is None:
+                return lambda _, row, column, count: stored.read_along(row, column, count)
+            by_row = frame.copy_of(scales)
+            return lambda _, row, *span: stored.read_along(row, *span) * (by_row + row).load().convert(F32)
         array = None if self.options.small else self.table.constant
         if array is not None and (staircase := as_staircase(array)):
             start, (_, rows, columns) = frame.derived(staircase), array.shape
@@ -62,7 +66,7 @@ class Gather(Stage):
         for row in code.loop(*share(block, self.blocks, self.domain[1])):
             position = frame.load(positions, (batch, row), 1).convert(I64).at_least(0).at_most(self.table.shape[1] - 1)
             spans = (
-                code.spans(columns, self.strips.steps_along(lanes))
+                code.spans(columns, self.strips.count_along(lanes))
                 if self.strips
                 else code.overlapping_spans(columns, lanes)
             )
@@ -74,5 +78,5 @@ def tie_embeddings(stages: Sequence[Stage]) -> None:
     """A language model's last layer often shares its weights with the embedding, and then one copy serves both."""
     for gather in (stage for stage in stages if isinstance(stage, Gather)):
         for stage in stages:
-            if gather.weights and isinstance(stage, Convolution) and gather.weights.equals(stage.weights):
-                gather.strips, gather.weight_bytes = Strips(stage.weights, stage.machine.lanes, Dot(F32)), 0
+            if gather.weights and isinstance(stage, Convolution) and stage.weights.can_serve(gather.weights):
+                gather.strips, gather.weight_bytes = Strips(stage.weights, stage.machine.lanes, stage.dot), 0

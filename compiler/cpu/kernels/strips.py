@@ -18,7 +18,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing
-from tosakit.compiler.cpu.codegen.value import F32, I8, I64, Index, Pointer, Value
+from tosakit.compiler.cpu.codegen.value import F32, I8, I32, I64, Index, Pointer, Value
 from tosakit.compiler.cpu.kernels.gemm import Dot
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa.types import Array
@@ -75,10 +75,10 @@ class Strips:
         """The steps that share a scale."""
         return self.steps // (self.weights.depth // self.weights.block)
 
-    def steps_along(self, most: int) -> int:
-        """How many steps of one channel can be read at once, from any multiple of that number."""
+    def count_along(self, most: int) -> int:
+        """How many weights of one channel can be read at once, from any multiple of that number."""
         most = min(most, _NIBBLES) if self.weights.bits == 4 else most
-        return most if self.block == self.steps else math.gcd(most, self.block)
+        return most if self.weights.block == self.weights.depth else math.gcd(most, self.weights.block)
 
     @cached_property
     def _offsets(self) -> tuple[int, int, int]:
@@ -203,19 +203,27 @@ class Reader:
             value = _on_top(value, place) & -strips.raising if raised and strips.raising > 1 else _nibble(value, place)
         return self._centred(value, start, step, first_lane, lanes)
 
-    def read_along(self, channel: Index, step: Index, count: int) -> Value:
-        """Steps of one float channel, no more than `steps_along` allows."""
-        strips, width, code = self.strips, self.strips.width, self.start.code
-        start, lane = self.address(channel // width), channel % width
-        if strips.steps_per_load == 1:
-            value = ((start + self.sizes.values).cast(strips.weights.ohwi.dtype) + (step * width + lane)).load(
-                count, width
+    def read_along(self, channel: Index, first: Index, count: int) -> Value:
+        """Weights of one channel as floats, no more than `count_along` allows."""
+        strips, width, group, code = self.strips, self.strips.width, self.strips.dot.group, self.start.code
+        strip, lane = channel // width, channel % width
+        values = self.address(strip) + self.sizes.values
+        if strips.steps_per_load > 1:
+            word = (values.cast(I32) + (first // _NIBBLES * width + lane)).load()
+            places = code.vector([code.constant(i, I32) for i in range(count)]) + code.index(first % _NIBBLES).convert(
+                I32
             )
+            value = _nibble(word.broadcast(count), places % group * strips.steps_per_load + places // group)
+        elif group == 1:
+            value = (values.cast(strips.weights.ohwi.dtype) + (first * width + lane)).load(count, width)
         else:
-            word = ((start + self.sizes.values).cast(np.dtype("i4")) + (step // _NIBBLES * width + lane)).load()
-            places = code.vector([code.constant(place, word.dtype) for place in range(count)])
-            value = _nibble(word.broadcast(count), places + code.index(step % _NIBBLES).convert(word.dtype))
-        value, scale = self._centred(value, start, step, lane, 1), self.scale(channel // width, step, 1, lane)
+            positions = (((first + i) // group * width + lane) * group + (first + i) % group for i in range(count))
+            value = code.vector([(values + position).load() for position in positions])
+        value, step = value.convert(F32), first // group
+        zero_points = self.address(strip) + self.sizes.zero_points
+        if zero_point := self._of_block(strips.weights.zero_points, zero_points, step, lane, 1):
+            value -= zero_point.convert(F32)
+        scale = self.scale(strip, step, 1, lane)
         return value if scale is None else value * scale
 
     def _centred(self, value: Value, start: Pointer, step: Index, first_lane: Index, lanes: int) -> Value:

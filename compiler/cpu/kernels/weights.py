@@ -131,11 +131,14 @@ class Weights:
         wraps = (low < -(1 << 31)) | (high >= 1 << 31)
         return np.where(wraps, -(1 << 31), low), np.where(wraps, (1 << 31) - 1, high)
 
-    def equals(self, other: Weights) -> bool:
-        """Whether the two multiply by the same numbers, stored in the same way."""
-        kinds = [(w.ohwi.shape, w.ohwi.dtype, w.bits, w.weight_zp, w.is_float) for w in (self, other)]
-        parts = [(w.ohwi[0], w.scales, w.zero_points, w.ohwi) for w in (self, other)]
-        return kinds[0] == kinds[1] and all(map(np.array_equal, *parts))
+    def can_serve(self, table: Weights) -> bool:
+        """Whether these are the table's weights, but perhaps for its rows' scales, which integer layers lack."""
+        if self.weight_zp or (self.ohwi.shape, self.bits) != (table.ohwi.shape, table.bits):
+            return False
+        lacks_row_scales = self.scales is None and table.block == table.depth
+        pairs = [(self.ohwi[0], table.ohwi[0]), (self.zero_points, table.zero_points), (self.ohwi, table.ohwi)]
+        pairs += [] if lacks_row_scales else [(self.scales, table.scales)]
+        return all(np.array_equal(*pair) for pair in pairs)
 
 
 def _value_of(x: Tensor) -> Array | None:

@@ -124,6 +124,17 @@ def test_a_weight_is_stored_once_for_all_row_counts_and_its_embedding(kind, bits
     assert_close(run(module, *feeds), [real[feeds[0]], *(x @ real.T for x in feeds[1:])])
 
 
+@pytest.mark.parametrize(("kind", "bits"), [("int8", 8), ("int4", 4), ("int4 blocks zero", 4.75)])
+def test_an_embedding_shares_the_weights_of_a_dynamic_range_layer(kind, bits):
+    record, real = stored(kind, (1001, 512))
+    feeds = np.array([[3, 1000, 500]], np.int32), normal(2, 512)
+    module = build(
+        lambda at, x: [tosa.take(record.tensor(), at, 0), dynamic_range.matmul(x, record.transpose((1, 0)))], *feeds
+    )
+    assert len(compile_module(module)) < real.size * bits / 8 + CODE_BYTES
+    assert_close(run(module, *feeds)[:1], [real[feeds[0]]])
+
+
 def test_what_is_derived_for_speed_is_not_stored():
     floats, integers = normal(128, 3, 3, 128), stored("int8", (256, 3, 3, 128))[0].values
     feeds = normal(1, 28, 28, 128), np.zeros((1, 28, 28, 128), np.int8)
