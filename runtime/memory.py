@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tosakit.runtime.abi.signature import TensorSpec
 
-LARGE_BYTES = 16 << 10  # a smaller array is cheaper to copy than to use where it is
+LARGE_BYTES = 128 << 10  # a smaller array is cheaper to copy than to use where it is
 _ALIGNMENT = 64  # what IREE's kernels assume of every buffer
 
 
