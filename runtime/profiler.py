@@ -58,9 +58,13 @@ def time_phases(executable: Executable, arrays: Sequence[Array], *, calls: int) 
     moments, readings = [], []
     with counting_ticks(executable) as ticks:
         for _ in range(calls):
-            ticks[:] = 0
-            started = time.perf_counter()
-            executable(*arrays)
+            try:
+                ticks[:], started = 0, time.perf_counter()
+                executable(*arrays)
+            except RunError:  # a language model's cache is full
+                executable.reset()
+                ticks[:], started = 0, time.perf_counter()
+                executable(*arrays)
             moments.append((started, time.perf_counter()))
             readings.append(ticks.copy())
     (starts, ends), table = np.transpose(moments), np.array(readings)

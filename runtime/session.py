@@ -15,7 +15,7 @@ from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.binding import rt
 from tosakit.runtime.crew import Crew
-from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count
+from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count, prefer_huge_pages
 from tosakit.runtime.signals import interruptible
 
 Array: TypeAlias = NDArray[Any]
@@ -43,6 +43,7 @@ class Session:
         if manifest.kernels:
             self._bind = self._cpu_invoker(self._module.lookup_function(launch.BIND), _BIND)
             run, serve, weights, memory = self._bind([]).tolist()
+            prefer_huge_pages(memory, manifest.kernels.memory_bytes)
             self._direct = direct.Kernels(run, weights, memory, manifest.kernels.failures, self._context)
             if crew:
                 self._header()[launch.SHARED_MAILBOX] = crew.address

@@ -29,6 +29,6 @@ def dump_legalized(dump: Dump, module: Module) -> None:
     dump("legalized.mlir", module.mlir.operation.get_asm(large_elements_limit=16, large_resource_limit=16))
 
 
-def dump_image(dump: Dump, image: cpu.Image, assembly: str) -> None:
+def dump_image(dump: Dump, image: cpu.Image) -> None:
     dump("plan.txt", str(image))
-    dump("kernels.ll", assembly)
+    dump("kernels.ll", "\n\n".join(image.library.texts))

@@ -30,8 +30,9 @@ class Image:
     `starts` has the position of each launch in the table, and `setup` that of what runs once, as the module loads.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, library: Library | None = None) -> None:
         self.plan = plan
+        self.library = library or Library(plan.options.machine)
         self.weights = Pool()
         self.failures: list[str] = []
         self.most_tasks = max((len(phase.tasks) for phase in plan.phases), default=0)
@@ -39,7 +40,6 @@ class Image:
         self._arena = self.header_bytes + plan.state_bytes
         self._end = self._arena + plan.arena_bytes
         self._scratch_bytes = 0
-        self._library = Library()
         self._table = [0]  # no position is zero, which means that a call has ended
         self._derived: dict[Hashable, tuple[int, Derived]] = {}
         self._numbers = {phase: number for number, phase in enumerate(plan.phases)}
@@ -47,16 +47,16 @@ class Image:
         self.setup = self._add_setup()
         table = self.weights.place(Packing.dense(np.array(self._table, np.int32), "table"))
         self._launcher = Launcher(
-            plan.options.machine, self._library.callees, table, self._end, self._scratch_bytes, plan.workers
+            plan.options.machine, self.library.callees, table, self._end, self._scratch_bytes, plan.workers
         )
 
     @property
     def memory_bytes(self) -> int:
         return self._end + self.plan.workers * self._scratch_bytes
 
-    def assembly(self, exported: Mapping[str, Code], tuned_for: str = "") -> str:
-        """The LLVM IR, with an emitter's own functions by their heads."""
-        return self._library.assembly(self._launcher.functions(), exported, tuned_for)
+    def finish(self, entries: Mapping[str, Code]) -> None:
+        """Complete the library with an emitter's own functions, by their heads."""
+        self.library.finish(self._launcher.functions(), entries)
 
     def __str__(self) -> str:
         lines = [str(self.plan), "", f"weights: {self.weights.size} bytes"]
@@ -126,7 +126,7 @@ class Image:
         constants = WEIGHTS, self.weights.place(Packing.dense(frame.constants.drain(), "constants"))
         addresses = [constants, (SCRATCH, scratch), *tensors, *map(self._weights_address, frame.packings)]
         self._scratch_bytes = max(self._scratch_bytes, scratch + frame.scratch_bytes)
-        return self._add([self._library.kernel(name, frame), *(word for each in addresses for word in _words(each))])
+        return self._add([self.library.kernel(name, frame), *(word for each in addresses for word in _words(each))])
 
     def _add_tasks(self, tasks: Sequence[Sequence[Step]], calls: Sequence[int]) -> int:
         steps = [[word for stage, first, stop in task for word in (calls[stage], first, stop)] for task in tasks]

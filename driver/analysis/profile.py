@@ -146,6 +146,7 @@ def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
     executable, program = build.executable, build.program
     if [array.shape for array in arrays] != [spec.shape for spec in executable.inputs]:
         raise UsageError("a profile is of a module's first size; list the size of these inputs first")
+    executable.reset()
     started = time.perf_counter()
     executable(*arrays)
     calls = min(max(round(_SECONDS / (time.perf_counter() - started)), _FEWEST_CALLS), _MOST_CALLS)

@@ -29,6 +29,7 @@ class Kernels:
     starts: dict[str, int]  # the position of each function that can be called without IREE's VM
     failures: list[str]
     phases: int
+    memory_bytes: int
     left_to_iree: list[str]
 
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
-from tosakit.compiler.backend.c import features
 from tosakit.compiler.backend.c.interface import BAD_MEMORY, FIRST_FAILURE, LACKS_FEATURE, NOT_INITIALISED, Interface
 from tosakit.compiler.backend.c.threads import Helpers
 from tosakit.compiler.cpu import Image
-from tosakit.compiler.cpu.codegen import crew
+from tosakit.compiler.cpu.codegen import crew, features
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE
 from tosakit.compiler.cpu.codegen.launcher import run_to_the_end
@@ -33,10 +32,10 @@ class Entries:
         """The ways into the kernels' object. C cannot spell their names, so no program's own can clash."""
         run, serve = Code(), Code()
         run.returns(run_to_the_end(Pointer(run, "%record", I64)))
-        functions = {f"hidden i64 @{self.run}(ptr %record)": run}
+        functions = {f"i64 @{self.run}(ptr %record)": run}
         if self._helpers:
             serve.call(crew.SERVE, Pointer(serve, "%0", I8), Value(serve, "%1", I64), Value(serve, "%2", I64))
-            functions[f"hidden void @{self.serve}(ptr, i64, i64)"] = serve
+            functions[f"void @{self.serve}(ptr, i64, i64)"] = serve
         return functions
 
     def assembly(self) -> str:

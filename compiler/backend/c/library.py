@@ -8,18 +8,18 @@ from typing import BinaryIO
 
 from tosakit.compiler import cpu
 from tosakit.compiler.backend import planning
-from tosakit.compiler.backend.c import features
 from tosakit.compiler.backend.c.archive import Member, write_archive
 from tosakit.compiler.backend.c.entries import Entries
 from tosakit.compiler.backend.c.interface import Interface, check_name
 from tosakit.compiler.backend.options import BuildOptions
-from tosakit.compiler.cpu.codegen import native
+from tosakit.compiler.cpu.codegen import features
+from tosakit.compiler.cpu.codegen.library import Library
+from tosakit.compiler.cpu.codegen.native import BASELINES, Assembler
 from tosakit.compiler.cpu.codegen.pool import Pool
 from tosakit.compiler.tosa.module import Module
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
-_BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 _MOST_WEIGHT_BYTES = 1900 << 20  # code reaches its data by 32-bit offsets
 _MOST_OPS_NAMED = 5
 _WEIGHTS_MARK = b"weights go here."
@@ -46,32 +46,26 @@ def compile_library(
         raise UsageError("the module has no public function to compile")
     plan = planning.plan_in_place(module, options)
     _check_all_is_ours(plan)
-    image, machine = cpu.Image(plan), plan.options.machine
-    if image.weights.size > _MOST_WEIGHT_BYTES:
-        raise UnsupportedError("a C library holds at most 1.9 GB of weights; quantize the model, or emit a .vmfb")
-    used = features.usable(machine)
-    facts = options.target, machine.architecture, used, plan.workers, image.memory_bytes, tuple(image.failures)
-    interface = Interface(name, signatures, bool(plan.variables), *facts)
-    entries = Entries(
-        interface, image, seal=zlib.crc32(interface.to_bytes()) << 24 | image.weights.size % (1 << 24) | 1
-    )
-    into_kernels = entries.into_kernels()
-    assembly = image.assembly(into_kernels, tuned_for=native.cpu_name(machine))
+    machine = plan.options.machine
+    with Assembler(machine) as assembler:
+        image = cpu.Image(plan, Library(machine, f"{name}.", assembler.add))
+        if image.weights.size > _MOST_WEIGHT_BYTES:
+            raise UnsupportedError("a C library holds at most 1.9 GB of weights; quantize the model, or emit a .vmfb")
+        facts = machine.architecture, features.usable(machine), plan.workers, image.memory_bytes, tuple(image.failures)
+        interface = Interface(name, signatures, bool(plan.variables), options.target, *facts)
+        about, description = f"{name}.description", interface.to_bytes()
+        entries = Entries(interface, image, seal=zlib.crc32(description, image.weights.size) | 1 << 32)
+        image.finish(entries.into_kernels())
+        for text in (entries.assembly(), f"@{about} = hidden constant {_bytes(description)}"):
+            assembler.add(text, for_any_cpu=True)
+        assembler.add(_room_for(entries.weights, image.weights))
+        *objects, room = assembler.objects()
     if dump:
         planning.dump_legalized(dump, module)
-        planning.dump_image(dump, image, assembly)
-
-    def compiled(text: str, wanted: tuple[str, ...] = ()) -> bytes:
-        return native.object_of(text, machine.architecture, _BASELINES[machine.architecture], wanted)
-
-    about, text = f"{name}.description", interface.to_bytes()
-    members = [
-        Member.of("about.o", [about], compiled(f"@{about} = hidden constant {_bytes(text)}")),
-        Member.of("entries.o", entries.public, compiled(entries.assembly())),
-        Member.of("kernels.o", [entries.run, entries.serve][: len(into_kernels)], compiled(assembly, used)),
-        _with_weights(compiled(_room_for(entries.weights, image.weights)), entries.weights, image.weights),
-    ]
-    return StaticLibrary(interface, members, module)
+        planning.dump_image(dump, image)
+    symbols = [*image.library.symbols, entries.public, [about]]
+    members = [Member.of(f"code{i}.o", *each) for i, each in enumerate(zip(symbols, objects, strict=True))]
+    return StaticLibrary(interface, [*members, _with_weights(room, entries.weights, image.weights)], module)
 
 
 def check_options(name: str, options: BuildOptions) -> None:
@@ -79,7 +73,7 @@ def check_options(name: str, options: BuildOptions) -> None:
     if not options.uses_our_kernels:
         raise UsageError("a C library holds tosakit's own CPU kernels; leave out --backend, and choose a CPU's target")
     architecture = cpu.machine_for(options.target).architecture
-    if architecture not in _BASELINES or architecture == "x86_64" != host.architecture():
+    if architecture not in BASELINES or architecture == "x86_64" != host.architecture():
         raise UnsupportedError(f"a C library for {architecture} cannot be made on {host.architecture()}; emit a .vmfb")
 
 

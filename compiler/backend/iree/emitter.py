@@ -36,10 +36,6 @@ def emit(module: Module, image: Image, reset: Block | None) -> None:
         emitter.finish()
 
 
-def assembly(image: Image) -> str:
-    return image.assembly(entries.functions(image))
-
-
 def _staged(launch: Launch) -> dict[int, Tensor]:
     """The smallest tensors that one dispatch has no bindings for, by their words. They are copied by others."""
     by_size = sorted(enumerate([*launch.inputs, *launch.outputs], FIRST_TENSOR), key=lambda pair: -bytes_of(pair[1]))
@@ -136,7 +132,7 @@ class _Emitter:
         with ir.InsertionPoint(terminator):
             export = self._exports.entering(entries.BIND, [FIRST_TENSOR], {}, {})
             terminator.operands[0] = self._dispatch(export, {}, {FIRST_TENSOR: addresses})[FIRST_TENSOR]
-        self._prepend(self._exports.mlir(assembly(self._image)))
+        self._prepend(self._exports.mlir())
 
     def _prepend(self, text: str) -> list[ir.Operation]:
         """IREE converts a global only if it comes before its users."""

@@ -1,10 +1,8 @@
-"""The one executable of a module: an image as LLVM bitcode, and a thin export for each dispatch."""
+"""The one executable of a module: a thin export for each dispatch, which calls into the objects of an image."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-
-from llvmlite import binding as llvm
 
 from tosakit.compiler.backend.iree import entries
 from tosakit.runtime.abi.launch import MEMORY, WEIGHTS
@@ -12,7 +10,7 @@ from tosakit.runtime.abi.launch import MEMORY, WEIGHTS
 SYMBOL = "tosakit_kernels"
 
 _NO_PIPELINE = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
-_LINKED = 'hal.import.bitcode = true, sym_visibility = "private"'
+_LINKED = 'hal.import.static = true, sym_visibility = "private"'
 _BINDING = "memref<1xi8, strided<[1], offset: ?>>"  # IREE packs tensors into shared buffers, hence the offset
 _METADATA = "memref<i8>, index, index, index"
 
@@ -52,13 +50,8 @@ class Exports:
             lines.append(self._call(entries.COPY, ", ".join([*sides, f"%size{word}"]), "i64, i64, i64"))
         return self._add(list(places), lines, 1)
 
-    def mlir(self, assembly: str) -> str:
-        bitcode = llvm.parse_assembly(assembly, llvm.create_context()).as_bitcode()
-        data = f'dense<"0x{bitcode.hex()}"> : vector<{len(bitcode)}xi8>'
-        objects = f'hal.executable.objects = [#hal.executable.object<{{path = "kernels.bc", data = {data}}}>]'
-        callees = [
-            f"llvm.func @{name}({kinds}) attributes {{{_LINKED}, {objects}}}" for name, kinds in self._callees.items()
-        ]
+    def mlir(self) -> str:
+        callees = [f"llvm.func @{name}({kinds}) attributes {{{_LINKED}}}" for name, kinds in self._callees.items()]
         return "\n".join(
             [f"stream.executable private @{SYMBOL} {{", *self._heads, "builtin.module {", *callees, *self._bodies, "}}"]
         )

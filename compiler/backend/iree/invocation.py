@@ -10,13 +10,15 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
 
 from tosakit.compiler.backend.iree import placeholder
+from tosakit.compiler.cpu.codegen.native import Assembler
 from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Origin
 from tosakit.compiler.tosa.attributes import unescape
 from tosakit.compiler.tosa.module import Module
@@ -24,6 +26,9 @@ from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.base.errors import CompileError, FileError
 
 _INPUT, _OUTPUT, _LOG = "input.mlirbc", "output.vmfb", "log.txt"
+_LINKER = "link.sh"
+# IREE runs its linker through a shell and quotes nothing, so a space in a folder's name would break it.
+_LINKER_SETTINGS = {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": f"sh {_LINKER}"}
 _CAUSE_LENGTH = 300
 _ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
 
@@ -31,11 +36,17 @@ _ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
 class Job:
     """One run of the compiler, whose input and output are files, so that weights are never piped or doubled."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, resources: ExitStack) -> None:
+        self._folder, self._resources = folder, resources
+        self._assembler: Assembler | None = None
         self._flags: Sequence[str] = ()
         self._manifest: Manifest | None = None
         self._weights: tuple[Pool, Module] | None = None
+
+    def linking_for(self, machine: Machine) -> Assembler:
+        """What this compiles is linked into the module's executable."""
+        self._assembler = assembler = self._resources.enter_context(Assembler(machine))
+        return assembler
 
     def write(
         self, module: Module, flags: Sequence[str], manifest: Manifest | None = None, weights: Pool | None = None
@@ -48,12 +59,21 @@ class Job:
     def run(self) -> Path:
         """Compile what was written, and return the output's path."""
         command = [find_tool("iree-compile"), _INPUT, "-o", _OUTPUT, *self._flags]
-        settings = os.environ | _linker_settings() | {"LLVM_DISABLE_SYMBOLIZATION": "1"}
+        settings = os.environ | _LINKER_SETTINGS | {"LLVM_DISABLE_SYMBOLIZATION": "1"}
+        # IREE works while our kernels are compiled, and its linker waits for the end of its input.
+        linker = (
+            f'cat >/dev/null; exec {shlex.quote(find_tool("iree-lld"))} "$@"{" *.kernels.o" * bool(self._assembler)}'
+        )
+        (self._folder / _LINKER).write_bytes(os.fsencode(linker))
         with open(self._folder / _LOG, "wb") as log:
             child = subprocess.Popen(
-                command, cwd=self._folder, env=settings, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, cwd=self._folder, env=settings, stdin=subprocess.PIPE, stdout=log, stderr=log
             )
+            assert child.stdin
             try:
+                with child.stdin:
+                    for number, code in enumerate(self._assembler.objects() if self._assembler else ()):
+                        (self._folder / f"{number:05}.kernels.o").write_bytes(code)
                 status = child.wait()
             finally:
                 child.kill()
@@ -76,11 +96,15 @@ class Job:
         if status == -signal.SIGXFSZ or "No space left on device" in log or "File too large" in log:
             return _no_room(self._folder, "the disk is full")
         kept = Path(tempfile.mkdtemp(prefix="tosakit-failure-"))
-        for name in (_INPUT, _LOG):
-            if (self._folder / name).exists():
-                shutil.move(self._folder / name, kept / name)
-        settings = [f"{name}={value}" for name, value in _linker_settings().items()]
-        script = f'cd "$(dirname "$0")" && {shlex.join(["env", *settings, *command])}\n'
+        for path in [
+            self._folder / _INPUT,
+            self._folder / _LINKER,
+            self._folder / _LOG,
+            *self._folder.glob("*.kernels.o"),
+        ]:
+            shutil.move(path, kept / path.name)
+        settings = [f"{name}={value}" for name, value in _LINKER_SETTINGS.items()]
+        script = f'cd "$(dirname "$0")" && {shlex.join(["env", *settings, *command])} </dev/null\n'
         (kept / "reproduce.sh").write_bytes(os.fsencode(script))
         return CompileError(f"{_explain(log, status)}\nTo see it again, run: sh {shlex.quote(f'{kept}/reproduce.sh')}")
 
@@ -88,8 +112,11 @@ class Job:
 @contextmanager
 def job() -> Iterator[Job]:
     try:
-        with tempfile.TemporaryDirectory(prefix="tosakit-", ignore_cleanup_errors=True) as folder:
-            yield Job(Path(folder).absolute())
+        with (
+            tempfile.TemporaryDirectory(prefix="tosakit-", ignore_cleanup_errors=True) as folder,
+            ExitStack() as resources,
+        ):
+            yield Job(Path(folder).absolute(), resources)
     except OSError as error:
         raise _no_room(Path(tempfile.tempdir or "."), error.strerror or str(error)) from error
 
@@ -98,11 +125,6 @@ def iree_compile(module: Module, flags: Sequence[str]) -> bytes:
     with job() as compilation:
         compilation.write(module, flags)
         return compilation.run().read_bytes()
-
-
-def _linker_settings() -> dict[str, str]:
-    """IREE runs its linker through a shell and quotes nothing, so a space in a folder's name would break it."""
-    return {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": shlex.quote(find_tool("iree-lld"))}
 
 
 def _no_room(folder: Path, cause: str) -> FileError:

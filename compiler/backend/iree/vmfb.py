@@ -7,11 +7,12 @@ from typing import Any
 
 from tosakit.compiler import cpu
 from tosakit.compiler.backend import planning
-from tosakit.compiler.backend.iree import emitter, interface, invocation
+from tosakit.compiler.backend.iree import emitter, entries, interface, invocation
 from tosakit.compiler.backend.iree.parallelism import gains_from_threads
 from tosakit.compiler.backend.iree.targets import gpu_for
 from tosakit.compiler.backend.legalize import legalize
 from tosakit.compiler.backend.options import BuildOptions
+from tosakit.compiler.cpu.codegen.library import Library
 from tosakit.compiler.cpu.codegen.pool import Pool
 from tosakit.compiler.cpu.plan.planner import initial_values
 from tosakit.compiler.tosa.module import Module
@@ -51,23 +52,30 @@ def compile_module(module: Module, **options: Any) -> bytes:
 
 
 def stage(job: invocation.Job, module: Module, options: BuildOptions, dump: planning.Dump | None = None) -> None:
-    prepared = prepare(module, options, dump)
+    """Give `job` all that it needs. Our kernels are already being compiled by then."""
+    machine = cpu.machine_for(options.target) if options.uses_our_kernels else None
+    library = Library(machine, compile=job.linking_for(machine).add) if machine else None
+    prepared = prepare(module, options, library, dump)
     job.write(prepared.module, prepared.flags, prepared.manifest, prepared.weights)
 
 
-def prepare(module: Module, options: BuildOptions, dump: planning.Dump | None = None) -> Prepared:
-    """Lower a copy of `module` to what IREE can compile for the target."""
+def prepare(
+    module: Module, options: BuildOptions, library: Library | None = None, dump: planning.Dump | None = None
+) -> Prepared:
+    """Lower a copy of `module` to what IREE can compile for the target, and to our kernels if they have a `library`."""
     signatures = tuple(module.signatures)
     if not signatures:
         raise UsageError("the module has no public function to compile")
     module = module.clone()
     has_loops = any(op.name == "tosa.while_loop" for op in module.walk())
     initial = initial_values(module)
-    image = cpu.Image(planning.plan_in_place(module, options)) if options.uses_our_kernels else None
+    image = cpu.Image(planning.plan_in_place(module, options), library) if library else None
     ours = image.plan.variables if image else {}
+    if image:
+        image.finish(entries.functions(image))
     if dump and image:
         planning.dump_legalized(dump, module)
-        planning.dump_image(dump, image, emitter.assembly(image))
+        planning.dump_image(dump, image)
     reset = (
         interface.add_reset(module, {name: x for name, x in initial.items() if name not in ours}) if initial else None
     )
@@ -110,4 +118,4 @@ def _kernels_of(image: cpu.Image, reset: str | None, keeps_all_state: bool) -> K
     elif reset:
         starts = {}  # IREE is free to move the memory in a call of its own, and the state is in there
     left = [repr(op) for each in plan.functions for op in each.left]
-    return Kernels(starts, image.failures, len(plan.phases), left)
+    return Kernels(starts, image.failures, len(plan.phases), image.memory_bytes, left)

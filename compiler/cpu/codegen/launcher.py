@@ -35,7 +35,7 @@ _CYCLES_BETWEEN_PAUSES = 50_000_000  # a pause lets the caller see signals
 @dataclass(frozen=True)
 class Callee:
     symbol: str
-    pointers: int
+    is_used: Sequence[bool]  # of each pointer
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,12 @@ class Launcher:
             call_at, *items = (_word(table + position + i) for i in range(STEP_WORDS))
             call = table + call_at
             for number in code.switch(call.load(), len(self.callees)):
-                places = (call + 1 + PLACE_WORDS * i for i in range(self.callees[number].pointers))
-                code.call(self.callees[number].symbol, *(_pointer(record, place, scratch) for place in places), *items)
+                callee, unused = self.callees[number], Pointer(code, "undef", I8)
+                pointers = (
+                    _pointer(record, call + 1 + PLACE_WORDS * i, scratch) if is_used else unused
+                    for i, is_used in enumerate(callee.is_used)
+                )
+                code.external(callee.symbol, *pointers, *items)
         return code
 
     def _run(self) -> Code:

@@ -1,14 +1,17 @@
-"""The functions of a module, as LLVM IR."""
+"""The functions of a module, as modules of LLVM IR that can be compiled apart."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from tosakit.compiler.cpu.codegen.code import Code
+from tosakit.compiler.cpu.codegen.features import cpu_name
 from tosakit.compiler.cpu.codegen.frame import Frame
 from tosakit.compiler.cpu.codegen.launcher import Callee
+from tosakit.compiler.cpu.machine import Machine
 
 _ATTRIBUTES = 'noinline nounwind "no-builtins"'  # or copy loops become calls to a slow memcpy
+_BATCH_CHARACTERS = 100_000  # about a tenth of a second of LLVM's time
 
 
 def definition(frame: Frame, attributes: str = _ATTRIBUTES) -> str:
@@ -18,9 +21,16 @@ def definition(frame: Frame, attributes: str = _ATTRIBUTES) -> str:
 
 
 class Library:
-    def __init__(self) -> None:
+    """Each of `texts` goes to `compile` as soon as it is complete. Symbols start with `prefix`."""
+
+    def __init__(self, machine: Machine, prefix: str = "", compile: Callable[[str], object] = len) -> None:
         self.callees: list[Callee] = []
+        self.texts: list[str] = []
+        self.symbols: list[list[str]] = []  # of each text, for other texts to call
+        self._attributes = f'attributes #0 = {{{_ATTRIBUTES} "tune-cpu"="{cpu_name(machine)}"}}'
+        self._prefix, self._compile = prefix, compile
         self._numbers: dict[str, int] = {}
+        self._batch: dict[str, str] = {}
         self._declarations: set[str] = set()
 
     def kernel(self, name: str, frame: Frame) -> int:
@@ -28,15 +38,29 @@ class Library:
         text = definition(frame, "#0")
         if text not in self._numbers:
             self._numbers[text] = len(self.callees)
-            self.callees.append(Callee(f"{name}_code{len(self.callees)}", len(frame.parameters)))
+            symbol = f"{self._prefix}{name}.{len(self.callees)}"
+            self.callees.append(Callee(symbol, [text.count(pointer) > 1 for pointer in frame.parameters]))
+            self._batch[symbol] = f"define hidden void @{symbol}{text}"
             self._declarations |= frame.code.declarations
+            if sum(map(len, self._batch.values())) > _BATCH_CHARACTERS:
+                self._flush()
         return self._numbers[text]
 
-    def assembly(self, internal: Mapping[str, Code], exported: Mapping[str, Code], tuned_for: str) -> str:
-        """The kernels, and other functions by their heads."""
-        others = {f"internal {head}": code for head, code in internal.items()} | dict(exported)
-        declarations = self._declarations.union(*(code.declarations for code in others.values()))
-        kernels = (f"define internal void @{self.callees[n].symbol}{text}" for text, n in self._numbers.items())
-        functions = (f"define {head} #0 {code}" for head, code in others.items())
-        tuning = f'"tune-cpu"="{tuned_for}"' if tuned_for else ""
-        return "\n".join([*sorted(declarations), *kernels, *functions, f"attributes #0 = {{{_ATTRIBUTES} {tuning}}}"])
+    def finish(self, internal: Mapping[str, Code], exported: Mapping[str, Code]) -> None:
+        """With the functions that call the kernels, by their heads."""
+        self._flush()
+        functions = {f"internal {head}": code for head, code in internal.items()}
+        functions |= {f"hidden {head}": code for head, code in exported.items()}
+        declarations = {line for code in functions.values() for line in code.declarations}
+        symbols = [head.partition("@")[2].partition("(")[0] for head in exported]
+        self._add(declarations, (f"define {head} #0 {code}" for head, code in functions.items()), symbols)
+
+    def _flush(self) -> None:
+        if self._batch:
+            self._add(self._declarations, self._batch.values(), list(self._batch))
+        self._batch, self._declarations = {}, set()
+
+    def _add(self, declarations: Iterable[str], functions: Iterable[str], symbols: list[str]) -> None:
+        self.texts.append("\n".join([*sorted(declarations), *functions, self._attributes]))
+        self.symbols.append(symbols)
+        self._compile(self.texts[-1])

@@ -1,52 +1,78 @@
-"""LLVM IR to machine code in this process, with the optimisations that IREE applies."""
+"""Compiling LLVM IR in other processes, on every core, while this one goes on writing more."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO
 
-from llvmlite import binding as llvm
-
+from tosakit.compiler.cpu.codegen import features
 from tosakit.compiler.cpu.machine import Machine
+from tosakit.runtime.base import host
+from tosakit.runtime.base.errors import CompileError
+
+BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
+
+_WORKER = Path(__file__).with_name("llvm_worker.py")
+_RESERVED = {"aarch64": ["reserve-x18"]}  # Android and macOS have their own use for it
+_MOST_WORKERS = 8
+_CAUSE_LENGTH = 300
 
 
-def cpu_name(machine: Machine) -> str:
-    return str(llvm.get_host_cpu_name()) if machine.cpu == "host" else machine.cpu
+class Assembler(contextlib.AbstractContextManager["Assembler"]):
+    """LLVM's crashes and its memory are not ours. Leaving the context ends the workers."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._threads = ThreadPoolExecutor(min(host.thread_count(None), _MOST_WORKERS), "tosakit LLVM")
+        self._workers: dict[int, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+        self._objects: list[Future[bytes]] = []
+
+    def add(self, text: str, *, for_any_cpu: bool = False) -> None:
+        architecture = self._machine.architecture
+        wanted = [] if for_any_cpu else features.usable(self._machine)
+        flags = ",".join(f"+{name}" for name in (*wanted, *_RESERVED.get(architecture, ())))
+        self._objects.append(self._threads.submit(self._ask, (text, architecture, BASELINES[architecture], flags)))
+
+    def objects(self) -> list[bytes]:
+        """Waits for one for each text, in order."""
+        return [each.result() for each in self._objects]
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker, _log in list(self._workers.values()):
+            worker.kill()
+        self._threads.shutdown()
+        for worker, log in self._workers.values():
+            with contextlib.suppress(BrokenPipeError), worker, log:
+                worker.kill()
+
+    def _ask(self, request: tuple[str, ...]) -> bytes:
+        if threading.get_ident() not in self._workers:
+            self._workers[threading.get_ident()] = _start_worker()
+        worker, log = self._workers[threading.get_ident()]
+        assert worker.stdin and worker.stdout
+        try:
+            pickle.dump(request, worker.stdin)
+            worker.stdin.flush()
+            return bytes(pickle.load(worker.stdout))
+        except (OSError, EOFError, pickle.UnpicklingError):
+            status = worker.wait()
+            log.seek(0)
+            cause = " ".join(log.read().decode(errors="replace").split())[-_CAUSE_LENGTH:]
+            raise CompileError(f"LLVM failed on our kernels (status {status}): {cause}; try --backend iree") from None
 
 
-def object_of(text: str, architecture: str, cpu: str, features: Iterable[str]) -> bytes:
-    """Position-independent ELF."""
-    _initialize()
-    target = llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu")
-    wanted = ",".join(f"+{name}" for name in features)
-    machine = target.create_target_machine(cpu, wanted, opt=3, reloc="pic", codemodel="small")
-    return bytes(machine.emit_object(_optimized(text, machine)))
-
-
-def loaded(text: str) -> llvm.ExecutionEngine:
-    """For this CPU, ready to call."""
-    _initialize()
-    target, features = llvm.Target.from_default_triple(), llvm.get_host_cpu_features().flatten()
-    machine = target.create_target_machine(llvm.get_host_cpu_name(), features, opt=3, jit=True)
-    engine = llvm.create_mcjit_compiler(_optimized(text, machine), machine)
-    engine.finalize_object()
-    return engine
-
-
-@functools.cache
-def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmparser()
-
-
-def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
-    return module
+def _start_worker() -> tuple[subprocess.Popen[bytes], IO[bytes]]:
+    """It finds llvmlite where this process did, and not the script's neighbours, such as code.py."""
+    log = tempfile.TemporaryFile()  # noqa: SIM115
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, "-P", "-S", _WORKER]
+    return subprocess.Popen(command, env=settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log), log

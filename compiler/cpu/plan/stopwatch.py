@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen import native
+from tosakit.compiler.cpu.codegen import llvm_worker
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
 from tosakit.compiler.cpu.codegen.library import definition
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
@@ -25,7 +25,7 @@ class Stopwatch:
     def __init__(self, stage: Stage, program: Program, rings: Mapping[Tensor, Ring], model_bytes: int) -> None:
         frame = stage.write(program, rings)
         text = "\n".join([*frame.code.declarations, f"define void @stage{definition(frame)}"])
-        self._engine = native.loaded(text)
+        self._engine = llvm_worker.loaded(text)
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(frame.parameters) + 2))
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []

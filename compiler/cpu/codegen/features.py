@@ -1,12 +1,14 @@
-"""The CPU features that a library may use, and asking for them as a program starts."""
+"""The CPU features that our code may use, and asking for them as a program starts."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from tosakit.compiler.cpu import Machine
+from llvmlite import binding as llvm
+
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.value import BOOL, I32, I64, Value
+from tosakit.compiler.cpu.machine import Machine
 
 _EAX, _EBX, _ECX = range(3)
 # CPUID's leaf and subleaf, the register, and the bit.
@@ -27,6 +29,11 @@ _AARCH64 = {"dotprod": (16, 20), "i8mm": (26, 13)}
 def usable(machine: Machine) -> tuple[str, ...]:
     """Those that can be asked for."""
     return tuple(sorted(machine.features & (_X86 if machine.architecture == "x86_64" else _AARCH64).keys()))
+
+
+def cpu_name(machine: Machine) -> str:
+    """Whose timings LLVM is to assume."""
+    return str(llvm.get_host_cpu_name()) if machine.cpu == "host" else machine.cpu
 
 
 def are_present(code: Code, features: Collection[str]) -> Value:
