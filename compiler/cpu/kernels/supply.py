@@ -8,7 +8,7 @@ from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
+from tosakit.compiler.cpu.codegen.frame import Frame
 from tosakit.compiler.cpu.codegen.value import F32, I16, Index, Value
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch
 
@@ -105,22 +105,19 @@ class Slice:
         return replace(columns, scale=scale, block=supply.scaled_block) if supply.scaled_block else columns
 
     def prefetch(self, turn: Index, run: Index) -> Prefetch | None:
-        """Large weights come from memory, so the tiles that use one slice take turns to fetch the next."""
+        """Large weights come from memory, so the tiles take turns to fetch the next panel, or its next slice."""
         supply, nest, reader = self.supply, self.supply.nest, self.supply.reader
         strips, cache = reader.strips, nest.stage.machine.l2_bytes
-        panel_bytes = self.vectors * strips.stride
-        if nest.stage.expansion != Expansion.BY_PANELS and strips.nbytes < (
-            cache // 2 if supply.tiles > 1 else _LEAST_STREAMED_BYTES
-        ):
+        least_bytes = cache // 2 if supply.tiles > 1 else _LEAST_STREAMED_BYTES
+        if strips.nbytes < least_bytes and nest.stage.expansion != Expansion.BY_PANELS:
             return None
-        if nest.slices == 1:
-            if panel_bytes > cache // 4 and supply.tiles == 1:  # the CPU follows such long strips by itself
-                return None
-            pace = panel_bytes / strips.steps / supply.tiles
-            return Prefetch(reader.address(self.strip + self.vectors), pace).after(
-                (turn * nest.runs + run) * supply.run_steps
-            )
-        code, shares = reader.start.code, ceil_div(supply.tiles, self.vectors)
+        panel_bytes = self.vectors * strips.stride
+        if panel_bytes > cache // 3 and supply.tiles == 1:  # the CPU follows such long strips by itself
+            return None
+        if panel_bytes <= cache // 3 or nest.slices == 1:
+            upcoming = Prefetch(reader.address(self.strip + self.vectors), panel_bytes / strips.steps / supply.tiles)
+            return upcoming.after(((self.part * supply.tiles + turn) * nest.runs + run) * supply.run_steps)
+        code, shares = reader.start.code, max(supply.tiles // self.vectors, 1)
         following, turn = code.index(self.part + 1), code.index(turn)
         strip = self.strip + following // nest.slices * self.vectors + turn % self.vectors
         whole = Prefetch(reader.address(strip), strips.stride / strips.steps)
