@@ -21,7 +21,7 @@ class Repeat(NamedTuple):
 
 
 def repeats_of(kinds: Sequence[Hashable], sources: Sequence[Sequence[int]]) -> list[Repeat]:
-    """Runs of equal blocks, the one that saves the most nodes first. Only a run's first block may hold another run.
+    """Runs of equal blocks that do not overlap.
 
     Two nodes are equal if they are of one kind, and read either the same nodes, such as a mask, or nodes that lie as
     far back. The first block of a run may read from anywhere before it.
@@ -39,25 +39,45 @@ def repeats_of(kinds: Sequence[Hashable], sources: Sequence[Sequence[int]]) -> l
         edges = np.flatnonzero(np.diff(alike, prepend=False, append=False)).reshape(-1, 2)
         runs += [(start, end + length, length) for start, end in edges[edges[:, 1] - edges[:, 0] >= length].tolist()]
 
-    crossing = np.zeros(len(kinds) + 1, np.int64)  # how many edges pass in front of each node
-    for position, read in enumerate(sources):
-        for source in read:
-            crossing[source + 1 : position + 1] += 1
+    live = _live_values(sources)
+
+    def blocks_in(start: int, end: int, length: int) -> Repeat:
+        """Blocks begin and end where the fewest values pass, so that no fold cuts through a residual branch."""
+        start = min(
+            range(start, start + length), key=lambda at: (live[at + length], (at - start) > (end - start) % length)
+        )
+        times, growth = (end - start) // length, live[start + length] - live[start]
+        while times > 1 and live[start + times * length] - live[start + (times - 1) * length] > max(growth, 0):
+            times -= 1
+        return Repeat(start, length, times)
+
     found: list[Repeat] = []
-    while runs := [run for run in runs if _saved(*run) >= _FEWEST_FOLDED]:
-        start, end, length = max(runs, key=lambda run: _saved(*run))
-        count, slack = divmod(end - start, length)
-        start = min(range(start + slack, start - 1, -1), key=lambda at: crossing[at + length])  # a block's real start
-        end, lead = start + count * length, slice(start - length, start)  # a block that reads from elsewhere
-        is_free = lead.start >= 0 and not any(at + size < end and lead.start < at + size * n for at, size, n in found)
+    while runs := [run for run in runs if run[1] - run[0] >= 2 * run[2] and _folded(blocks_in(*run)) >= _FEWEST_FOLDED]:
+        # Many short blocks say more about a network than two long ones that hold them.
+        start, length, times = max(
+            (blocks_in(*run) for run in runs), key=lambda run: _folded(run) * (run.times - 1) ** 2
+        )
+        end, lead = start + times * length, slice(start - length, start)  # a block that reads from elsewhere
+        is_free = lead.start >= 0 and not any(at < end and lead.start < at + size * n for at, size, n in found)
         if is_free and (labels[lead] == labels[start : start + length]).all():
             earlier, later = links[lead], links[start : start + length]
             if ((earlier < lead.start) | (earlier + length == later)).all():
-                start, count = lead.start, count + 1
-        found.append(Repeat(start, length, count))
-        runs = [(*span, size) for a, b, size in runs for span in ((a, min(b, start + length)), (max(a, end), b))]
+                start, times = lead.start, times + 1
+        found.append(Repeat(start, length, times))
+        runs = [(*span, size) for a, b, size in runs for span in ((a, min(b, start)), (max(a, end), b))]
     return found
 
 
-def _saved(start: int, end: int, length: int) -> int:
-    return ((end - start) // length - 1) * length
+def _live_values(sources: Sequence[Sequence[int]]) -> list[int]:
+    """How many earlier nodes are still to be read, in front of each node and after the last."""
+    last_reader = {source: position for position, read in enumerate(sources) for source in read}
+    changes = np.zeros(len(sources) + 1, np.int64)
+    for source, position in last_reader.items():
+        if source < position:
+            changes[source + 1] += 1
+            changes[position + 1] -= 1
+    return list(changes.cumsum().tolist())
+
+
+def _folded(repeat: Repeat) -> int:
+    return (repeat.times - 1) * repeat.length
