@@ -88,7 +88,7 @@ def chain(kinds):
     ("kinds", "repeats"),
     [
         ("xabcabcabcy", [(1, 3, 3)]),
-        ("xaaaabaaaaby", [(1, 5, 2), (1, 1, 4)]),
+        ("xaaaabaaaaby", [(1, 1, 4), (6, 1, 4)]),
         ("xababy", []),
         ("xabcabdy", []),
         ("x", []),
@@ -102,6 +102,12 @@ def test_blocks_that_are_connected_differently_do_not_fold():
     kinds, sources = chain("xabcabcy")
     sources[6] = [4]
     assert repeats_of(kinds, sources) == []
+
+
+def test_a_fold_never_ends_inside_a_residual_branch():
+    kinds, sources = chain("x" + "abc" * 3 + "+y")
+    sources[10].append(6)
+    assert repeats_of(kinds, sources) == [(1, 3, 2)]
 
 
 def test_the_flag_draws_the_pass_that_broke_the_model(tmp_path):
