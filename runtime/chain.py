@@ -55,6 +55,7 @@ class Chain:
         self.stateful = stateful
         self._wiring, self._links = wiring, links
         self._lock = threading.Lock()
+        self._state: dict[str, Array] = {}
         self.reset()
 
     @property

@@ -77,7 +77,7 @@ class Device:
             raise UsageError(f"there is no device {os.fspath(device)!r}; give a TOML file, or {' or '.join(built_in)}")
         try:
             with open_file(path) as file:
-                keys = {"name": path.stem} | tomllib.loads(file.read().decode("utf-8-sig"))
+                keys: dict[str, Any] = {"name": path.stem} | tomllib.loads(file.read().decode("utf-8-sig"))
             _check_keys("", keys, [known.name for known in fields(cls)])
             for known in fields(cls):
                 if known.name not in keys and known.default is known.default_factory is MISSING:

@@ -117,9 +117,9 @@ def device_cost(source: Source, by: str, device: Device, steps: Sequence[Pass], 
         name = "+".join(op.name.removeprefix("tosa.") for op in kernel) if by == "op" and timing else last.origin.op
         runs, output = {op: schedule.times[op] for op in kernel}, ", ".join(map(repr, last.results))
         row = rows.row_of(runs, traffic_of(kernel, Precision()), times, last.origin.layer, name or last.name, output)
-        return TimedRow(
-            **vars(row), seconds=timing and times * timing.seconds, bound=timing.bound if timing else "host"
-        )
+        if timing is None:
+            return TimedRow(**vars(row), seconds=None, bound="host")
+        return TimedRow(**vars(row), seconds=times * timing.seconds, bound=timing.bound)
 
     position = {op: at for at, op in enumerate(schedule.times)}
     ordered = sorted([*kernels, *host_work], key=lambda kernel: position[kernel[-1]])

@@ -111,8 +111,8 @@ def measure_drift(exact: Module, legal: Module, dataset: DataSet | None = None) 
             if dataset is None and count % _IN_A_ROW == 0:
                 first.reset()
                 second.reset()
-    margins = [2 * gap + (spec.dtype.kind in "iu") for spec, gap in zip(first.outputs, seen, strict=True)]
-    return [Drift(spec.name, *gaps, count) for spec, *gaps in zip(first.outputs, seen, margins, strict=True)]
+    gaps = zip(first.outputs, seen, strict=True)
+    return [Drift(spec.name, gap, 2 * gap + (spec.dtype.kind in "iu"), count) for spec, gap in gaps]
 
 
 def _calls(module: Module, dataset: DataSet | None) -> Iterator[Sequence[Any]]:

@@ -35,11 +35,11 @@ def sum_to_conv2d(op: Op) -> dict[Op, Tensor]:
     if user and user.name == "tosa.sub" and (subtracted := with_number(user.result, user.name)):
         last, offset = user, subtracted[1]
     if after == 1:
-        total = tosa.conv2d(x.reshape(1, before, 1, summed), np.ones((1, 1, 1, summed), np.int8), [-offset])
+        total = tosa.conv2d(x.reshape(1, before, 1, summed), np.ones((1, 1, 1, summed), np.int8), -offset)
     else:
         rows = x.shape[first]
         ones = np.ones((rows, summed // rows, after, 1), np.int8)
-        total = tosa.depthwise_conv2d(x.reshape(before, rows, -1, after), ones, [-offset])
+        total = tosa.depthwise_conv2d(x.reshape(before, rows, -1, after), ones, -offset)
     total = total if x.dtype == np.int8 else tosa.rescale(total, 1 << 14, 14, np.int32)
     scaling = _scaling_after(last)
     if scaling is None:

@@ -54,8 +54,8 @@ def _result_range(op: Op, range_of: Callable[[Tensor], Range]) -> Range | None:
     if name == "arithmetic_right_shift":
         return corners(lambda x, bits: x >> min(max(bits, 0), 31), slack=op.attrs["round"])
     if name == "mul" and operands[2].constant is not None:
-        shift = int(operands[2].constant.item())
-        return corners(lambda a, b: a * b >> shift, slack=shift > 0)
+        bits = int(operands[2].constant.item())
+        return corners(lambda a, b: a * b >> bits, slack=bits > 0)
     if name == "clz":
         return 0, 32
     if name == "rescale" and not op.attrs["input_unsigned"] and not op.attrs["output_unsigned"]:
@@ -63,8 +63,8 @@ def _result_range(op: Op, range_of: Callable[[Tensor], Range]) -> Range | None:
         ends = np.outer(np.array(range_of(operands[0])) - input_zp, multiplier / 2**shift) + output_zp
         return int(np.floor(ends.min())) - 1, int(np.ceil(ends.max())) + 1
     if name in ("conv2d", "depthwise_conv2d") and all(x.constant is not None for x in operands[1:]):
-        weights, bias, input_zp, weight_zp = (x.numpy().astype(np.int64) for x in operands[1:])
+        weights, bias, centre, weight_zp = (x.numpy().astype(np.int64) for x in operands[1:])
         gain = np.abs(weights - weight_zp).sum((1, 2, 3) if name == "conv2d" else (0, 1)).max()
-        reach = int(gain * np.abs(np.array(range_of(operands[0])) - input_zp).max() + np.abs(bias).max())
+        reach = int(gain * np.abs(np.array(range_of(operands[0])) - centre).max() + np.abs(bias).max())
         return -reach, reach
     return None
