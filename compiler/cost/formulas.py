@@ -40,11 +40,13 @@ def as_formulas(
         return count_at(dict(zip(names, point, strict=True)))
 
     def counts(point: Point) -> list[int]:
-        if [(row.layer, row.op) for row in tally(point).rows] != [(row.layer, row.op) for row in tally(base).rows]:
+        if outline(point) != outline(base):
             raise refusal(point, "it has other ops there")
-        return [getattr(row, name) or 0 for row in tally(point).rows for name in COUNTS] + [
-            tally(point).parameter_bytes
-        ]
+        by_row = [getattr(row, name) or 0 for row in tally(point).rows for name in COUNTS]
+        return [*by_row, tally(point).parameter_bytes, *tally(point).live_bytes]
+
+    def outline(point: Point) -> object:
+        return [(row.layer, row.op) for row in tally(point).rows], len(tally(point).live_bytes)
 
     def refusal(point: Point, cause: str) -> UnsupportedError:
         where = ", ".join(f"{name}={size}" for name, size in zip(names, point, strict=True))
@@ -78,7 +80,24 @@ def as_formulas(
         rows.append(Row(row.layer, row.op, "", None if row.flops is None else flops, *rest))
     ranges = ", ".join(f"{name} from {min(axis)} to {max(axis)}" for name, axis in dimensions.items())
     notes = [f"The formulas were fitted to, and then checked at, sizes with {ranges}."] if ranges else []
-    return Tally(tuple(rows), next(formulas), None, (*tally(base).assumptions, *notes))
+    parameters, *alive = formulas
+    return Tally(tuple(rows), parameters, largest(alive), (*tally(base).assumptions, *notes), tuple(alive))
+
+
+def largest(polynomials: Sequence[Any], may_be_zero: Sequence[Any] = ()) -> Any:
+    """Their maximum, without those that another exceeds at every size. Sizes start at 1, unless they `may_be_zero`."""
+    distinct = list(dict.fromkeys(polynomials))
+    from_one = {name: name + 1 for each in distinct for name in each.free_symbols if name not in may_be_zero}
+    terms = {each: sympy.expand(each.xreplace(from_one)).as_coefficients_dict() for each in distinct}
+
+    def covers(upper: Any, lower: Any) -> bool:
+        return all(terms[upper].get(term, 0) >= terms[lower].get(term, 0) for term in {*terms[upper], *terms[lower]})
+
+    kept: list[Any] = []
+    for each in distinct:
+        if not any(covers(other, each) for other in kept):
+            kept = [*(other for other in kept if not covers(each, other)), each]
+    return kept[0] if len(kept) == 1 else sympy.Max(*kept, evaluate=False)
 
 
 def sizes_near(example: int, least: int = 2, most: float = math.inf) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tosakit.compiler.cost import arithmetic
 from tosakit.compiler.cost.schedule import Schedule, schedule_of
-from tosakit.compiler.cost.traffic import Precision, Traffic, parameter_bytes, peak_activation_bytes, traffic_of
+from tosakit.compiler.cost.traffic import Precision, Traffic, live_bytes, parameter_bytes, traffic_of
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.module import Module
 
@@ -47,10 +47,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Tally:
+    """`live_bytes` has the activations alive at each point where they could be at their peak."""
+
     rows: tuple[Row, ...]
     parameter_bytes: Any
     peak_activation_bytes: Any
     assumptions: tuple[str, ...]
+    live_bytes: tuple[Any, ...] = ()
 
 
 def total(rows: Sequence[Row], layer: str = "", op: str = "", output: str = "") -> Row:
@@ -118,5 +121,5 @@ def _output(op: Op) -> str:
 
 def _tally(schedule: Schedule, groups: Sequence[Sequence[Op]], rows: Sequence[Row], precision: Precision) -> Tally:
     parameters = math.ceil(parameter_bytes(schedule.times, precision))
-    peak = math.ceil(peak_activation_bytes(schedule, groups, precision))
-    return Tally(tuple(rows), parameters, peak, tuple(dict.fromkeys(schedule.assumptions)))
+    alive = tuple(map(math.ceil, live_bytes(schedule, groups, precision)))
+    return Tally(tuple(rows), parameters, max(alive), tuple(dict.fromkeys(schedule.assumptions)), alive)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, overload
 
+from tosakit.analysis.cost_decoding import count_decoding
 from tosakit.analysis.cost_formulas import Dimensions, Dims, count_as_formulas
 from tosakit.analysis.cost_sizes import notes_on_sizes
 from tosakit.analysis.device_cost import DeviceCost, device_cost
@@ -46,7 +47,7 @@ class Cost(Report):
     bytes_written: Any
     intensity: Any
     parameter_bytes: Any
-    peak_activation_bytes: int | None
+    peak_activation_bytes: Any
     assumptions: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
@@ -96,7 +97,11 @@ class Cost(Report):
         return replace(self._document([roofline, bars]), setting=[host.processor_name()])
 
 
-def cost(
+@overload
+def cost(source: Any, by: str | Any = ..., *, device: None = None, **options: Any) -> Cost: ...
+@overload
+def cost(source: Any, by: str | Any = ..., *, device: DeviceLike, **options: Any) -> DeviceCost: ...
+def cost(  # type: ignore[misc]  # the overloads leave the other keywords to this signature
     source: Any,
     by: str | Any = "source",
     *,
@@ -109,6 +114,7 @@ def cost(
     backend: str = "tuned",
     threads: int | None = None,
     device: DeviceLike | None = None,
+    context: int | str | None = None,
 ) -> Cost | DeviceCost:
     """Count one call of a module, or of any source that `load` takes.
 
@@ -118,6 +124,9 @@ def cost(
     `weight_bytes` and `activation_bytes` count at another precision. `dims` names the axes of inputs, as in
     `{"input_ids": ("batch", "seq_len")}`, and turns the counts into formulas; a precision may be a name too.
     It defaults to the named `Dim`s of an `ExportedProgram`, for which `dims={}` gives numbers.
+
+    For a causal language model, `context` is as in `load`. As a name, such as "cached", it gives formulas in the
+    number of tokens in the cache and the number `seq` of new ones.
 
     With a `device`, the model is legalized for it, and each row has an estimate of its time there.
     As in `load`, the second argument may be the example inputs.
@@ -129,16 +138,18 @@ def cost(
     chosen = default_passes(by) if passes is None else passes
     build = BuildOptions(target, backend, threads)
     widths = (weight_bytes, activation_bytes)
+    cached = context if isinstance(context, str) else None
+    model = Source.of(source, example_inputs, context=None if isinstance(context, str) else context)
     if device is not None:
-        require_plain_count(widths, dims, build)
+        require_plain_count(widths, dims or cached, build)
         described, catalog = Device.load(device), Catalog()
         steps = [*resolve(passes, catalog), *steps_of(described, catalog)]
-        return device_cost(Source.of(source, example_inputs), by, described, steps, optimize)
-    return count(Source.of(source, example_inputs), by, lambda module: optimize(module, chosen), widths, dims, build)
+        return device_cost(model, by, described, steps, optimize)
+    return count(model, by, lambda module: optimize(module, chosen), widths, dims, build, cached)
 
 
-def require_plain_count(widths: tuple[Width, Width], dims: Dims | None, build: BuildOptions) -> None:
-    if dims or widths != (None, None) or build != BuildOptions():
+def require_plain_count(widths: tuple[Width, Width], names: object, build: BuildOptions) -> None:
+    if names or widths != (None, None) or build != BuildOptions():
         raise UsageError("an estimate for a device takes no other precision, named axes, target, back end or threads")
 
 
@@ -153,19 +164,27 @@ def count(
     widths: tuple[Width, Width],
     dims: Dims | None,
     build: BuildOptions,
+    cached: str | None = None,
 ) -> Cost:
     """`cost`, with the pipeline as a function."""
     if by not in _HEADINGS:
         raise UsageError(f"cannot count by {by!r}; choose one of {', '.join(map(repr, _HEADINGS))}")
+    if by != "dispatch":  # only shapes count, so a model on torch's meta device will do
+        source = replace(source, options=replace(source.options, weightless=True))
     if by == "dispatch":
-        if dims or widths != (None, None):
+        if dims or cached or widths != (None, None):
             raise UsageError("dispatches exist for one shape and one precision; count by source, layer or op instead")
         tally = compiled_program(rewrite(source.load()), build).tally
+    elif cached is not None:
+        if dims:
+            raise UsageError(f"a named context has its own axes, seq and {cached}; leave dims out")
+        tally = count_decoding(source, _COUNTERS[by], rewrite, widths, cached)
     else:
         tally = _tally(source, _COUNTERS[by], rewrite, widths, dims)
     whole = rows.total(tally.rows)
     totals = {name: getattr(whole, name) for name in (*rows.COUNTS, "bytes_read", "intensity")}
-    return Cost(source.name, by, **vars(tally), **totals)
+    kept = {name: value for name, value in vars(tally).items() if name != "live_bytes"}
+    return Cost(source.name, by, **kept, **totals)
 
 
 def _tally(

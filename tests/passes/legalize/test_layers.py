@@ -71,6 +71,12 @@ def test_a_layer_fits_the_device_within_the_stated_error(case, most_steps, most_
     assert len(np.unique(expected)) > 5
 
 
+def test_an_int16_dense_layer_has_the_same_multiply_adds_in_either_form():
+    model, module, _ = legalized(dense("int16", 9))
+    counts = [tosakit.cost(model), tosakit.cost(model, passes="default"), tosakit.cost(module)]
+    assert [count.multiply_adds for count in counts] == [60 * 40 * 9] * 3
+
+
 def test_an_inexact_pass_warns_when_nobody_records_it_and_can_be_held_back():
     graph = Graph()
     module = tosakit.load(graph.returns(*squash("TANH", 2**-12)(graph)).to_bytes())
