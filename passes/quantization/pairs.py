@@ -24,7 +24,7 @@ from tosakit.passes.quantization.grids import (
     quantize,
     requantize,
 )
-from tosakit.passes.quantization.layer import Layer, is_float, value_of
+from tosakit.passes.quantization.layer import Layer, is_float, is_marked, value_of
 from tosakit.passes.quantization.products import Weighted
 
 
@@ -102,6 +102,8 @@ def as_quantize(op: Op) -> Rounding | None:
     """Ours is `cast((x + offset) * inverse)`, and PyTorch's `cast(clamp(cast(x * inverse) + zero_point))`."""
     if op.name != "tosa.cast" or op.result.dtype not in (INT8, INT16):
         return None
+    if op.result.dtype == INT16 and is_float(op.operands[0]) and is_marked(op):
+        return None  # only the rounding inside one of PyTorch's
     y, low, high = op.operands[0], -np.inf, np.inf
     if clamp := made_by(y, "tosa.clamp"):
         y, low, high = clamp.operands[0], clamp.attrs["min_val"], clamp.attrs["max_val"]
