@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.files import atomic_write, cache_folder
 from tosakit.runtime.executable import Entry, Executable, open_executable
+
+_WORTH_COLLECTING = 50 << 20
 
 
 def compile(
@@ -110,6 +113,9 @@ class Recipe:
                 stage(job, module, options, self.dump)
             with progress.step("Compiling with IREE"):
                 vmfb = job.run()
+            del module
+            if vmfb.stat().st_size > _WORTH_COLLECTING:
+                gc.collect()  # the plan's cycles hold the model's weights
             if key:
                 cache.store(key, vmfb)
             return open_executable(vmfb, options.threads, "the executable")

@@ -31,6 +31,7 @@ _FLAGS = (
     "--mlir-elide-elementsattrs-if-larger=16",
     "--mlir-elide-resource-strings-if-larger=16",
 )
+_SHELL_FLAGS = ("--iree-llvmcpu-link-ukernel-bitcode=false", "--verify=false")  # where it compiles nothing of a model
 _CPU_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 
 
@@ -107,6 +108,8 @@ def prepare(
         kernels=kernels,
     )
     flags = gpu.iree_flags if gpu else (*_CPU_FLAGS, *cpu.machine_for(options.target).iree_flags)
+    if kernels and not kernels.left_to_iree:
+        flags = (*flags, *_SHELL_FLAGS)
     return Prepared(module, (*_FLAGS, *flags), image.weights if image else None, manifest)
 
 

@@ -5,6 +5,7 @@ As a script it answers pickled requests, so it imports nothing of tosakit's, and
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import signal
 import sys
@@ -45,6 +46,7 @@ llvm.initialize_native_asmparser()
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(object_of(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with contextlib.suppress(EOFError):
+        while True:
+            pickle.dump(object_of(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()

@@ -74,5 +74,5 @@ def _start_worker() -> tuple[subprocess.Popen[bytes], IO[bytes]]:
     """It finds llvmlite where this process did, and not the script's neighbours, such as code.py."""
     log = tempfile.TemporaryFile()  # noqa: SIM115
     settings = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    command = [sys.executable, "-P", "-S", _WORKER]
+    command = [sys.executable, "-P", "-S", str(_WORKER)]
     return subprocess.Popen(command, env=settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log), log

@@ -18,6 +18,7 @@ from tosakit.compiler.cpu.plan.records import FunctionPlan, Instruction, Launch,
 from tosakit.compiler.cpu.plan.schedule import Phase, schedule
 from tosakit.compiler.cpu.plan.tuning import Tuner
 from tosakit.compiler.tosa import Block, Op, Tensor, types
+from tosakit.compiler.tosa.frozen import frozen
 from tosakit.compiler.tosa.module import Function, Module
 
 _MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
@@ -61,9 +62,10 @@ def _fuse_function(
     if not function.is_public:  # IREE may call it from a region, where it keeps no order among our dispatches
         return None, list(function.ops)
     results: list[Tensor] = [Storage(x) for x in function.results]
-    steps = fuse(function, results, variables, options)
+    block = frozen(function)
+    steps = fuse(block, results, variables, options)
     if any(isinstance(step, Op) for step in steps):
-        return None, fuse(function, None, variables, options)
+        return None, fuse(block, None, variables, options)
     return results, steps
 
 
