@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -136,6 +137,7 @@ class Weights:
         if self.weight_zp or (self.ohwi.shape, self.bits) != (table.ohwi.shape, table.bits):
             return False
         lacks_row_scales = self.scales is None and table.block == table.depth
+        pairs: list[tuple[Any, Any]]
         pairs = [(self.ohwi[0], table.ohwi[0]), (self.zero_points, table.zero_points), (self.ohwi, table.ohwi)]
         pairs += [] if lacks_row_scales else [(self.scales, table.scales)]
         return all(np.array_equal(*pair) for pair in pairs)
