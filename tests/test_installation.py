@@ -75,7 +75,7 @@ def test_the_wheel_has_every_source_file_and_no_other_package(repository, wheel)
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_core_alone_compiles_and_runs_a_tflite(route, repository, wheel, install, tmp_path):
+def test_the_core_alone_runs_quantizes_and_emits_a_tflite(route, repository, wheel, install, tmp_path):
     programs = install(wheel if route == "wheel" else f"git+{repository.as_uri()}")
     installed = {line.partition("==")[0] for line in run(programs / "pip", "freeze", cwd=tmp_path).splitlines()}
     assert not installed & {"keras", "tensorflow", "torch"}
@@ -85,6 +85,12 @@ def test_the_core_alone_compiles_and_runs_a_tflite(route, repository, wheel, ins
     [scores] = np.load(tmp_path / "out.npz").values()
     assert scores.argmax() == np.load(SAMPLES / "digits_held_out.npz")["labels"][0]
     run(programs / "tosakit", "cost", DIGITS, "--html", "cost.html", cwd=tmp_path)
+
+    np.save(tmp_path / "images.npy", np.load(SAMPLES / "digits_held_out.npz")["images"][:50])
+    run(programs / "tosakit", "quantize", DIGITS, "--calibration", "images.npy", "-o", "small.mlirbc", cwd=tmp_path)
+    run(programs / "tosakit", "compile", "small.mlirbc", "--emit", "c", "--name", "net", "-o", ".", cwd=tmp_path)
+    run(require_tool("cc"), "net_selftest.c", "libnet.a", "-lm", "-lpthread", "-o", "selftest", cwd=tmp_path)
+    assert "net matches" in run("./selftest", cwd=tmp_path)
 
 
 def test_a_light_device_runs_a_module_by_the_manuals_command(repository, install, tmp_path):
