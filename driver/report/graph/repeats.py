@@ -64,7 +64,7 @@ def repeats_of(kinds: Sequence[Hashable], sources: Sequence[Sequence[int]]) -> l
             if ((earlier < lead.start) | (earlier + length == later)).all():
                 start, times = lead.start, times + 1
         found.append(Repeat(start, length, times))
-        runs = [(*span, size) for a, b, size in runs for span in ((a, min(b, start)), (max(a, end), b))]
+        runs = [(low, high, size) for a, b, size in runs for low, high in ((a, min(b, start)), (max(a, end), b))]
     return found
 
 
