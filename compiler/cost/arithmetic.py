@@ -96,6 +96,7 @@ _OWN_CUSTOM_FLOPS: dict[str, Callable[[Op], int]] = {
     "bitcast": _per_output(0),
     "non_max_suppression": _suppression,
     "remainder": _per_output(1),
+    "require": _per_output(0),
     "scatter_reduce": lambda op: 0 if "replace" in op.attrs["implementation_attrs"] else op.operands[2].size,
     "top_k": lambda op: op.operands[0].size * op.result.shape[-1].bit_length(),
 }

@@ -94,11 +94,19 @@ def parameter_bytes(ops: Iterable[Op], precision: Precision) -> Bytes:
     for op in ops:
         for tensor, _ in _reads(op):
             if (producer := tensor.producer) is not None and producer.name == "tosa.const" and not _is_mask(tensor):
-                values = producer.mlir.attributes["values"]
-                # MLIR stores equal constants once, but two biases that are both still zero are two parameters.
-                shared = isinstance(values, ir.DenseElementsAttr) and not values.is_splat
-                sizes[values if shared else producer] = precision.bytes_of(tensor.size, tensor.dtype, weight=True)
+                sizes[_identity_of(producer)] = precision.bytes_of(tensor.size, tensor.dtype, weight=True)
     return sum(sizes.values())
+
+
+def _identity_of(const: Op) -> object:
+    """MLIR stores equal constants once, but two biases that are both still zero are two parameters."""
+    values, weight = const.mlir.attributes["values"], const.result
+    if not isinstance(values, ir.DenseElementsAttr):
+        return const
+    if not values.is_splat:
+        return values
+    number = weight.numpy().flat[0]  # any but 0 and 1 stands in for a matrix on torch's meta device, which may be tied
+    return (number, weight.size) if weight.rank > 1 and number not in (0, 1) else const
 
 
 def peak_activation_bytes(schedule: Schedule, groups: Sequence[Sequence[Op]], precision: Precision) -> Bytes:
