@@ -5,17 +5,21 @@ Each difference that this allows has a row in the manual's table, and each row a
 
 import functools
 import re
-from pathlib import Path
+import subprocess
 
 import numpy as np
 import pytest
 
 from tests.building import build, run
 from tests.compiler.backend.extremes import BINARY, UNARY, WIDE, sweep
+from tests.environment import ROOT, require_tool
 from tosakit.compiler import tosa
+from tosakit.compiler.backend import BuildOptions
+from tosakit.compiler.backend.c.library import compile_library
 from tosakit.compiler.tosa import traits
+from tosakit.runtime.base import host
 
-MANUAL = Path(__file__).parents[3] / "docs" / "numerics.md"
+MANUAL = ROOT / "docs" / "numerics.md"
 FLOATS, INTEGERS = ("float16", "float32", "float64"), ("int8", "int16", "int32", "int64")
 ROUTES = [("tuned", dtype) for dtype in FLOATS + INTEGERS] + [("folded", dtype) for dtype in FLOATS + INTEGERS]
 ROUTES += [("iree", "float32")]
@@ -140,3 +144,15 @@ def test_the_manual_lists_just_the_differences_that_are_needed():
 def test_the_manual_gives_the_errors_that_are_allowed():
     listed = {name: int(units) for units, names in rows_of("| Units |") for name in re.findall("`(.*?)`", names)}
     assert listed == {name: case.units for name, case in (UNARY | BINARY).items() if case.units > 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["x86-64-v2", "aarch64"] if host.architecture() == "x86_64" else ["aarch64"])
+def test_kernels_call_no_library(target, tmp_path):
+    """These targets have the fewest instructions, and LLVM calls a function for what a target lacks."""
+    module = module_of([group for dtype in FLOATS for group in sweep(dtype)[:2]])
+    library = compile_library(module, "net", BuildOptions(target=target, threads=1))
+    with open(tmp_path / "kernels.o", "wb") as file:
+        next(member for member in library.members if member.name == "kernels.o").write(file)
+    wanted = subprocess.run([require_tool("nm"), "-u", "-j", tmp_path / "kernels.o"], capture_output=True, check=True)
+    assert wanted.stdout.split() == []
