@@ -40,6 +40,14 @@ def is_square_root(op: Op) -> bool:
     return exponent is not None and bool(np.all(exponent == 0.5))
 
 
+def is_softmax_term(x: Tensor) -> bool:
+    """Whether `x` is `exp(a - reduce_max(a))`, and so at most 1."""
+    match x.producer:
+        case Op("tosa.exp", [Tensor(producer=Op("tosa.sub", [a, Tensor(producer=Op("tosa.reduce_max", [b]))]))]):
+            return a == b
+    return False
+
+
 def is_nan(x: Tensor) -> Tensor:
     return ~tosa.equal(x, x)
 

@@ -34,13 +34,8 @@ def _inverted(x: Tensor) -> Tensor | None:
 
 def _is_softmax_total(x: Tensor) -> bool:
     """That is never large, and one reciprocal for the row is quicker than a division for each element."""
-    for name in ("tosa.reduce_sum", "tosa.exp"):
-        if not x.producer or x.producer.name != name:
-            return False
-        x = x.producer.operands[0]
-    op = x.producer
-    peak = op.operands[1].producer if op and op.name == "tosa.sub" else None
-    return peak is not None and peak.name == "tosa.reduce_max"
+    total = x.producer
+    return total is not None and total.name == "tosa.reduce_sum" and real.is_softmax_term(total.operands[0])
 
 
 @legalizes("tosakit.divide")

@@ -137,6 +137,7 @@ _RULES: dict[str, Rule] = {
     "tosakit.bitcast": lambda x, *, dtype: x.bitcast(dtype),
     "tosakit.divide": lambda a, b: a / b,
     "tosakit.remainder": functions.remainder,
+    "exp_of_negative": functions.exp_of_negative,
     "sqrt": lambda x, _: x.call("sqrt"),  # a power whose exponent is 1/2
 }
 RULES = {name: Strict(name, rule) for name, rule in _RULES.items()}
@@ -146,6 +147,7 @@ FLOAT32_ONLY = {f"tosa.{name}" for name in ("cos", "erf", "exp", "log", "pow", "
 
 # Instructions for one vector, where that is far from one.
 COSTS = {
+    "exp_of_negative": 25,
     "tosa.cos": 40,
     "tosa.erf": 30,
     "tosa.exp": 25,

@@ -12,11 +12,11 @@ from tosakit.compiler.cpu.codegen.elementwise import COSTS, FLOAT32_ONLY, REDUCT
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame
 from tosakit.compiler.cpu.codegen.rescale import Range, Rescale
 from tosakit.compiler.cpu.codegen.tables import look_up
-from tosakit.compiler.cpu.codegen.value import F16, F64, I16, I32, Index, Value
+from tosakit.compiler.cpu.codegen.value import F16, F32, F64, I16, I32, Index, Value
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.control import custom_options
-from tosakit.compiler.tosa.real import is_square_root
+from tosakit.compiler.tosa.real import is_softmax_term, is_square_root
 from tosakit.compiler.tosa.rewriting import operator_of
 from tosakit.compiler.tosa.traits import ALIASES, PARAMETERS
 from tosakit.compiler.tosa.types import Array, DType, Shape, element_name
@@ -36,6 +36,8 @@ def data_operands(op: Op) -> list[Tensor]:
 
 
 def _rule_name(op: Op) -> str:
+    if op.name == "tosa.exp" and op.result.dtype == F32 and is_softmax_term(op.result):
+        return "exp_of_negative"
     return "sqrt" if is_square_root(op) else operator_of(op.mlir)
 
 

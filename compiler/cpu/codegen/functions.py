@@ -40,20 +40,25 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp_parts(x: Value, rounder: Value | float) -> tuple[Value, Value]:
-    """`exp(x)` as a number near 2, and half a power of two. With a rounder that is 1 more, it is the whole power."""
-    bounded = x.at_least(-88).at_most(89)
+def _exp_parts(bounded: Value, rounder: Value | float, factor: float = 1) -> tuple[Value, Value]:
+    """`exp(x)` as a number near `factor`, and half a power of two. With a rounder that is 1 more, the whole power."""
     rounded = bounded.multiply_add(1 / math.log(2), rounder)
     whole = rounded - rounder
     rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, bounded))
-    return _polynomial(rest, [2 * coefficient for coefficient in _EXP]), (rounded.bitcast(I32) << 23).bitcast(F32)
+    return _polynomial(rest, [factor * coefficient for coefficient in _EXP]), (rounded.bitcast(I32) << 23).bitcast(F32)
 
 
 def exp(x: Value) -> Value:
     """The largest results have a power of two that float32 lacks, and for the smallest it lacks half of that."""
     is_small = x.bitcast(I32) < 0
-    near_two, power = _exp_parts(x, is_small.select(x.like(_ROUNDER + 1), _ROUNDER))
-    return near_two * is_small.select(x.like(0.5), 1) * power
+    near_one, power = _exp_parts(x.at_least(-88).at_most(89), is_small.select(x.like(_ROUNDER + 1), _ROUNDER))
+    return near_one * is_small.select(x.like(1), 2) * power
+
+
+def exp_of_negative(x: Value) -> Value:
+    """The same bits in fewer steps, for a softmax."""
+    near_one, power = _exp_parts(x.at_least(-88), _ROUNDER + 1)
+    return near_one * power
 
 
 def _split(x: Value) -> tuple[Value, Value]:
@@ -92,7 +97,7 @@ def erf(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    near_two, half_power = _exp_parts(x.apply("fneg").at_least(-80), _ROUNDER)
+    near_two, half_power = _exp_parts(x.apply("fneg").at_least(-80).at_most(89), _ROUNDER, 2)
     return x.like(1) / near_two.multiply_add(half_power, 1)
 
 

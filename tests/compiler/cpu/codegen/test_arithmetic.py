@@ -33,6 +33,12 @@ def test_functions_are_within_a_few_units_in_the_last_place(computed, name):
     np.testing.assert_allclose(computed[name], expected, rtol=4 * np.finfo(np.float32).eps, atol=2e-38)
 
 
+def test_the_exponential_of_a_softmax_is_the_usual_one():
+    x = np.append(np.linspace(-100, 0, 10_000), -np.inf).astype(np.float32)
+    usual, shifted = run(build(lambda x: [tosa.exp(x), tosa.exp(x - tosa.reduce_max(x, keepdims=True))], x), x)
+    np.testing.assert_array_equal(shifted, usual)
+
+
 def rescaled(x, multiplier, shift, rounding, zero_point, dtype):
     bias = 1 << (shift - 1)
     if rounding == "DOUBLE_ROUND" and shift > 31:
