@@ -28,6 +28,10 @@ def _bitcast(x: Tensor, y: Tensor) -> bool:
     return (x.shape, x.dtype.itemsize) == (y.shape, y.dtype.itemsize) and "b" not in (x.dtype.kind, y.dtype.kind)
 
 
+def _require(condition: Tensor, x: Tensor, y: Tensor, *, message: str) -> bool:
+    return _is(condition, np.bool_) and _is(y, x.dtype, *x.shape) and isinstance(message, str)
+
+
 def _top_k(x: Tensor, values: Tensor, positions: Tensor) -> bool:
     (rows, size), (_, count) = x.shape, values.shape
     is_ordered = x.dtype.kind in "if" and count <= size
@@ -51,6 +55,7 @@ _FORMS: dict[str, tuple[int, Callable[..., bool]]] = {  # the count of operands,
     "tosakit.divide": (2, _arithmetic),
     "tosakit.non_max_suppression": (4, _suppression),
     "tosakit.remainder": (2, _arithmetic),
+    "tosakit.require": (2, _require),
     "tosakit.scatter_reduce": (3, _scatter_reduce),
     "tosakit.top_k": (1, _top_k),
 }
