@@ -11,6 +11,7 @@ from tosakit.compiler.frameworks.keras import framework
 Edit: TypeAlias = Callable[[Any], Sequence[Any] | None]
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_LOOPS = ("While", "StatelessWhile")
 _ONE_FEWER_INPUT = ("If", "StatelessIf", "Case", "StatelessCase")  # their functions do not take the condition
 _STALE_ATTRIBUTES = ("_output_shapes", "_class")
 
@@ -61,7 +62,7 @@ def _copy(graph: Any, known: dict[str, Any], edit: Edit, outputs: Sequence[Any])
             continue  # the new function orders its own effects
         inputs = [known[_key(x)] for x in op.inputs]
         if op.type in _CALLS:
-            results = _inline(_callee(op, op.get_attr("f").name, inputs), inputs, edit)
+            results = _inline(_callee(op, op.get_attr("f").name, [x.shape for x in inputs]), inputs, edit)
         else:
             new = _copy_op(op, inputs, edit)
             with tf.name_scope(f"{new.name}/"):
@@ -74,45 +75,60 @@ def _inline(graph: Any, inputs: Sequence[Any], edit: Edit) -> list[Any]:
     return _copy(graph, dict(zip(map(_key, graph.inputs), inputs, strict=True)), edit, graph.outputs)
 
 
-def _callee(op: Any, name: str, inputs: Sequence[Any]) -> Any:
+def _callee(op: Any, name: str, shapes: Sequence[Any]) -> Any:
+    """The graph of a function that `op` calls, on inputs of these shapes."""
     from tensorflow.python.ops import control_flow_util_v2
 
-    return control_flow_util_v2.get_func_graph(op, [x.shape for x in inputs], name)
+    return control_flow_util_v2.get_func_graph(op, shapes, name)
 
 
 def _copy_op(op: Any, inputs: list[Any], edit: Edit) -> Any:
     tf, _ = framework.load()
+    graph, passed = tf.compat.v1.get_default_graph(), inputs[op.type in _ONE_FEWER_INPUT :]
     attributes = {key: value for key, value in op.node_def.attr.items() if key not in _STALE_ATTRIBUTES}
+    shapes = [x.shape for x in passed]
+    if op.type in _LOOPS:
+        shapes = _loop_shapes(op, inputs)
+        attributes["output_shapes"] = tf.compat.v1.AttrValue(list={"shape": [shape.as_proto() for shape in shapes]})
     for value in attributes.values():
         for named in [value.func] if value.HasField("func") else value.list.func:
-            named.name = _copy_function(op, named.name, inputs[op.type in _ONE_FEWER_INPUT :], edit)
-    new = tf.compat.v1.get_default_graph().create_op(op.type, inputs, name=op.name, attrs=attributes)
-    for old, y in zip(op.outputs, new.outputs, strict=True):
+            function = _copy_function(op, named.name, passed, shapes, edit)
+            function.add_to_graph(graph)
+            named.name = function.name.decode()
+    new = graph.create_op(op.type, inputs, name=op.name, attrs=attributes)
+    for position, (old, y) in enumerate(zip(op.outputs, new.outputs, strict=True)):
         y.set_shape(old.shape)
-        _copy_handle(old, y)
+        _inherit_handle(y, inputs[position] if op.type in _LOOPS else old)
     return new
 
 
-def _copy_function(op: Any, name: str, inputs: Sequence[Any], edit: Edit) -> str:
-    """A loop's body or a branch. A loop's tensors have the shapes that hold on every turn."""
+def _loop_shapes(op: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Those that hold on every turn. A SavedModel's loop leaves the batch open, which the converter cannot take."""
+    given, recorded = [x.shape for x in inputs], [y.shape for y in op.outputs]
+    if all(shape.is_fully_defined() for shape in recorded):
+        return recorded
+    body = _copy_function(op, op.get_attr("body").name, inputs, given, lambda op: None)
+    return given if [y.shape for y in body.outputs] == given else recorded
+
+
+def _copy_function(op: Any, name: str, inputs: Sequence[Any], shapes: Sequence[Any], edit: Edit) -> Any:
+    """A loop's body or a branch."""
     tf, _ = framework.load()
-    shaped = op.outputs if op.type.endswith("While") else inputs
-    graph = _callee(op, name, shaped)
+    graph = _callee(op, name, shapes)
 
     def body(*tensors: Any) -> list[Any]:
         for outer, inner in zip(inputs, tensors, strict=True):
-            _copy_handle(outer, inner)
+            _inherit_handle(inner, outer)
         return _inline(graph, tensors, edit)
 
-    function = tf.function(body, autograph=False).get_concrete_function(
-        *(tf.TensorSpec(x.shape, x.dtype) for x in shaped)
-    )
-    function.add_to_graph(tf.compat.v1.get_default_graph())
-    return str(function.name.decode())
+    specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
+    return tf.function(body, autograph=False).get_concrete_function(*specs)
 
 
-def _copy_handle(source: Any, target: Any) -> None:
-    """The shape of what a variable or a list holds."""
+def _inherit_handle(target: Any, source: Any) -> None:
+    """The shape of what a variable or a list holds, unless that is known already."""
     from tensorflow.python.ops import handle_data_util
 
-    handle_data_util.copy_handle_data(source, target)
+    is_handle = target.dtype.name in ("resource", "variant")
+    if is_handle and not handle_data_util.get_resource_handle_data(target).shape_and_type:
+        handle_data_util.copy_handle_data(source, target)

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tosakit.compiler.frameworks.keras import framework
-from tosakit.compiler.frontends.keras.substitutes import fences, functions, signals, windows
+from tosakit.compiler.frontends.keras.substitutes import fences, functions, loops, signals, windows
 
 tf, _ = framework.load()
 
@@ -37,7 +37,7 @@ def substitute(op: Any, missing: Collection[str]) -> list[Any] | None:
 
 def _substituted(op: Any) -> list[Any] | None:
     is_static = all(x.shape.is_fully_defined() for x in op.inputs)
-    result = _OPS[op.type](op) if op.type in _OPS and (is_static or op.type in fences.OPS) else None
+    result = _OPS[op.type](op) if op.type in _OPS and (is_static or op.type in fences.OPS | loops.OPS) else None
     return None if result is None else [result]
 
 
@@ -58,4 +58,4 @@ def _low_bits(op: Any) -> Any:
     return tf.math.floormod(x, int(mask) + 1)
 
 
-_OPS = fences.OPS | signals.OPS | windows.OPS | {"BitwiseAnd": _low_bits}
+_OPS = fences.OPS | loops.OPS | signals.OPS | windows.OPS | {"BitwiseAnd": _low_bits}

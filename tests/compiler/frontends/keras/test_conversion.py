@@ -29,6 +29,14 @@ def test_what_the_converter_fuses_wrongly_even_in_a_saved_model(tf, tmp_path):
     assert_close(tosakit.compile(tmp_path)(*inputs), model.call(*inputs), 1e-5)
 
 
+def test_recurrent_layers_that_were_saved_with_an_open_batch(keras, tmp_path):
+    layers = keras.layers
+    model = keras.Sequential([keras.Input((None, 3), name="x"), layers.LSTM(4, return_sequences=True), layers.GRU(2)])
+    model.export(tmp_path, verbose=False)
+    x = random(2, 5, 3)
+    assert_close(tosakit.compile(tmp_path, input_shapes={"x": x.shape})(x), model(x))
+
+
 def test_the_next_fault_names_its_layer(keras, tf, monkeypatch):
     monkeypatch.setattr(fences, "_fenced", lambda x: None)
     layers, x = keras.layers, keras.Input((3, 5), 2)
