@@ -29,6 +29,7 @@ def softmax(node: Node) -> Tensor:
     x, beta = node.rows(0), node.options.beta
     if x.dtype.kind == "f":
         return tosa.softmax(x if beta == 1 else x * beta)
+    require(node.output.dtype.kind == "i", f"its input is quantized, and its output {node.output.type}")
     if beta < 0:
         raise UnsupportedError(f"a quantized softmax needs a positive beta, not {beta}")
     if x.dtype == np.int16:

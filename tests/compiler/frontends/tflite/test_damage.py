@@ -218,6 +218,7 @@ def test_the_docs_state_every_limit():
         (Case("RELU", [Input(X), X]), "it takes 1 inputs, but is given 2"),
         (Case("CONV_2D", [Input(X), X]), "input 0 must have 4 axes"),
         (Case("GATHER", [Input(X), X]), "input 1 has the type float32"),
+        (Case("SOFTMAX", [Input(rand(3, "int8"), 0.1)], [Output()]), "its input is quantized, and its output float32"),
         (Case("ARG_MAX", [Input(X), [0, 1]]), "its axis must have 1 elements, not 2"),
         (Case("AudioSpectrogram", [Input(X)]), "its option window_size must be a number"),
     ],
