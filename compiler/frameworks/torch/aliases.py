@@ -31,7 +31,8 @@ _FUNCTIONS = {
 _OPTIONS = {
     *("", "none", "tanh", "floor", "trunc", "constant", "reflect", "replicate", "circular", "same", "valid", "ij"),
     *("sum", "prod", "mean", "amax", "amin", "add", "multiply", "left", "right", "forward", "backward", "ortho", "xy"),
-    *("fro", "nuc", "linear", "lower", "higher", "midpoint", "nearest", "U", "L", "reduced", "complete", "r", "cpu"),
+    *("fro", "nuc", "linear", "lower", "higher", "midpoint", "nearest", "U", "L", "reduced", "complete", "r"),
+    *("cpu", "cuda"),
     *("error", "different", "SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR", "ASYMMETRIC", "INT", "FLOAT", "NONE"),
 }
 _FLOATS = {"Infinity", "-Infinity", "NaN"}

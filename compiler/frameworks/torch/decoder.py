@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._export.utils import _compiling_state_context
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from tosakit.compiler.frameworks.torch import examples, operators
 from tosakit.compiler.frameworks.torch.models import Shapes, Tensors, widened
@@ -64,11 +65,12 @@ class Decoder:
             require_dense_on_cpu(tensor)
         arguments = [Argument("input", "input_ids", self.inputs["input_ids"])]
         arguments += [Argument("buffer", name, value) for name, value in state.items()]
-        arguments += [Argument("parameter", name, value.detach()) for name, value in stored.items()]
+        arguments += [Argument("parameter", *part) for name, value in stored.items() for part in _parts(name, value)]
         paths = {id(module): path for path, module in self._model.named_modules()}
 
         def step(ids: torch.Tensor, position: torch.Tensor, *values: torch.Tensor) -> list[torch.Tensor]:
-            cache, weights = list(values[: len(state) - 1]), dict(zip(stored, values[len(state) - 1 :], strict=True))
+            cache, parts = list(values[: len(state) - 1]), iter(values[len(state) - 1 :])
+            weights = {name: _assembled(value, parts) for name, value in stored.items()}
             with _compiling_state_context(), Places(paths):
                 positions, position = operators.advance(position, ids.shape[1], self._context)
                 options = {"position_ids": positions.long()[None], "use_cache": False, "logits_to_keep": 1}
@@ -91,14 +93,32 @@ class Decoder:
         }
 
 
+def _parts(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """The plain tensors in a weight. One that torchao quantized has its integers and its scales."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [(name, tensor.detach())]
+    return [part for key in tensor.__tensor_flatten__()[0] for part in _parts(f"{name}.{key}", getattr(tensor, key))]
+
+
+def _assembled(like: torch.Tensor, parts: Iterator[torch.Tensor]) -> torch.Tensor:
+    if not is_traceable_wrapper_subclass(like):
+        return next(parts)
+    keys, options = like.__tensor_flatten__()
+    inner = {key: _assembled(getattr(like, key), parts) for key in keys}
+    return type(like).__tensor_unflatten__(inner, options, like.shape, like.stride())
+
+
 def _check(model: Any, context: int) -> None:
     config = getattr(model, "config", None)
     if not isinstance(model, torch.nn.Module) or not hasattr(config, "model_type"):
         raise UsageError("context= needs a causal language model from transformers' AutoModelForCausalLM")
-    if config.model_type not in FAMILIES or getattr(config, "use_bidirectional_attention", False):
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+        raise UnsupportedError("the model's tokens attend to later ones, so it cannot keep a cache; leave context out")
+    if config.model_type not in FAMILIES or getattr(config, "attn_logit_softcapping", None):
         raise UnsupportedError(
-            f"context= knows the causal models of the types {', '.join(FAMILIES)}, and this is {config.model_type!r}; "
-            "wrap it in transformers' TorchExportableModuleWithStaticCache, and give example inputs instead"
+            f"context= knows plain attention in models of the types {', '.join(FAMILIES)}, and this is "
+            f"{config.model_type!r}; wrap it in transformers' TorchExportableModuleWithStaticCache, and give example "
+            "inputs instead"
         )
     if model.get_output_embeddings() is None:
         raise UsageError(f"{type(model).__name__} predicts no tokens; load it with AutoModelForCausalLM")

@@ -196,7 +196,7 @@ class Sandbox:
             before = Snapshot(self._root)
             yield
             is_first, self._own = self._own is None, Snapshot(self._root)
-            if is_first and self._copy is unshared and not before.replaced_in(self._own):
+            if is_first and self._copy is unshared and not before.written() and not before.replaced_in(self._own):
                 self.is_needed = not all(_equal(x, self._own.tensors[path]) for path, x in users.tensors.items())
 
     def _take_copies(self, users: Snapshot) -> None:

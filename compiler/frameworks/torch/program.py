@@ -20,6 +20,7 @@ from tosakit.compiler.frameworks.torch.operators import recurrent_layers_whole
 from tosakit.runtime.base.errors import Error, UnsupportedError
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+_OUR_FILES, _TORCH_FILES = f"{Path(__file__).parents[2]}/", f"{Path(torch.__file__).parent}/"
 _KINDS: dict[Any, Kind] = {InputKind.PARAMETER: "parameter", InputKind.BUFFER: "buffer"}
 
 Kind = Literal["input", "parameter", "buffer", "constant"]
@@ -149,8 +150,8 @@ def _resolve_place(node: torch.fx.Node, layers: set[str], text: Mapping[str, str
 def source_line(node: torch.fx.Node) -> tuple[str, int]:
     """The innermost line that made the node, outside torch itself if there is one."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    frames = [frame for frame in frames if not frame[0].startswith(str(Path(__file__).parents[2]))]
-    outside = [frame for frame in frames if not frame[0].startswith(f"{Path(torch.__file__).parent}/")]
+    frames = [frame for frame in frames if not frame[0].startswith(_OUR_FILES)]
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FILES)]
     return (outside or frames or [("", 0)])[-1]
 
 
@@ -206,11 +207,10 @@ def first_line(error: BaseException) -> str:
 
 
 def _raised_at(error: BaseException) -> str:
-    libraries, place = (f"{Path(torch.__file__).parent}/", str(Path(__file__).parent)), ""
-    entry = error.__traceback__
+    entry, place = error.__traceback__, ""
     while entry is not None:
         file = entry.tb_frame.f_code.co_filename
-        if not file.startswith((*libraries, "<")) and not file.endswith("contextlib.py"):
+        if not file.startswith((_OUR_FILES, _TORCH_FILES, "<")) and not file.endswith("contextlib.py"):
             place = f" at {file}:{entry.tb_lineno}"
         entry = entry.tb_next
     return place
@@ -226,6 +226,8 @@ def require_dense_on_cpu(tensor: torch.Tensor) -> None:
 
 def _identity(tensor: torch.Tensor, kind: Any) -> Any:
     require_dense_on_cpu(tensor)
+    if torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
+        raise UnsupportedError(f"the model uses a {type(tensor).__name__} that is no parameter of it; give the module")
     return (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype, kind)
 
 

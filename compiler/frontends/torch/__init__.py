@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
+
 from tosakit.compiler.frameworks.torch import Model, Program, open_model, read_source, trace
 from tosakit.compiler.frameworks.torch.weightless import stand_in_examples, stand_in_weights
 from tosakit.compiler.frontends.options import ImportOptions, Tap
@@ -25,8 +27,9 @@ def import_model(source: Any, options: ImportOptions) -> Module:
 
 def import_sizes(source: Any, options: ImportOptions, shapes: Sequence[Shapes]) -> Module:
     """A function for each entry of `shapes`. They share their weights and their state."""
-    source = read_source(source)
-    return import_programs([_program(source, options, each) for each in shapes], with_taps=False)[0]
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        source = read_source(source)
+        return import_programs([_program(source, options, each) for each in shapes], with_taps=False)[0]
 
 
 def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap]]:

@@ -84,8 +84,9 @@ def op_name(target: Any) -> str:
 class Interpreter:
     def __init__(self) -> None:
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self._decomposed: dict[str, torch.fx.GraphModule | None] = {}
-        self._decomposing: list[str] = []
+        self._decomposed: dict[Any, torch.fx.GraphModule | None] = {}
+        self._decomposing: list[Any] = []
+        self._inferred: dict[Any, Any] = {}
         self._is_rounded_next = False
 
     def traced(self, tensor: tosa.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None) -> Traced:
@@ -159,10 +160,12 @@ class Interpreter:
 
     def _infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run the op on fake tensors. The graph's own shapes may be symbolic, and these never are."""
+        if (key := (op, _kinds([args, *kwargs.items()]))) in self._inferred:  # layers repeat
+            return self._inferred[key]
         args, kwargs = pytree.tree_map(torch_view, (args, kwargs))
         try:
             with self._fake_mode:
-                return (replacement_for(op) or _lenient(op))(*args, **kwargs)
+                return self._inferred.setdefault(key, (replacement_for(op) or _lenient(op))(*args, **kwargs))
         except (DataDependentOutputException, DynamicOutputShapeException):
             raise UnsupportedError(masked.VARYING_SHAPE) from None
         except Exception as error:  # torch raises many kinds
@@ -197,10 +200,9 @@ class Interpreter:
     def _decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced | torch.Tensor)]
         fakes = pytree.tree_map_only((Traced, torch.Tensor), self._as_fake, (args, kwargs))
-        kinds = pytree.tree_map_only(torch.Tensor, lambda x: (x.shape, x.stride(), x.storage_offset(), x.dtype), fakes)
         failures: list[UnsupportedError] = []
         for position, function in enumerate(decompositions_of(op)):
-            key = f"{op} {position} {kinds}"
+            key = (op, position, _kinds([args, *kwargs.items()]))
             if key in self._decomposing:
                 continue  # two ops that are defined by each other
             if key not in self._decomposed:
@@ -221,6 +223,16 @@ class Interpreter:
 
     def _as_fake(self, value: Traced | torch.Tensor) -> torch.Tensor:
         return value.fake if isinstance(value, Traced) else self._fake_mode.from_tensor(value.detach())
+
+
+def _kinds(value: Any) -> Any:
+    """All that torch knows of an argument without its elements, as a key."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_kinds, value))
+    x = torch_view(value)
+    if isinstance(x, torch.Tensor):
+        return x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
+    return repr(x)
 
 
 def _stays_compact(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

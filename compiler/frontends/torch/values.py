@@ -96,10 +96,17 @@ def as_complex(value: Traced | torch.Tensor) -> Complex:
     return Complex(stored(value.real), stored(value.imag) if value.is_complex() else None)
 
 
-def widened(value: Traced | torch.Tensor) -> Tensor | Complex:
-    """In its working dtype."""
+def widened(value: Traced | torch.Tensor) -> Any:
+    """In its working dtype, as a `Tensor` or a `Complex`."""
     if is_complex(value):
         return as_complex(value)
     dtype = torch_view(value).dtype
+    if (
+        dtype == torch.float16
+        and isinstance(value, torch.Tensor)
+        and value.ndim == 2
+        and value.stride(1) > value.stride(0)
+    ):
+        return widened(value.T).transpose(1, 0)  # as it is stored, so that a tied weight stays one constant
     wide, original = tosa.cast(stored(value), working_dtype(dtype)), numpy_dtype(dtype)
     return wide & np.iinfo(original).max if original.kind == "u" else wide

@@ -113,6 +113,17 @@ def test_a_model_without_weights_has_the_ops_of_one_with_them(llama):
 
     with torch.device("meta"):
         empty = tiny("llama", tie_word_embeddings=True)
-    assert ops(empty, weightless=True) == ops(llama)
+        assert ops(empty, weightless=True) == ops(llama)
     with pytest.raises(tosakit.Error, match="on meta"):
         ops(empty)
+
+
+def test_weights_that_torchao_quantized_stay_int8():
+    torchao = pytest.importorskip("torchao.quantization")
+    model = tiny("llama", num_hidden_layers=1)
+    torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+    module = tosakit.load(model, context=8)
+    assert (
+        sum(op.name == "tosa.const" and op.result.dtype == np.int8 and op.result.size > 1 for op in module.walk()) == 8
+    )
+    assert_agree(one_by_one(tosakit.compile(module, threads=1)), whole_text(model))

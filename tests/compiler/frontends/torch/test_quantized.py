@@ -84,6 +84,7 @@ def weight_bytes(module):
 def assert_integer_and_close(source, model):
     module = tosakit.optimize(tosakit.load(source, (IMAGE,)))
     assert products(module) == {"int8"}
+    assert sum(op.name == "tosa.cast" and op.result.dtype == np.int8 for op in module.walk()) == 1, "only the input"
     assert_agree(tosakit.compile(module, threads=1)(IMAGE), model(IMAGE), 0.03)  # a few steps of 127
 
 

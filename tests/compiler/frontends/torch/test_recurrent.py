@@ -3,7 +3,7 @@
 import pytest
 
 import tosakit
-from tests.compiler.frontends.torch.harness import Suite, floats, torch
+from tests.compiler.frontends.torch.harness import Suite, assert_agree, floats, torch
 
 nn = torch.nn
 GIVEN = nn.GRU(3, 4)
@@ -49,6 +49,13 @@ def test_the_module_does_not_grow_with_the_steps(export):
         return len(list(tosakit.load(torch.export.export(layer, x) if export else layer, x).walk()))
 
     assert count(8) == count(12 if export else 2000)  # torch's own export takes each step
+
+
+def test_an_exported_layer_has_gradients():
+    x = floats(6, 1, 3).requires_grad_()
+    module = tosakit.load(torch.export.export(GIVEN, (x.detach(),)), gradients=True)
+    got = tosakit.compile(module, threads=1)(x.detach(), torch.ones(6, 1, 4), torch.zeros(1, 1, 4))
+    assert_agree(got[2], torch.autograd.grad(GIVEN(x)[0].sum(), x))
 
 
 def test_dropout_between_layers_is_refused_in_training():
