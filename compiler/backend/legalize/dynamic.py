@@ -12,6 +12,8 @@ from tosakit.compiler.tosa.emit import scalar_operand
 from tosakit.compiler.tosa.traits import PRODUCTS
 from tosakit.compiler.tosa.types import DType, is_int48
 
+_ZERO = np.zeros(1)  # `rebuild` gives it the type of the operand that it replaces
+
 
 def _are_constant(*tensors: Tensor) -> bool:
     return all(x.constant is not None for x in tensors)
@@ -49,7 +51,7 @@ def multiply_and_shift(op: Op) -> Tensor | None:
     if _are_constant(shift):
         return None
     if a.dtype != np.int32:
-        return tosa.rebuild(op, [a, b, [0]])
+        return tosa.rebuild(op, [a, b, _ZERO])
     bits = as_int64(shift.reshape(()))
     return tosa.cast((as_int64(a) * as_int64(b) + (tosa.logical_left_shift(1, bits) >> 1)) >> bits, a.dtype)
 
@@ -61,7 +63,7 @@ def around_zero(op: Op) -> Tensor | None:
     if _are_constant(input_zp, output_zp):
         return None
     if x.dtype != np.int8:
-        return tosa.rebuild(op, [x, [0], [0]])
+        return tosa.rebuild(op, [x, _ZERO, _ZERO])
     centred, zero = (
         tosa.cast(x, np.int16) - tosa.cast(input_zp.reshape(()), np.int16),
         scalar_operand(0, np.dtype("i2")),
@@ -75,7 +77,7 @@ def multiplied_out(op: Op) -> Tensor | None:
     x, weight, *bias, input_zp, weight_zp = op.operands
     if _are_constant(input_zp, weight_zp):
         return None
-    y = tosa.rebuild(op, [x, weight, *bias, [0], [0]])
+    y = tosa.rebuild(op, [x, weight, *bias, _ZERO, _ZERO])
     no_bias = [tosa.full(each.shape, 0, each.dtype) for each in bias]
 
     def factors(data: Tensor, zero_point: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -84,7 +86,7 @@ def multiplied_out(op: Op) -> Tensor | None:
 
     pairs = [(left, right) for left in factors(x, input_zp) for right in factors(weight, weight_zp)]
     for (left, a), (right, b) in pairs[1:]:
-        y = y + tosa.rebuild(op, [left, right, *no_bias, [0], [0]]) * tosa.cast(a * b, y.dtype)
+        y = y + tosa.rebuild(op, [left, right, *no_bias, _ZERO, _ZERO]) * tosa.cast(a * b, y.dtype)
     return y
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tosakit.compiler import tosa
@@ -21,7 +23,9 @@ def in_float32(op: Op) -> list[Tensor] | None:
         return None
     operands = [tosa.cast(x, _SINGLE) if x.dtype == _HALF else x for x in op.operands]
     kinds = [(y.shape, _SINGLE if y.dtype == _HALF else y.dtype) for y in op.results]
-    attrs = {key: _SINGLE if key == "acc_type" else value for key, value in dict(op.attrs).items() if "." not in key}
+    attrs: dict[str, Any] = {
+        key: _SINGLE if key == "acc_type" else value for key, value in dict(op.attrs).items() if "." not in key
+    }
     wide = create(op.name.removeprefix("tosa."), operands, kinds, **attrs)
     return [tosa.cast(new, old.dtype) for new, old in zip(wide.results, op.results, strict=True)]
 

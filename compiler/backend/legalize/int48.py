@@ -15,6 +15,7 @@ from tosakit.compiler.tosa.types import is_int48
 from tosakit.runtime.base.errors import UnsupportedError
 
 _INT8, _INT32, _INT64 = np.dtype(np.int8), np.dtype(np.int32), np.dtype(np.int64)
+_MOST_TERMS = 1 << 15  # times 255 × 255 fits an int32
 
 
 def widen_interface(function: Function) -> None:
@@ -68,7 +69,24 @@ def as_int64(x: Tensor) -> Tensor:
         return _accumulated(op) if op.name in (*PRODUCTS, "tosa.resize") else _on_int64(op, _INT64)
 
 
+def _in_two_parts(op: Op) -> Tensor:
+    """By the input's last axis, which a product sums over."""
+    x, weight, *others = op.operands
+    if op.name == "tosa.depthwise_conv2d" or x.shape[-1] == 1:
+        raise UnsupportedError(f"{op}: an int16 window of over {_MOST_TERMS:,} taps is not supported; split the layer")
+    half, axis = x.shape[-1] // 2, 1 if op.name == "tosa.matmul" else -1
+    first = tosa.rebuild(op, [x[..., :half], tosa.narrow(weight, axis, 0, half), *others])
+    if op.name != "tosa.matmul":
+        others[0] = tosa.full(others[0].shape, 0, others[0].dtype)
+    second = tosa.rebuild(op, [x[..., half:], tosa.narrow(weight, axis, half, x.shape[-1] - half), *others])
+    return as_int64(first) + as_int64(second)
+
+
 def _accumulated(op: Op) -> Tensor:
+    if op.name in PRODUCTS:
+        weight = op.operands[1]
+        if (weight.shape[1] if op.name == "tosa.matmul" else weight.size // op.result.shape[-1]) > _MOST_TERMS:
+            return _in_two_parts(op)
     name, operands, attrs = op.name.removeprefix("tosa."), op.operands, dict(op.attrs)
 
     def product(*inputs: Tensor, **changed: object) -> Tensor:

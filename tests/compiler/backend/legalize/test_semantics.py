@@ -90,6 +90,12 @@ def test_int48_keeps_its_sign_at_inputs_and_outputs(backend):
     assert same.tolist() == bias.tolist()
 
 
+def test_a_deep_int16_product_needs_more_than_32_bits_for_each_byte():
+    x, weights = np.full((1, 1, 1, 40_001), 255, np.int16), np.full((1, 1, 1, 40_001), 127, np.int8)
+    products = computed("tuned", lambda x: [tosa.conv2d(x, weights, [7], weight_zp=-128), x @ np.full(x.size, 255)], x)
+    assert [y.item() for y in products] == [255 * 255 * x.size + 7, 255 * 255 * x.size]
+
+
 @on_both
 def test_parameters_that_are_given_at_run_time(backend):
     x, zero_point = np.uint8([100, 128, 200, 255]), np.uint8([130])
