@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from tosakit.compiler import tosa
-from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.fusion.anchors import find_anchor
-from tosakit.compiler.tosa import Op, Tensor, patches
-from tosakit.compiler.tosa.emit import create
+from tosakit.compiler.tosa import Op, Tensor, compact, patches
 from tosakit.compiler.tosa.rewriting import Pattern
 from tosakit.compiler.tosa.traits import CONVOLUTIONS
 
@@ -14,11 +12,11 @@ _MOST_STORED_TERMS = 1 << 22
 
 
 def _computed_image(op: Op) -> Tensor | None:
-    """Kernels with windows read their image from the arena, so a constant one is put there first."""
+    """A window reads its image from the arena, so a constant one is copied there, by an op that never folds."""
     x, *others = op.operands
-    if View.of(x).constant is None:
+    if not compact.is_constant(x):
         return None
-    return tosa.rebuild(op, [create("maximum", [x, x], [(x.shape, x.dtype)]).result, *others])
+    return tosa.rebuild(op, [*tosa.custom("bitcast", [x], [(x.shape, x.dtype)]), *others])
 
 
 def _convolution_as_matmul(op: Op) -> Tensor | None:

@@ -139,6 +139,12 @@ def test_fourier_transforms_and_float64_layers():
     np.testing.assert_array_equal(largest, windows.max((2, 4)))
 
 
+def test_a_window_over_a_constant_image():
+    image, x = np.arange(128, dtype=np.float16).reshape(1, 8, 8, 2), np.ones((), np.float16)
+    (y,) = computed("tuned", lambda x: tosa.max_pool2d(tosa.const(image), 2, stride=2) * x, x)
+    np.testing.assert_array_equal(y, image[:, 1::2, 1::2])
+
+
 def test_a_quotient_by_a_huge_or_tiny_constant():
     x = np.float32([3e38, 1e-37])
     np.testing.assert_allclose(run(build(lambda x: x / np.float32([2e38, 1e-39]), x), x)[0], [1.5, 100], rtol=1e-5)
