@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
@@ -31,6 +32,8 @@ _LINKER = "link.sh"
 _LINKER_SETTINGS = {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": f"sh {_LINKER}"}
 _CAUSE_LENGTH = 300
 _ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
+
+_keeps_failures = ContextVar("keeps failures", default=True)
 
 
 class Job:
@@ -95,6 +98,8 @@ class Job:
             log = file.read(1 << 20)
         if status == -signal.SIGXFSZ or "No space left on device" in log or "File too large" in log:
             return _no_room(self._folder, "the disk is full")
+        if not _keeps_failures.get():
+            return CompileError(_explain(log, status))
         kept = Path(tempfile.mkdtemp(prefix="tosakit-failure-"))
         for path in [
             self._folder / _INPUT,
@@ -119,6 +124,16 @@ def job() -> Iterator[Job]:
             yield Job(Path(folder).absolute(), resources)
     except OSError as error:
         raise _no_room(Path(tempfile.tempdir or "."), error.strerror or str(error)) from error
+
+
+@contextmanager
+def trials() -> Iterator[None]:
+    """Within this, a compilation that fails leaves no folder to reproduce it from, since nobody would be told."""
+    token = _keeps_failures.set(False)
+    try:
+        yield
+    finally:
+        _keeps_failures.reset(token)
 
 
 def iree_compile(module: Module, flags: Sequence[str]) -> bytes:
