@@ -21,7 +21,7 @@ from tosakit.compiler.formats.interface import SourceFunction
 from tosakit.compiler.formats.parsing import PARSED_FILE
 from tosakit.compiler.formats.syntax import OPAQUE_DIALECT
 from tosakit.compiler.formats.values import Constants, Declared
-from tosakit.compiler.tosa import Block, Op, Tensor, Variable, notes, types
+from tosakit.compiler.tosa import Block, Op, Tensor, Variable, merge, notes, types
 from tosakit.compiler.tosa.attributes import to_python
 from tosakit.compiler.tosa.control import captured_by
 from tosakit.compiler.tosa.emit import create
@@ -120,10 +120,12 @@ class _Importer:
         for op in reversed(self._top_level):  # each declaration goes in front of the others
             if _name(op) == "tosa.variable":
                 self._declare(_attrs(op))
-        for entry in entries:
+        for position, entry in enumerate(entries):
             with self._module.function(
                 entry.name, [port.input_spec(input_shapes) for port in entry.inputs]
             ) as function:
+                if any(other.name == entry.name for other in entries[:position]):  # the symbol tells its size
+                    merge.rename(self._module, function, entry.symbol)
                 _copy_notes(entry.operation, function.operation)
                 results = self._block(entry.body, function.arguments, {})
                 function.returns(results, [port.spec(y.shape) for port, y in zip(entry.outputs, results, strict=True)])

@@ -99,7 +99,9 @@ def exported(functions: Sequence[SourceFunction], called: set[str], signature: s
         return sorted(entries, key=lambda function: function.symbol != "main")
     chosen = [function for function in entries if signature in (function.name, function.symbol)]
     if not chosen:
-        raise UsageError(f"it has no signature {signature!r}; it has {', '.join(repr(item.name) for item in entries)}")
+        is_sized = len({function.name for function in entries}) < len(entries)
+        names = (repr(function.symbol if is_sized else function.name) for function in entries)
+        raise UsageError(f"it has no signature {signature!r}; it has {', '.join(names)}")
     if len({function.name for function in entries}) == 1:  # one model at several sizes, and a symbol picks one
         return [function for function in chosen if function.symbol == signature] or chosen
     return chosen

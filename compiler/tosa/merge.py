@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 
 from iree.compiler import ir
 
@@ -29,7 +30,8 @@ def absorb(module: Module, other: Module) -> list[Function]:
 
 
 def rename(module: Module, function: Function, stem: str) -> None:
-    """Give `function` a symbol that nothing in `module` has."""
+    """Give `function` a symbol that nothing in `module` has, and that is safe in IREE."""
+    stem = re.sub(r"\W", "_", stem, flags=re.ASCII).lstrip("_") or "unnamed"
     taken = {op.mlir.attributes["sym_name"].value for op in Block(module.mlir.body).ops}
     symbol = next(name for n in itertools.count() if (name := f"{stem}_{n}" if n else stem) not in taken)
     function.operation.attributes["sym_name"] = ir.StringAttr.get(symbol, module.mlir.context)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -84,7 +83,7 @@ def import_sizes(source: Source, request: Sizes) -> Module:
     for function, sizes in places:
         if (first := firsts.setdefault(function.signature.name, function.symbol)) != function.symbol:
             suffix = "".join(f"_{name}{size}" for name, size in sizes.items())
-            merge.rename(module, function, first + re.sub(r"\W", "_", suffix, flags=re.ASCII))
+            merge.rename(module, function, first + suffix)
     if request.pad:
         declare_padding(source, module, axes, request)
     return module

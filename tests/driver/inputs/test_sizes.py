@@ -44,6 +44,14 @@ def test_every_length_is_served_by_a_saved_module(padded, backend, tmp_path):
         model(uniform(1, 9, 256))
 
 
+@pytest.mark.parametrize("suffix", [".mlir", ".mlirbc"])
+def test_each_size_keeps_its_name_in_a_file(padded, suffix, tmp_path):
+    padded.save(path := tmp_path / f"m{suffix}")
+    assert tosakit.load(path).signatures == padded.signatures
+    with pytest.raises(tosakit.Error, match="it has 'main', 'main_seq8'"):
+        tosakit.load(path, signature="main_seq9")
+
+
 def test_a_size_in_between_is_refused_without_pad():
     model = tosakit.compile(tosakit.load(reduced("MEAN"), **SEQ), threads=1)
     assert model(np.float32([[[1]] * 4 + [[3]] * 4])) == 2
