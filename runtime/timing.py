@@ -6,6 +6,11 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+from tosakit.runtime.base.errors import Error
+
+Result = TypeVar("Result")
 
 _ROUNDS = 10
 _FEWEST_ROUNDS = 3
@@ -31,6 +36,19 @@ class Timing:
 
     def ratio_to(self, other: Timing) -> float:
         return statistics.median(ours / theirs for ours, theirs in zip(self.rounds, other.rounds, strict=True))
+
+
+def restarting(run: Callable[..., Result], reset: Callable[[], object]) -> Callable[..., Result]:
+    """For calls that we make up or repeat: a language model starts a new text whenever its cache is full."""
+
+    def call(*arrays: object) -> Result:
+        try:
+            return run(*arrays)
+        except Error:
+            reset()
+            return run(*arrays)
+
+    return call
 
 
 def interleave(functions: Sequence[Callable[[], object]], seconds: float = 2.0) -> list[Timing]:

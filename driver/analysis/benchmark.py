@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import textwrap
 import warnings
@@ -19,11 +20,11 @@ from tosakit.pipeline.spec import Passes
 from tosakit.report import Report
 from tosakit.report.document import Column, Document, Notes, Table
 from tosakit.runtime.base import host, progress
-from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.base.terminal import duration
 from tosakit.runtime.executable import Entry
 from tosakit.runtime.sizes import open_inputs, pick, sizes_of
-from tosakit.runtime.timing import interleave
+from tosakit.runtime.timing import interleave, restarting
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,9 @@ def benchmark_entry(
     engines: list[tuple[str, Callable[..., object], int]] = [("tosakit", entry, entry.threads)]
     if reference := _fastest_reference(source, arrays, threads):
         engines.append((reference.name, reference, threads))
+    runs = [restarting(run, getattr(run, "reset", lambda: None)) for _, run, _ in engines]
     with progress.step("Timing"):
-        timings = interleave([_repeatable(run, arrays) for _, run, _ in engines], seconds)
+        timings = interleave([functools.partial(run, *arrays) for run in runs], seconds)
     ours, *theirs = [
         Latency(name, timing.median, timing.spread, timing.calls, count)
         for (name, _, count), timing in zip(engines, timings, strict=True)
@@ -115,19 +117,6 @@ def benchmark_entry(
     if not theirs:
         return Benchmark(ours, None, None, source.name, size)
     return Benchmark(ours, theirs[0], timings[0].ratio_to(timings[1]), source.name, size)
-
-
-def _repeatable(run: Any, arrays: Arrays) -> Callable[[], object]:
-    """A language model starts a new text whenever its cache is full, which the medians hardly notice."""
-
-    def call() -> object:
-        try:
-            return run(*arrays)
-        except Error:
-            getattr(run, "reset", lambda: None)()
-            return run(*arrays)
-
-    return call
 
 
 def _fastest_reference(source: Source, arrays: Arrays, threads: int) -> Reference | None:

@@ -35,6 +35,7 @@ from tosakit.runtime.differences import Difference, difference
 from tosakit.runtime.executable import Executable, results_of
 from tosakit.runtime.samples import random_inputs
 from tosakit.runtime.sizes import open_inputs, sizes_of_first
+from tosakit.runtime.timing import restarting
 
 # Calls follow one another, so they exercise a model's state too. The larger inputs reach bounds such as ReLU6's.
 _SCALES_OF_FLOAT_INPUTS = (1, 1, 8)
@@ -122,8 +123,9 @@ class Baseline:
     def _run(self, module: Module, **options: Any) -> Iterator[tuple[Call, Arrays]]:
         # Winograd would add an error of its own wherever a pass makes it apply, or keeps it from applying.
         options = {"threads": 1, "winograd": False} | options
-        entries = Executable(compile_module(module, **options), threads=options["threads"]).signatures
-        return ((call, results_of(entries[call.signature.name], call.arrays)) for call in self.calls())
+        executable = Executable(compile_module(module, **options), threads=options["threads"])
+        run = restarting(results_of, executable.reset)
+        return ((call, run(executable.signatures[call.signature.name], call.arrays)) for call in self.calls())
 
 
 class NumericsChecker:
