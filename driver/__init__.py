@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from tosakit.compiler.cost.device import Device
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.tosa.module import Module
+    from tosakit.inputs.datasets import DataSet
     from tosakit.pipeline.extract import extract
     from tosakit.pipeline.optimize import optimize
     from tosakit.runtime.executable import Executable, load_executable
 
 __all__ = [
+    "DataSet",
     "Device",
     "Error",
     "Executable",
@@ -46,6 +48,7 @@ __all__ = [
 
 # Each name is imported on first use, so that `tosakit --help` loads neither NumPy nor MLIR.
 _HOMES = {
+    "DataSet": "inputs.datasets",
     "Device": "compiler.cost.device",
     "Executable": "runtime.executable",
     "Module": "compiler.tosa.module",

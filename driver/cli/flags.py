@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tosakit.cli import pipeline_flags
@@ -104,19 +105,9 @@ def entry(args: argparse.Namespace) -> Callable[[], Entry]:
         model = source(args)
         return lambda: recipe(args).build(model)
     defaults = {"passes": "default", "backend": "tuned"}
-    ignored = (
-        "input_shape",
-        "dims",
-        "sizes",
-        "pad",
-        "no_winograd",
-        "plugin",
-        "verify_each",
-        "stats",
-        "explain",
-        "diff",
-    )
-    as_it_is = defaults.items() <= vars(args).items() and not any(vars(args)[key] for key in (*ignored, "dump_ir"))
+    shaping = ("input_shape", "dims", "sizes", "pad", "no_winograd", "plugin")
+    watching = ("verify_each", "stats", "explain", "diff", "dump_ir", "graph")
+    as_it_is = defaults.items() <= vars(args).items() and not any(vars(args)[key] for key in shaping + watching)
     return lambda: open_entry(args.model, args.signature, args.threads, args.target, as_it_is=as_it_is)
 
 
@@ -128,6 +119,12 @@ def check_output(path: str, *sources: str | os.PathLike[str]) -> None:
         raise FileError(f"cannot write {path}: its folder does not exist")
     if os.path.exists(path) and any(os.path.exists(other) and os.path.samefile(path, other) for other in sources):
         raise UsageError(f"the output {path} is also an input; choose another name with -o")
+
+
+def check_outside(path: str, dataset: str) -> None:
+    """Arrays that are written into a data set's folder could replace an item, and would be read as one."""
+    if os.path.isdir(dataset) and Path(path).resolve().is_relative_to(Path(dataset).resolve()):
+        raise UsageError(f"the output {path} would become an item of the data set {dataset}; write it elsewhere")
 
 
 def print_json(command: str, fields: Mapping[str, Any], *, one_line: bool = False) -> None:

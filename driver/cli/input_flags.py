@@ -66,19 +66,19 @@ def _has(parser: argparse.ArgumentParser, dest: str) -> bool:
     return any(action.dest == dest for action in parser._actions)
 
 
-def dataset(args: argparse.Namespace) -> DataSet | None:
+def dataset(args: argparse.Namespace, *, labelled: bool = True) -> DataSet | None:
     """The same one however often it is asked for, since stdin can be read only once."""
     from tosakit.inputs.datasets import DataSet
-    from tosakit.inputs.labels import read_labels
 
     if getattr(args, "dataset", None) is None:
         return None
     if "opened_dataset" not in args:
         if getattr(args, "input", None):
             raise UsageError("--input gives one call's inputs, and a data set those of many; give only one of them")
-        labels = read_labels(args.labels) if getattr(args, "labels", None) else None
+        labels = getattr(args, "labels", None) if labelled else None
         data = sys.stdin.buffer if args.dataset == "-" else args.dataset
-        args.opened_dataset = DataSet(data, args.normalize, args.quantize, args.sample_rate, labels, _say)
+        scaling = {name: getattr(args, name) for name in ("normalize", "quantize", "sample_rate")}
+        args.opened_dataset = DataSet(data, **scaling, labels=labels, say=_say)
     opened: DataSet = args.opened_dataset
     return opened
 

@@ -55,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
     read = [args.model, args.dataset or "", *(file for given in args.input for file in input_flags.paths_in(given))]
     for path in (output, inputs_beside(output)):
         flags.check_output(str(path), *read)
+    if args.dataset:
+        flags.check_outside(str(inputs_beside(output)), args.dataset)
     failure, passes = _failure(args, source.load())
     reduced = reduce(failure)
     save_case(reduced.module, reduced.inputs, output)

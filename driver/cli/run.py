@@ -46,10 +46,12 @@ def run(args: argparse.Namespace) -> None:
 
     open_entry = flags.entry(args)
     read_inputs = input_flags.supplier(args) or functools.partial(input_flags.read_inputs, args)
-    dataset = input_flags.dataset(args)
+    dataset = input_flags.dataset(args, labelled=False)  # --labels names the results here, not the folders
     if args.output:
         files = [part for given in args.input for part in input_flags.paths_in(given)]
         flags.check_output(args.output, args.model, *files, *([args.dataset] if dataset else []))
+        if dataset:
+            flags.check_outside(args.output, args.dataset)
     labels = read_labels(args.labels) if args.labels else None
     entry = open_entry()
     if args.output:

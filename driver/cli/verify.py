@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from tosakit.cli import EXIT_MISMATCH, flags, input_flags, report, report_flags
+from tosakit.cli import EXIT_MISMATCH, flags, input_flags, pipeline_flags, report, report_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["reference", "optimized", "xnnpack"],
         help="which of LiteRT's kernels to compare with (default: the first of these that runs the model)",
     )
-    parser.add_argument(
-        "--tolerance",
-        metavar="SHARE",
-        type=float,
-        help="the error allowed, as a share of the largest value (default: 1e-4 for float32, 0 for integers)",
-    )
+    pipeline_flags.add_tolerance(parser)
     report_flags.add_output(parser)
     input_flags.add_inputs(parser, "(default: seeded random data)")
     input_flags.add_dataset(parser, help="check every item")

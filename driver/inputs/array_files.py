@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import shutil
 import tempfile
@@ -25,6 +24,7 @@ from tosakit.runtime.arguments import conform
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import atomic_write, open_file
+from tosakit.runtime.memory import byte_count
 from tosakit.runtime.sizes import shaped_for
 
 RAW_SUFFIXES = (".bin", ".raw", ".dat")
@@ -150,13 +150,15 @@ def _read_npy(file: IO[bytes], path: Path, spec: TensorSpec) -> NDArray[Any]:
 
 
 def _read_raw(path: Path, spec: TensorSpec) -> NDArray[Any]:
-    needed = math.prod(spec.shape) * spec.dtype.itemsize
+    needed = byte_count(spec)
     with open_file(path) as file:
         if (found := os.fstat(file.fileno()).st_size) != needed:
             raise UsageError(f"the input {spec} takes {needed} bytes, and {path} has {found}")
-        return np.frombuffer(file.read(), np.uint8 if spec.dtype.kind == "b" else spec.dtype.newbyteorder("<")).reshape(
-            spec.shape
-        )
+        return from_raw(file.read(), spec)
+
+
+def from_raw(data: bytes, spec: TensorSpec) -> NDArray[Any]:
+    return np.frombuffer(data, np.uint8 if spec.dtype.kind == "b" else spec.dtype.newbyteorder("<")).reshape(spec.shape)
 
 
 def without_ones(shape: Sequence[int]) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import os
 import pickle
 import tempfile
@@ -17,9 +18,10 @@ from typing import IO, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.inputs import audio
+from tosakit.inputs import audio, images
 from tosakit.inputs.array_files import converted, without_ones
 from tosakit.inputs.items import Item, ItemReader
+from tosakit.inputs.labels import read_labels
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature, type_name
 from tosakit.runtime.base import progress
@@ -60,18 +62,24 @@ class Sample:
 class DataSet:
     """A path, a binary stream of raw frames, or an iterable with one call's inputs in each item.
 
-    `labels` name the classes that subfolders stand for. `say` is told, once, what is done to images.
+    The keywords are the commands' flags of those names. `labels`, which name the classes that subfolders stand for,
+    are a list or a file. `say` is told, once, what is done to images.
     """
 
     def __init__(
         self,
         data: Any,
+        *,
         normalize: str | None = None,
         quantize: bool = False,
         sample_rate: int = audio.USUAL_RATE,
-        labels: Sequence[str] | None = None,
+        labels: Sequence[str] | str | os.PathLike[str] | None = None,
         say: Callable[[str], None] = warnings.warn,
     ) -> None:
+        if normalize not in (None, *images.NORMALIZATIONS):
+            raise UsageError(f"normalize is one of {', '.join(map(repr, images.NORMALIZATIONS))}, not {normalize!r}")
+        if isinstance(labels, str | os.PathLike):
+            labels = read_labels(os.fspath(labels))
         if isinstance(data, str | os.PathLike):
             if not os.path.exists(data):
                 raise FileError(f"cannot read the data set {os.fspath(data)}: there is no such file or folder")
@@ -89,6 +97,18 @@ class DataSet:
     @classmethod
     def of(cls, data: Any, **options: Any) -> DataSet:
         return data if isinstance(data, DataSet) else cls(data, **options)
+
+    def examples(self) -> list[Any]:
+        """What a model that has no shapes yet might be traced with, likeliest first. Files do not tell."""
+        data = self._data
+        if isinstance(data, Path | io.IOBase | _Columns):
+            return []
+        first = list(itertools.islice(data, 1))
+        if isinstance(data, Iterator):
+            self._data = itertools.chain(first, data)
+        if first and hasattr(data, "shape"):  # a stack, whose rows may lack the batch
+            return [data[:1], *first]
+        return first + [item[:-1] for item in first if isinstance(item, tuple | list) and len(item) > 1]  # a label
 
     def samples(
         self, signatures: Sequence[Signature], title: str = "Reading", *, last: bool = False

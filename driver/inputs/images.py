@@ -18,7 +18,7 @@ MAGICS = (b"\x89PNG", b"\xff\xd8\xff")  # downloads often have another extension
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # A value is (pixel - mean) / deviation.
-_NORMALIZATIONS: dict[str, tuple[Any, Any, str]] = {
+NORMALIZATIONS: dict[str, tuple[Any, Any, str]] = {
     "signed": (127.5, 127.5, "scaled to -1..1"),
     "unit": (0.0, 255.0, "scaled to 0..1"),
     "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375), "standardized with ImageNet's mean and deviation"),
@@ -85,7 +85,7 @@ def _scaled(pixels: NDArray[np.float32], spec: TensorSpec, normalize: str | None
         quantized = bool(spec.scale)
     if normalize == "imagenet" and pixels.shape[-1] != 3:
         raise UsageError(f"ImageNet's normalization is for RGB, which the input {spec} is not")
-    mean, deviation, words = _NORMALIZATIONS[normalize]
+    mean, deviation, words = NORMALIZATIONS[normalize]
     values = (pixels - np.asarray(mean, np.float32)) / np.asarray(deviation, np.float32)
     if quantized and spec.dtype.kind != "f":
         return spec.quantize(values), f"{words}, then quantized"

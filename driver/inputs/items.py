@@ -18,13 +18,14 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from tosakit.inputs import audio, images
-from tosakit.inputs.array_files import RAW_SUFFIXES, explained, npy_header
+from tosakit.inputs.array_files import RAW_SUFFIXES, explained, from_raw, npy_header
 from tosakit.inputs.labels import classes_of_folders
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.arguments import as_array, in_order
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import open_file
+from tosakit.runtime.memory import byte_count
 
 _SUFFIXES = (".npy", ".npz", *audio.SUFFIXES, *RAW_SUFFIXES, *images.SUFFIXES)
 _UNREAD_MEDIA = (".heic", ".heif", ".avif", ".m4a")  # skipping these would lose data
@@ -69,7 +70,7 @@ class ItemReader:
     def of_stream(self, stream: IO[bytes], name: str) -> Iterator[Item]:
         """Frames of raw little-endian values, each input's after the other's."""
         specs = self.signature.inputs
-        counts = [math.prod(spec.shape) * spec.dtype.itemsize for spec in specs]
+        counts = [byte_count(spec) for spec in specs]
         starts = list(itertools.accumulate(counts, initial=0))
         for index, frame in enumerate(iter(lambda: stream.read(starts[-1]), b"")):
             if index == 0 and (audio.is_wav(frame) or frame.startswith((npy.MAGIC_PREFIX, b"\x89PNG\r\n"))):
@@ -80,7 +81,7 @@ class ItemReader:
                     f"{'; '.join(map(str, specs))} has {starts[-1]} bytes"
                 )
             arrays = [
-                np.frombuffer(frame[start:end], _raw_dtype(spec)).reshape(spec.shape)
+                from_raw(frame[start:end], spec)
                 for spec, (start, end) in zip(specs, itertools.pairwise(starts), strict=True)
             ]
             yield Item(f"{name}[{index}]", arrays)
@@ -128,7 +129,7 @@ class ItemReader:
             spec = self._only_input(path)
             one = replace(spec, shape=(1, *spec.shape[1:])) if len(spec.shape) == 4 else spec
             array, treatment = images.read_image(path, one, self.normalize)
-            self.say(f"images are {treatment} (see --normalize)")
+            self.say(f"images are {treatment} (see --normalize, or tosakit.DataSet)")
             yield Item(name, [array])
         else:
             found = sniff.describe(head) or "of no kind that tosakit knows"
@@ -203,10 +204,6 @@ def _holds_inputs(value: Any) -> bool:
     """A data loader turns a tuple of inputs into a list."""
     is_list_of_arrays = isinstance(value, list) and all(getattr(x, "ndim", 0) for x in value)
     return isinstance(value, Mapping | tuple) or is_list_of_arrays
-
-
-def _raw_dtype(spec: TensorSpec) -> np.dtype[Any]:
-    return np.dtype(np.uint8) if spec.dtype.kind == "b" else spec.dtype.newbyteorder("<")
 
 
 def _labels(given: Any = None) -> tuple[int, ...]:

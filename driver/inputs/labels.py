@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,16 @@ def best_guesses(labels: Sequence[str], specs: Sequence[TensorSpec], outputs: Se
             scores = (spec.dequantize(output) if spec.scale else output).astype(np.float64).reshape(-1)
             order = np.argsort(-scores, kind="stable")[:_SHOWN]
             return [Guess(int(index), labels[index], float(scores[index])) for index in order]
-    raise UsageError(
-        f"there are {len(labels)} labels, and no output has that many scores: {'; '.join(map(str, specs))}. "
-        "Some lists begin with a background class, and some do not. A detector needs its suppression step"
+    if any(output.shape[-1:] == (len(labels),) for output in outputs):
+        raise UsageError("the results are of several items, and --labels names those of one; give them as --dataset")
+    found = [replace(spec, shape=output.shape) for spec, output in zip(specs, outputs, strict=True)]
+    raise UsageError(f"{_miscounted(labels, found)}. A detector needs its suppression step")
+
+
+def _miscounted(labels: Sequence[str], outputs: Sequence[TensorSpec]) -> str:
+    return (
+        f"there are {len(labels)} labels, and no output has that many scores: {'; '.join(map(str, outputs))}. "
+        "Some lists begin with a background class, and some do not"
     )
 
 
@@ -68,9 +75,14 @@ def classes_of_folders(
         for index, label in enumerate(labels or ()):
             places = {_folded(name): index for name in spellings(label)} | places
     if all(_folded(folder) in places for folder in folders):
+        if labels and folders and not any(len(labels) in spec.shape for spec in outputs):
+            raise UsageError(_miscounted(labels, outputs))
         return {folder: places[_folded(folder)] for folder in folders}
     if all(re.fullmatch("[0-9]+", folder) for folder in folders):
-        return {folder: int(folder) for folder in folders}
+        most = max((size for spec in outputs for size in spec.shape), default=0)
+        if all(int(folder) < most for folder in folders):  # and not years, or classes that are counted from 1
+            return {folder: int(folder) for folder in folders}
+        return {}
     unknown = [folder for folder in folders if _folded(folder) not in places]
     if len(unknown) < len(folders):
         raise UsageError(f"the data set has a folder {unknown[0]!r}, and no label has that name; rename or remove it")

@@ -44,6 +44,22 @@ def test_results_are_stacked_in_order(batch, tmp_path):
     np.testing.assert_array_equal(np.load("y.npy"), [models.litert(model)(x[None])[0] for x in levels], strict=True)
 
 
+def test_results_do_not_replace_an_item(tmp_path):
+    (tmp_path / "d").mkdir()
+    np.save("d/x.npy", FRAMES[0])
+    assert "would become an item" in refusal("run", "sum.tflite", "--dataset", "d", "-o", "d/x.npy")
+    np.testing.assert_array_equal(np.load("d/x.npy"), FRAMES[0])
+
+
+def test_labels_name_the_results_whatever_the_folders_are_called(tmp_path):
+    for folder in ("a", "unsorted"):
+        (tmp_path / "d" / folder).mkdir(parents=True)
+        np.save(f"d/{folder}/x.npy", FRAMES[0])
+    (tmp_path / "labels.txt").write_text("a\nb\nc\n")
+    lines = tosakit("run", "sum.tflite", "--dataset", "d", "--labels", "labels.txt").out.splitlines()
+    assert [json.loads(line)["top"][0]["label"] for line in lines] == ["c", "c"]
+
+
 def test_the_state_is_carried_along():
     np.save("x.npy", FRAMES)
     lines = list(map(json.loads, tosakit("run", "sum.tflite", "--dataset", "x.npy").out.splitlines()))

@@ -11,6 +11,7 @@ import soundfile
 from PIL import Image
 
 import tosakit
+from tests.building import build
 from tosakit.inputs.datasets import DataSet
 from tosakit.runtime.abi.signature import Padding, Signature, TensorSpec
 
@@ -103,7 +104,8 @@ def test_each_item_picks_its_size():
     [
         (["ant", "bee", "cat"], None, [0, 1, 2]),
         (["ant", "cat"], None, [None, None]),
-        (["2", "10"], None, [2, 10]),
+        (["0", "2"], None, [0, 2]),
+        (["1", "2", "3"], None, [None] * 3),
         (["Big_cat", "n01"], ["n01 ant", "lion, big cat", "bee"], [1, 0]),
     ],
 )
@@ -114,6 +116,29 @@ def test_subfolders_are_labels_and_litter_is_skipped(folders, labels, expected):
             Path("d", folder, litter).write_text("litter")
     samples = read("d", taking(("x", (1, 6, 6, 1), "float32")), labels=labels)
     assert [(sample.label, sample.arrays[0].min()) for sample in samples] == [(label, 1) for label in expected]
+
+
+def test_labels_with_a_class_too_many_would_shift_every_folder():
+    saved(np.save, "d/bee/a.npy", X[0])
+    Path("labels.txt").write_text("background\nant\nbee\ncat\n")
+    with pytest.raises(tosakit.Error, match="4 labels, and no output has that many"):
+        read("d", labels="labels.txt")
+
+
+def test_python_chooses_how_images_are_scaled():
+    saved(Image.new("L", (6, 6), 51).save, "d/a.png")
+    module, seen = build(lambda x: x + x, np.zeros((1, 6, 6, 1), np.float32)), []
+
+    def device(x):
+        seen.append(x)
+        return x + x
+
+    device.inputs, device.outputs = module.signatures[0].inputs, module.signatures[0].outputs
+    with pytest.warns(UserWarning, match="scaled to 0..1"):
+        assert tosakit.verify(module, dataset=tosakit.DataSet("d", normalize="unit"), executable=device)
+    np.testing.assert_allclose(seen, np.full((1, 1, 6, 6, 1), 0.2))
+    with pytest.raises(tosakit.Error, match="normalize is one of"):
+        tosakit.DataSet("d", normalize="0..1")
 
 
 def test_stacked_pixels_are_scaled_only_on_request():
