@@ -85,7 +85,7 @@ def _without_text(document: dict[str, Any], aliases: Aliases) -> dict[str, Any]:
     graph, signature = (aliases.rewritten(module[key]) for key in ("graph", "signature"))
     inputs = [None for spec in signature["input_specs"] if spec.keys() & {"user_input", "constant_input"}]
     outputs = [None for spec in signature["output_specs"] if "user_output" in spec]
-    trees = {"in_spec": (tuple(inputs), {}), "out_spec": tuple(outputs)}
+    trees: dict[str, Any] = {"in_spec": (tuple(inputs), {}), "out_spec": tuple(outputs)}
     call = {key: pytree.treespec_dumps(pytree.tree_structure(tree)) for key, tree in trees.items()}
     layers = [{"fqn": aliases(entry["fqn"]), "signature": None} for entry in module["module_call_graph"][1:]]
     calls = [{"fqn": "", "signature": {"inputs": [], "outputs": [], **call}}, *layers]

@@ -109,7 +109,7 @@ def _assembled(like: torch.Tensor, parts: Iterator[torch.Tensor]) -> torch.Tenso
 
 
 def _check(model: Any, context: int) -> None:
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if not isinstance(model, torch.nn.Module) or not hasattr(config, "model_type"):
         raise UsageError("context= needs a causal language model from transformers' AutoModelForCausalLM")
     if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):

@@ -15,7 +15,8 @@ from tosakit.compiler.frameworks.torch.memory import assign, preserved
 @contextmanager
 def stand_in_weights(model: Any) -> Iterator[None]:
     """Each repeats one number, so it takes no memory. The numbers differ, so that no two weights are merged."""
-    root, stand_ins = [model], {}
+    root = [model]
+    stand_ins: dict[int, torch.Tensor] = {}
     with preserved(root) as before:
         for path, tensor in before.tensors.items():
             if not tensor.is_meta:

@@ -23,7 +23,8 @@ _RANDOM = "it draws random numbers; call model.eval() to switch dropout off, or 
 
 def import_programs(programs: Sequence[Program], *, with_taps: bool) -> tuple[Module, list[Tap]]:
     """A function for each program, and the taps of the last."""
-    module, initial = Module(), {}
+    module = Module()
+    initial: dict[str, torch.Tensor] = {}
     for program in programs:
         initial |= {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in program.updated}
     variables = {name: module.variable(name, stored(value).numpy()) for name, value in initial.items()}

@@ -42,7 +42,8 @@ class Grid:
             raise UnsupportedError("its zero points are floats; quantize with integer ones")
         parts = _narrowed(scale, np.dtype(np.float32)), _narrowed(zero_point, np.dtype(np.int32))
         scales, zero_points = (part.reshape(counts if part.size > 1 else [1] * x.rank) for part in parts)
-        return cls(scales, zero_points, *(int(y.numpy().item() if isinstance(y, Tensor) else y) for y in (low, high)))
+        low, high = (int(y.numpy().item() if isinstance(y, Tensor) else y) for y in (low, high))
+        return cls(scales, zero_points, low, high)
 
     @property
     def shift(self) -> int:
