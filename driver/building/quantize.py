@@ -14,7 +14,7 @@ import numpy as np
 
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.tosa import Op, Origin, traits
+from tosakit.compiler.tosa import Op, traits
 from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.origin import short_name
 from tosakit.compiler.tosa.types import Array
@@ -166,11 +166,12 @@ def _is_named(name: str, pattern: str) -> bool:
 
 
 def _listed(module: Module, reasons: Mapping[Op, str]) -> list[FloatLayer]:
-    """A line for each source op that computes something, with its own reason before any that it took from others."""
-    by_origin: dict[Origin, FloatLayer] = {}
+    """A line for each source op that computes something, with its own reasons before any that it took from others."""
+    by_source: dict[tuple[str, str], dict[str, None]] = {}
     for op in module.walk() if reasons else ():
         if op in reasons and op.name not in traits.VIEWS:
-            origin = op.origin
-            if origin not in by_origin or (is_first_cause(reasons[op]) > is_first_cause(by_origin[origin].reason)):
-                by_origin[origin] = FloatLayer(origin.layer, origin.op or op.name, reasons[op])
-    return list(dict.fromkeys(by_origin.values()))
+            by_source.setdefault((op.origin.layer, op.origin.op or op.name), {})[reasons[op]] = None
+    return [
+        FloatLayer(layer, op, "; ".join(filter(is_first_cause, found)) or next(iter(found)))
+        for (layer, op), found in by_source.items()
+    ]

@@ -17,6 +17,10 @@ from tosakit.passes.quantization.tables import find_tables
 
 KEPT = "it was asked for"
 _NORMALIZES = "it divides by a statistic of its own input, which no fixed scale can follow"
+UNBOUNDED = "its values are not finite or span too much, as those of a mask do"
+_NEAR_FLOATS = "it is next to a layer that stays float, so rounding it would gain nothing"
+_NEAR_SPREADING = "it is next to a normalization or a mask, so rounding it would gain nothing"
+_SPREADING = frozenset({_NORMALIZES, UNBOUNDED, _NEAR_SPREADING})
 _DIVISIONS = ("tosa.reciprocal", "tosa.rsqrt", "tosa.pow", "tosa.log")
 
 
@@ -57,7 +61,7 @@ class Network:
             self.floats[op] = _NORMALIZES
             del free[op]
         take(search(find_product, find_sum))
-        take(reversed(find_tables(list(free))))  # a formula may go on from the result of an earlier one
+        take(find_tables(list(free)))
         take(search(find_arithmetic, find_selection))
         self.floats |= {op: _lacks_integer_form(op) for op in free}
         position = {op: index for index, op in enumerate(ops)}
@@ -92,39 +96,33 @@ class Network:
         self.floats |= {op: reason for layer, reason in reasons.items() for op in layer.ops}
         self._index()
 
-    def spread_floats(self, insistent: Sequence[str] = ()) -> None:
+    def spread_floats(self) -> None:
         """Leave float the cheap layers beside float ops, where integers would add rounding and save nothing.
 
-        One float input is enough if its reason is a normalization, or one of `insistent`.
+        That takes all of a layer's inputs or all of its readers, but one input is enough after a normalization or mask.
         """
 
-        def reason_of(op: Op | None) -> str | None:
-            reason = self.floats.get(op) if op else None
-            return None if reason == KEPT else reason
+        def reasons_of(ops: Iterable[Op | None]) -> list[str | None]:
+            return [reason if op and (reason := self.floats.get(op)) != KEPT else None for op in ops]
 
-        strong = {reason for cause in (_NORMALIZES, *insistent) for reason in (cause, _beside(cause))}
         count = None
         while count != len(self.layers):
             count, leaving = len(self.layers), {}
             for layer in (*reversed(self.layers), *self.layers):
-                before = [reason_of(x.producer) for x in layer.activations]
-                after = list(map(reason_of, layer.output.users))
-                causes = [*(each for each in before if each in strong), *(after * all(after)), *(before * all(before))]
-                if causes and not layer.is_product and layer not in leaving:
-                    leaving[layer] = _beside(str(causes[0]))
-                    self.floats |= dict.fromkeys(layer.ops, leaving[layer])
+                if layer.is_product or layer in leaving:
+                    continue
+                before, after = reasons_of(x.producer for x in layer.activations), reasons_of(layer.output.users)
+                sides = [side for side in (before, after) if side and all(side)]
+                if not _SPREADING.isdisjoint([*before, *(reason for side in sides for reason in side)]):
+                    leaving[layer] = _NEAR_SPREADING
+                elif sides:
+                    leaving[layer] = _NEAR_FLOATS
+                self.floats |= dict.fromkeys(layer.ops, leaving[layer]) if layer in leaving else {}
             self.leave_float(leaving)
 
 
-_BESIDE = "rounding would gain nothing beside a layer that stays float: "
-
-
-def _beside(reason: str) -> str:
-    return reason if reason.startswith(_BESIDE) else _BESIDE + reason
-
-
 def is_first_cause(reason: str) -> bool:
-    return not reason.startswith(_BESIDE)
+    return reason not in (_NEAR_FLOATS, _NEAR_SPREADING)
 
 
 def _computes_on_floats(op: Op) -> bool:

@@ -13,7 +13,7 @@ from tosakit.passes import Module, Op, Pass, Tensor, module_pass
 from tosakit.passes.quantization import equalization, interface, pairs, ranges
 from tosakit.passes.quantization.grids import INT8, INT16, DType, Grid
 from tosakit.passes.quantization.layer import Layer, is_float, value_of
-from tosakit.passes.quantization.network import Network
+from tosakit.passes.quantization.network import UNBOUNDED, Network
 from tosakit.passes.quantization.observing import Runner, observe, roles
 from tosakit.passes.quantization.products import Weighted
 from tosakit.passes.quantization.selections import Clamp, Join, Move
@@ -21,7 +21,6 @@ from tosakit.passes.quantization.softmax import MASKS_FROM, Softmax
 from tosakit.passes.quantization.statistics import Statistics
 from tosakit.passes.quantization.tables import Table
 
-_UNBOUNDED = "its values are not finite or span too much, as those of a mask do"
 _UNSEEN = "no item of the calibration data reached it"
 _TOO_STEEP = "it is too steep for a table on the range of its input"
 _UNEVEN = "it joins values of very different sizes, such as boxes and their scores"
@@ -44,7 +43,7 @@ class StaticPlan:
         self._earlier = {layer.output: layer.inputs[0] for layer in network.layers if layer.keeps_grid}
         self._seen = self._calibrate(module, run)
         network.leave_float({layer: reason for layer in network.layers if (reason := self._objection(layer))})
-        network.spread_floats([_UNBOUNDED])
+        network.spread_floats()
         fixed = {*self._arguments, *results}
         self._gains = equalization.gains_of(network, self._statistics, fixed) if dtype == INT8 else {}
         self._grids: dict[Tensor, Grid] = {}
@@ -122,9 +121,9 @@ class StaticPlan:
         if len(known) < len(tensors):
             return _UNSEEN
         if not all(seen.peak < _LARGEST for seen in known) or _has_extreme_constant(layer):
-            return _UNBOUNDED
+            return UNBOUNDED
         if not layer.is_product and any(map(self._is_masked, tensors)):
-            return _UNBOUNDED
+            return UNBOUNDED
         if isinstance(layer, Table) and not layer.suits(known[0].rows):
             return _TOO_STEEP
         if layer.ops[0].name == "tosa.concat" and self._may_be_wide(layer.output):
@@ -171,7 +170,8 @@ class StaticPlan:
             return Grid.spanning(-unclamped.peak, unclamped.peak, self._dtype)
         gains = self._gains.get(x)
         if self._dtype == INT16 or (maker and maker.can_widen and self._may_be_wide(x)):
-            return ranges.whole_range(seen, INT16, gains)
+            grid = ranges.whole_range(seen, INT16, gains)
+            return Grid.spanning(0, reader.reach(grid.scale * 32767), INT16) if isinstance(reader, Table) else grid
         is_answer = any(user.name == "func.return" for y in self._on_same_grid(x) for user in y.users)
         if is_answer and isinstance(maker, Softmax) and not maker.logarithm:
             return Grid(1 / 256, -128, INT8)

@@ -14,6 +14,7 @@ from tosakit.passes.quantization.arithmetic import LINEAR
 from tosakit.passes.quantization.grids import INT8, INT16, Array, Grid, Quantized, rescale
 from tosakit.passes.quantization.layer import Layer, is_float
 
+_UNRULY = tuple(f"tosa.{name}" for name in ("ceil", "cos", "floor", "log", "pow", "reciprocal", "rsqrt", "sin"))
 _KNOT_STEPS = 128  # between the entries of an int16 table
 
 
@@ -29,11 +30,22 @@ class Table(Layer):
 
     def suits(self, samples: Array) -> bool:
         """Whether rounding these inputs to 8 bits leaves an error of less than a tenth of the result's power."""
+        if not any(op.name in _UNRULY for op in self.ops):
+            return True
         values = samples.ravel()[:: samples.size // 4096 | 1]
         grid = Grid.spanning(float(samples.min()), float(samples.max()), INT8)
         exact, rounded = (self.function(x).astype(np.float64) for x in (values, grid.real(grid.integers(values))))
         with np.errstate(all="ignore"):
             return bool(np.square(rounded - exact).sum() <= np.square(exact).sum() / 10)
+
+    def reach(self, peak: float) -> float:
+        """How far from zero the formula still changes, up to `peak`. A table's few entries belong there."""
+        distances = np.geomspace(peak, peak / 1024, 81)
+        sides = np.nan_to_num(
+            [self.function(distances * sign).astype(np.float64) for sign in (1, -1)], posinf=1e38, neginf=-1e38
+        )
+        is_flat = (np.abs(sides - sides[:, :1]) <= np.abs(sides).max() * 2**-16).all(0)
+        return float(distances[np.logical_and.accumulate(is_flat).sum() - 1])
 
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
         [(x, source)] = inputs
@@ -49,7 +61,7 @@ class Table(Layer):
 
 
 def find_tables(ops: Sequence[Op]) -> list[Layer]:
-    """A table for each float that is a formula of one earlier tensor, and that something else reads."""
+    """A table for each float that is a formula of one earlier tensor, and that something else reads. The last is first."""
     formulas: dict[Tensor, tuple[Tensor, dict[Op, None]]] = {}
     for op in ops:
         if op.name not in ELEMENTWISE or op.name in ("tosa.table", "tosa.rescale"):
@@ -65,10 +77,13 @@ def find_tables(ops: Sequence[Op]) -> list[Layer]:
             continue  # better before the table: it narrows the grid
         formulas[op.result] = source, {each: None for _, earlier in parts for each in earlier} | {op: None}
     tables: list[Layer] = []
-    for y, (source, members) in formulas.items():
-        is_read = any(not user.results or user.result not in formulas for user in y.users)
-        if is_read and is_float(y) and not _has_better_form(list(members)):
-            tables.append(Table(list(members), [source]))
+    apart: set[Tensor] = set()  # read outside, and yet no table, so what they are made of is read outside too
+    for y, (source, members) in reversed(formulas.items()):
+        if any(not user.results or user.result not in formulas or user.result in apart for user in y.users):
+            if is_float(y) and not _has_better_form(list(members)):
+                tables.append(Table(list(members), [source]))
+            else:
+                apart.add(y)
     return tables
 
 

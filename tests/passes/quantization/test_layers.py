@@ -48,6 +48,8 @@ LAYERS = {
     "leaky relu": lambda x, y: tosa.select(x > 0, x, x * 0.1),
     "shared step": lambda x, y: (half := x * 0.5) * tosa.tanh(half) + half * y,
     "two formulas": lambda x, y: tosa.mean(gate := tosa.sigmoid(y * 0.3), 1, keepdims=True) + tosa.exp(gate),
+    "saturated": lambda x, y: tosa.sigmoid(x * y * 20),
+    "compared formula": lambda x, y: tosa.select(abs(y) > 100, y, x),
     "softmax": lambda x, y: tosa.softmax(x),
     "softmax down": lambda x, y: tosa.softmax(x, 1),
     "log softmax": lambda x, y: tosa.log_softmax(y) + tosa.softmax(y),
