@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from tosakit.passes import Tensor
-from tosakit.passes.quantization.grids import Array
+from tosakit.passes.quantization.grids import Array, DType
 from tosakit.passes.quantization.layer import Layer
 from tosakit.passes.quantization.network import Network
 from tosakit.passes.quantization.products import Weighted
@@ -22,7 +22,7 @@ _MOST_SHORTFALL = 256
 
 
 def gains_of(
-    network: Network, statistics: Callable[[Tensor], Statistics | None], fixed: Collection[Tensor]
+    network: Network, statistics: Callable[[Tensor], Statistics | None], fixed: Collection[Tensor], dtype: DType
 ) -> dict[Tensor, Array]:
     """For the tensors that gain from it. Those in `fixed` have to keep one scale."""
     gains: dict[Tensor, Array] = {}
@@ -41,7 +41,7 @@ def gains_of(
         most = min(_MOST_SHORTFALL, min(each.calls for each in seen) ** 2)  # few samples say little of a channel
         shortfall = 1 / np.maximum(np.max([_shares(each) for each in seen], 0), 1 / most)
         candidates = np.power.outer(shortfall, _STRENGTHS).T.astype(np.float32)
-        noises = [_noises(layer, each, candidates) for layer, each in known]
+        noises = [_noises(layer, each, candidates, 2 * np.iinfo(dtype).max) for layer, each in known]
         if best := np.argmin(sum(noise / max(noise[0], 1e-300) for noise in noises)):
             gains |= dict.fromkeys(group, candidates[best])
     return gains
@@ -78,7 +78,7 @@ def _shares(seen: Statistics) -> Array:
     return np.asarray(np.max([np.zeros_like(seen.low), *needs], 0).clip(0, 1))
 
 
-def _noises(layer: Weighted, seen: Statistics, candidates: Array) -> Array:
+def _noises(layer: Weighted, seen: Statistics, candidates: Array, steps: int) -> Array:
     """The power that rounding the layer's input and weights adds to its output, for each row of gains."""
     weights, rows = layer.weights_oti(), seen.rows
     peaks, powers = np.abs(weights).max(1, keepdims=True), np.einsum("oti,oti->oi", weights, weights)[:, None]
@@ -87,7 +87,7 @@ def _noises(layer: Weighted, seen: Statistics, candidates: Array) -> Array:
     emphasis = 1 / (signal + signal.mean() / 16 + 1e-30)  # weak outputs are made strong by later layers
 
     def noise(gains: Array) -> float:
-        step = (max((seen.high * gains).max(), 0) - min((seen.low * gains).min(), 0)) / 255
+        step = (max((seen.high * gains).max(), 0) - min((seen.low * gains).min(), 0)) / steps
         of_input = (powers * layer.along_inputs(firing * np.square(step / gains))).sum((1, 2))
         weight_steps = (peaks / layer.along_inputs(gains)).max((1, 2)) / 127
         swing = (layer.along_inputs(variances * np.square(gains)) * np.ones((1, 1, 1))).sum((1, 2)) * weights.shape[1]

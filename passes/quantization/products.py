@@ -12,6 +12,7 @@ from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import channel_values, other_operand
 from tosakit.passes.quantization.grids import INT8, Array, Grid, Quantized, onto
 from tosakit.passes.quantization.layer import Layer, is_marked, next_op, value_of, with_factor
+from tosakit.passes.quantization.rounding import balanced
 
 
 class Weighted(Layer):
@@ -85,7 +86,8 @@ class Weighted(Layer):
         # A channel whose weights are next to nothing still needs a bias and a multiplier that fit.
         least = np.maximum(np.abs(bias) / most, target.scale * 2.0**-22 / source.reach * 128) / source.scale
         scales = np.maximum(np.abs(weights).max((1, 2)) / 127, least)
-        values = np.rint(weights * (1 / scales).astype(np.float32)[:, None, None]).astype(INT8)
+        steps = weights * (1 / scales).astype(np.float32)[:, None, None]
+        values = balanced(steps.reshape(len(steps), -1)).reshape(steps.shape)
         if self.samples is not None and self.op.name != "tosa.transpose_conv2d":  # whose outputs meet only some taps
             means = (rows.mean(0) * gains for rows in (self.samples, source.real(source.integers(self.samples))))
             exact, rounded = (self.along_inputs(mean) for mean in means)

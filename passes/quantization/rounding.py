@@ -34,9 +34,9 @@ def column_factors(matrix: Array) -> Array | None:
     return np.asarray(factors, np.float32) if factors.min() < 0.5 else None
 
 
-def to_int8(matrix: Array, *, allow_blocks: bool = False) -> Weights:
+def to_int8(matrix: Array) -> Weights:
     """A scale for each row, or for each block where a few large weights would coarsen whole rows."""
-    block = _INT8_BLOCK if allow_blocks and matrix.shape[1] % _INT8_BLOCK == 0 else matrix.shape[1]
+    block = _INT8_BLOCK if matrix.shape[1] % _INT8_BLOCK == 0 else matrix.shape[1]
     blocks = (np.abs(matrix[rows]).reshape(-1, block).max(1) for rows in _chunks(matrix))
     peaks = np.concatenate(list(blocks)).reshape(len(matrix), -1).astype(np.float64)
     row_peaks = peaks.max(1, keepdims=True)
@@ -49,6 +49,25 @@ def to_int8(matrix: Array, *, allow_blocks: bool = False) -> Weights:
         steps = matrix[rows].reshape(*scales[rows].shape, -1) / scales[rows, :, None].astype(np.float32)
         values[rows] = np.rint(steps).reshape(-1, matrix.shape[1])
     return Weights(values, scales)
+
+
+def to_balanced_int8(matrix: Array) -> Weights:
+    """For a convolution, whose inputs are alike from tap to tap and mostly positive: a row's errors add up to zero."""
+    scales = np.maximum(np.abs(matrix).max(1, keepdims=True) / 127, 1e-30).astype(np.float32)
+    return Weights(balanced(matrix / scales), scales)
+
+
+def balanced(steps: Array) -> Array:
+    """Rounded to int8, with those nearest to a tie rounded the other way until each row keeps its sum."""
+    values = np.rint(steps)
+    errors = steps - values
+    owed = np.rint(errors.sum(1, keepdims=True))
+    errors *= np.sign(owed)
+    cut = np.take_along_axis(np.sort(errors, 1), (-np.abs(owed)).astype(int).clip(max=-1), 1)
+    ties = errors == cut
+    spare = np.abs(owed) - (errors > cut).sum(1, keepdims=True)
+    turned = (errors > cut) | (ties & (ties.cumsum(1) <= spare))
+    return np.asarray((values + turned * np.sign(owed)).clip(-127, 127), INT8)
 
 
 def int4_block(depth: int) -> int | None:

@@ -45,7 +45,7 @@ class StaticPlan:
         network.leave_float({layer: reason for layer in network.layers if (reason := self._objection(layer))})
         network.spread_floats()
         fixed = {*self._arguments, *results}
-        self._gains = equalization.gains_of(network, self._statistics, fixed) if dtype == INT8 else {}
+        self._gains = equalization.gains_of(network, self._statistics, fixed, dtype)
         self._grids: dict[Tensor, Grid] = {}
         for layer in network.layers:
             self._prepare(layer)

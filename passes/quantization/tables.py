@@ -61,7 +61,7 @@ class Table(Layer):
 
 
 def find_tables(ops: Sequence[Op]) -> list[Layer]:
-    """A table for each float that is a formula of one earlier tensor, and that something else reads. The last is first."""
+    """A table for each float that is a formula of one earlier tensor, and that something else reads, last first."""
     formulas: dict[Tensor, tuple[Tensor, dict[Op, None]]] = {}
     for op in ops:
         if op.name not in ELEMENTWISE or op.name in ("tosa.table", "tosa.rescale"):

@@ -110,9 +110,11 @@ class WeightsPlan:
         factors = rounding.column_factors(values) if is_dense else None
         values = values if factors is None else values / factors
         if matrix.bits == 8 or not (block := rounding.int4_block(values.shape[1])):
-            return rounding.to_int8(values, allow_blocks=is_dense), factors
+            return (rounding.to_int8 if is_dense else rounding.to_balanced_int8)(values), factors
         moments = self._moments.pop(matrix, [])
         total = sum(moments[1:], moments[0]) if len({each.shape for each in moments}) == 1 else None
+        if total is None and all(use.op.name in CONVOLUTIONS for use in matrix.uses):
+            total = np.eye(matrix.uses[0].op.operands[0].shape[-1]) + 1  # as after a ReLU
         if total is None or len(total) % block or not np.isfinite(total).all():
             return rounding.to_int4(values, block), factors
         return rounding.to_int4(

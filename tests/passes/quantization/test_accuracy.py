@@ -83,10 +83,16 @@ def test_the_sample_stays_even_and_bounded():
 
 def test_int8_takes_blocks_only_where_rows_have_outliers():
     weights = floats(16, 512)
-    assert rounding.to_int8(weights, allow_blocks=True).block == (1, 512)
+    assert rounding.to_int8(weights).block == (1, 512)
     weights[:, 0] = 100
-    rounded = rounding.to_int8(weights, allow_blocks=True)
+    rounded = rounding.to_int8(weights)
     assert rounded.block == (1, 64) and decibels(rounded.expanded()[:, 64:], weights[:, 64:]) > 42
+
+
+def test_balanced_rounding_keeps_each_rows_sum():
+    steps = np.concatenate([floats(50, 9) * 30, np.full((1, 9), 1.4, np.float32), np.zeros((1, 9), np.float32)])
+    values = rounding.balanced(steps)
+    assert np.abs(values - steps).max() < 1 and np.abs((values - steps).sum(1)).max() <= 0.5
 
 
 def test_int4_scales_are_searched():
