@@ -199,7 +199,8 @@ def _arithmetic(op: Op) -> Weights | None:
         part = stored.values if stored and stored.scale is None and stored.zero_point is None else value_of(other)
         assert part is not None
         if op.name == "tosa.mul":
-            return replace(weights, scale=_times(weights.scale, part if part.dtype.kind == "f" else np.float32(part)))
+            factor = part if part.dtype.kind == "f" else part.astype(np.float32)
+            return replace(weights, scale=_times(weights.scale, factor))
         if weights.scale is None and weights.zero_point is None:
             return replace(weights, zero_point=part if op.name == "tosa.sub" else -part.astype(op.result.dtype))
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -150,7 +150,7 @@ def tables(name: str, errors: Sequence[LayerError]) -> list[Block]:
     ]
 
 
-def chart(errors: dict[str, Sequence[LayerError]]) -> Bars:
+def chart(errors: Mapping[str, Sequence[LayerError]]) -> Bars:
     series: dict[str, dict[str, float]] = {name: {} for name in errors}
     for name, layers in errors.items():
         for each in layers:

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.tosa import Op, traits
@@ -21,6 +19,7 @@ from tosakit.compiler.tosa.types import Array
 from tosakit.inputs.datasets import DataSet
 from tosakit.inputs.sources import Source
 from tosakit.passes import Pass
+from tosakit.passes.quantization.grids import INT8, INT16
 from tosakit.passes.quantization.network import KEPT, is_first_cause
 from tosakit.passes.quantization.static import StaticPlan
 from tosakit.passes.quantization.weights import WeightsPlan
@@ -32,7 +31,7 @@ from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import RunError, UsageError
 from tosakit.runtime.executable import results_of
 
-_STATIC = {"int8": np.dtype(np.int8), "int16": np.dtype(np.int16)}
+_STATIC = {"int8": INT8, "int16": INT16}
 _WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
 # Compact weights cannot take in a batch norm. The passes left out would copy weights, which a context never frees.
 _FOR_BATCH_NORMS = [step for step in DEFAULT_PIPELINE if step != "fold-constants" and "matmul-to-conv2d" not in step]
@@ -130,8 +129,9 @@ def _calls(observed: Module, signatures: Sequence[Signature], data: DataSet) -> 
     kinds = {name: [[(x.shape, x.dtype) for x in each.inputs] for each in group] for name, group in by_name.items()}
     recipe = Recipe(lambda module: module, None, BuildOptions(), cached=False)
     compiled = functools.cache(lambda: recipe.build(Source.of(observed)))  # after the first item, which may be bad
-    for name in (name for name, kind in kinds.items() if kind == kinds[signatures[0].name]):
-        for sample in data.samples(by_name[name], "Calibrating"):
+    names = [name for name, kind in kinds.items() if kind == kinds[signatures[0].name]]
+    for name in names:
+        for sample in data.samples(by_name[name], "Calibrating", last=name == names[-1]):
             entry = compiled().signatures[sample.signature.function]
             try:
                 results = results_of(entry, sample.arrays)

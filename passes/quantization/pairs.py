@@ -91,6 +91,12 @@ def _cancel_pair(op: Op) -> Tensor:
     return tosa.clamp(requantize(source, rounding.grid), rounding.low, rounding.high)
 
 
+def rounds_computed_floats(module: Module) -> bool:
+    """Whether it quantizes more than its inputs. Two right back ends may then round a value to different steps."""
+    roundings = (as_quantize(op) for op in module.walk() if op.name == "tosa.cast" and is_float(op.operands[0]))
+    return any(each and each.x.producer for each in roundings)
+
+
 class Rounding(NamedTuple):
     x: Tensor
     grid: Grid

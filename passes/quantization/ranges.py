@@ -46,7 +46,7 @@ def least_error(seen: Statistics, gains: Array | None, function: Callable[[Array
     rounding = np.square((highs - lows[:, None]) / 255) / 12 * sensitivity
     errors = rounding + clipping(lows, np.less)[:, None] + clipping(highs, np.greater)
     at_low, at_high = np.unravel_index(errors.argmin(), errors.shape)
-    chosen = Grid.spanning(lows[at_low], highs[at_high], INT8, gains)
+    chosen = Grid.spanning(float(lows[at_low]), float(highs[at_high]), INT8, gains)
     # Pixels already lie on a grid, which a narrower range would only blur.
     is_on_grid = np.abs(whole.real(whole.integers(rows)) - rows).max() < whole.steps.min() / 100
     return whole if is_on_grid and seen.calls > 1 else chosen

@@ -103,7 +103,7 @@ class WeightsPlan:
 
     def _rounded(self, matrix: _Matrix) -> tuple[compact.Weights, Array | None]:
         """And the factors that its columns were divided by."""
-        values = np.ascontiguousarray(matrix.values, np.float32)
+        values: Array = np.ascontiguousarray(matrix.values, np.float32)
         if matrix.bits == 16:
             return compact.Weights(values.astype(np.float16), bits=16), None
         is_dense = all(use.is_dense for use in matrix.uses)

@@ -11,10 +11,11 @@ from tests import commands
 from tests.building import build
 from tests.passes.harness import floats
 from tests.passes.interpreter import interpret
-from tests.passes.quantization.quantizing import decibels
+from tests.passes.quantization.quantizing import decibels, quantized
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import compact
 from tosakit.compiler.tosa.module import Module
+from tosakit.passes.quantization.pairs import rounds_computed_floats
 from tosakit.runtime.abi.signature import TensorSpec
 
 SAMPLES = Path(__file__).parents[3] / "samples"
@@ -97,11 +98,11 @@ def test_sizes_share_their_weights_though_the_data_fits_only_one():
     for rows in (4, 2):
         with module.function("main", [TensorSpec("x", (rows, 64), np.float32)]) as function:
             function.returns([perceptron(*function.arguments)])
-    quantized = tosakit.quantize(module, "int8", [floats(4, 64, seed=seed) for seed in range(8)])
-    weights = [op.operands[1].numpy() for op in products(quantized)]
+    result = tosakit.quantize(module, "int8", [floats(4, 64, seed=seed) for seed in range(8)])
+    weights = [op.operands[1].numpy() for op in products(result)]
     assert [w.dtype for w in weights] == [np.int8] * 4
     assert all(map(np.array_equal, weights[:2], weights[2:]))
-    assert decibels(tosakit.compile(quantized, threads=1)(X[:2]), interpret(module, X)[0][:2]) > 30
+    assert decibels(tosakit.compile(result, threads=1)(X[:2]), interpret(module, X)[0][:2]) > 30
 
 
 def test_state_and_a_second_signature():
@@ -114,9 +115,9 @@ def test_state_and_a_second_signature():
     with module.function("other", [TensorSpec("y", (1, 16), np.float32)]) as function:
         function.returns([dense(*function.arguments, "unseen", 16, 8)])
     with pytest.warns(UserWarning, match=r"(?s)state keeps its type.*'unseen': no item of the calibration data"):
-        quantized = tosakit.quantize(module, "int8", [X] * 4)
-    assert [op.result.dtype for op in products(quantized)] == [np.int32, np.float32]
-    before, after = (tosakit.compile(each, threads=1) for each in (module, quantized))
+        result = tosakit.quantize(module, "int8", [X] * 4)
+    assert [op.result.dtype for op in products(result)] == [np.int32, np.float32]
+    before, after = (tosakit.compile(each, threads=1) for each in (module, result))
     assert decibels([after(X) for _ in range(3)], [before(X) for _ in range(3)]) > 30
 
 
@@ -140,3 +141,8 @@ def test_mistakes_are_named(arguments, options, message):
 def test_the_command_refuses_before_it_works(tmp_path):
     assert "end the name with" in commands.refusal("quantize", DIGITS, "-o", tmp_path / "m.vmfb")
     assert "no such file" in commands.refusal("quantize", DIGITS, "--calibration", "gone", "-o", tmp_path / "m.mlirbc")
+
+
+def test_a_module_is_mixed_only_if_it_rounds_floats_of_its_own():
+    bodies = perceptron, lambda x: dense(tosa.layer_norm(dense(x, "first", 64, 64)), "last", 64, 8)
+    assert [rounds_computed_floats(quantized(build(body, X), [(X,)])[0]) for body in bodies] == [False, True]
