@@ -15,13 +15,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tosakit.runtime.base.errors import FileError, RunError
 from tosakit.runtime.executable import Executable, check_runnable, counting_ticks, manifest_of
 from tosakit.runtime.session import Array
+from tosakit.runtime.timing import restarting
 
 END = ""  # stands for the end of a command buffer, which may follow its last dispatch by a fill or a copy
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
@@ -57,15 +57,14 @@ def time_phases(executable: Executable, arrays: Sequence[Array], *, calls: int) 
     """The seconds of a call and of each phase of the plan, as means over the fastest quarter of the calls."""
     moments, readings = [], []
     with counting_ticks(executable) as ticks:
+
+        def call() -> tuple[float, float]:
+            ticks[:], started = 0, time.perf_counter()
+            executable(*arrays)
+            return started, time.perf_counter()
+
         for _ in range(calls):
-            try:
-                ticks[:], started = 0, time.perf_counter()
-                executable(*arrays)
-            except RunError:  # a language model's cache is full
-                executable.reset()
-                ticks[:], started = 0, time.perf_counter()
-                executable(*arrays)
-            moments.append((started, time.perf_counter()))
+            moments.append(restarting(call, executable.reset)())
             readings.append(ticks.copy())
     (starts, ends), table = np.transpose(moments), np.array(readings)
     # A call ends just after its last reading, so the readings also tell the clock's rate.
@@ -89,9 +88,7 @@ def trace(executable: Executable, arrays: Sequence[Array], *, calls: int, thread
             folder = Path(name)
             executable.save(folder / "module.vmfb")
             for position, array in enumerate(arrays):
-                np.ascontiguousarray(array).tofile(folder / f"{position}.bin")
-                kind = "x".join([*map(str, array.shape), _element_name(array.dtype)])
-                flags.append(f"--input={kind}=@{position}.bin")
+                flags.append(input_flag(array, folder / f"{position}.bin"))
             runs = json.loads(_tool("iree-benchmark-module", flags, folder))["benchmarks"]
             events = _tool("iree-profile", ["export", "--format=ireeperf-jsonl", "trace"], folder)
     except OSError as error:
@@ -129,5 +126,8 @@ def _read_events(lines: bytes) -> tuple[dict[str, list[float]], dict[str, list[f
     return durations, waits
 
 
-def _element_name(dtype: np.dtype[Any]) -> str:
-    return "i1" if dtype.kind == "b" else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+def input_flag(array: Array, path: Path) -> str:
+    """Write the array for one of IREE's tools, which is to run in that file's folder."""
+    array.tofile(path)
+    element = "i1" if array.dtype.kind == "b" else f"{'f' if array.dtype.kind == 'f' else 'i'}{8 * array.itemsize}"
+    return f"--input={'x'.join([*map(str, array.shape), element])}=@{path.name}"
