@@ -17,6 +17,7 @@ from tosakit.compiler.frameworks import Reference
 from tosakit.compiler.frameworks.litert.arithmetic import Arithmetic, arithmetic_of
 from tosakit.inputs.frontends import tflite_bytes
 from tosakit.inputs.sources import Source
+from tosakit.passes.quantization.pairs import rounds_computed_floats
 from tosakit.runtime.abi.signature import type_name
 from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
 from tosakit.runtime.differences import Difference, difference
@@ -107,7 +108,8 @@ class Oracle:
 
         if found.agrees:
             return check("match", found.tolerance)
-        if share is None and self.kernels and found.error <= (leeway := self._leeway(key, part, found)):
+        has_leeway = share is None and (self.kernels or self._arithmetic.quantized)
+        if has_leeway and found.error <= (leeway := self._leeway(key, part, found)):
             return check("close", leeway)
         can_widen = expected.dtype.kind == "f" and expected.itemsize < 8 and not self._arithmetic.quantized
         if not can_widen or (exact := self._opinion("float64").get(key)) is None or exact.shape != got.shape:
@@ -166,7 +168,8 @@ class Oracle:
     def _arithmetic(self) -> Arithmetic:
         if self.kernels:
             return arithmetic_of(tflite_bytes(self._source.model))
-        return Arithmetic(floating=True, quantized=False)
+        is_mixed = not self._source.frontend.reference and rounds_computed_floats(self._source.load())
+        return Arithmetic(floating=True, quantized=is_mixed)
 
     def _opinion(self, whose: str) -> Answers:
         """The answers of "float64", of "plain" IREE or of a set of LiteRT's kernels: none if it cannot run."""

@@ -87,7 +87,7 @@ class Verification(Report):
         if self.verdict == "close":
             if any(check.float64_error is not None for check in self.outputs + self.layers):
                 return f"Close to {against}: the float type is the limit, and both are about as far from float64."
-            return f"Close to {against}: further off than rounding, but no further than LiteRT's own kernels may be."
+            return f"Close to {against}: further off than rounding, but no further than two right programs may be."
         if first := self.first_divergence:
             return f"Differs from {against}. The first to diverge is {first.op} in layer {first.name!r}."
         hint = "Each layer agrees when it is computed apart, so suspect a fusion or the state: try --backend iree."
