@@ -13,6 +13,7 @@ from tosakit.inputs.datasets import Sample
 from tosakit.runtime.abi.signature import TensorSpec, type_name
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable, results_of
+from tosakit.runtime.timing import restarting
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ def accuracies(executables: Sequence[Executable], samples: Iterable[Sample]) -> 
     for sample in samples:
         answers = []
         for executable in executables:
-            results = results_of(executable, translated(sample.unpadded, executables[0].inputs, executable.inputs))
+            arrays = translated(sample.unpadded, executables[0].inputs, executable.inputs)
+            results = restarting(results_of, executable.reset)(executable, arrays)
             rows = len(sample.names) if sample.gathered else None  # a last batch is filled up with repeats
             answers.append(
                 [np.atleast_1d(real(y, spec))[:rows] for y, spec in zip(results, executable.outputs, strict=True)]

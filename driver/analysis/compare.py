@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from tosakit.analysis import accuracy, layer_errors
-from tosakit.analysis.oracles import Check, Oracle
+from tosakit.analysis.oracles import VERDICTS, Check, Oracle
 from tosakit.analysis.profile import Build, Profile, assumptions, charts, dispatch_table, ir_diff, profile_build
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
@@ -34,13 +34,12 @@ from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.differences import difference
 from tosakit.runtime.executable import results_of, size_of
 from tosakit.runtime.significance import CONFIDENCE, paired_ratio
-from tosakit.runtime.timing import interleave
+from tosakit.runtime.timing import interleave, restarting
 
 _CALLS_CHECKED = 3
 _CALLS_BY_LAYER = 32
 _ROUNDING_DB = 100  # an error below this is float32's own, and not worth tracing to a layer
 _SITTINGS = 3  # each has at least three rounds, and a confidence interval needs six
-_VERDICTS = ("match", "close", "differs")
 
 
 @dataclass(frozen=True)
@@ -305,7 +304,7 @@ def compare_sources(
                 supplier = functools.partial(accuracy.translated, fitting[0].arrays, fitting[0].signature.inputs)
         candidates += _candidates(source, imported, named, builds, supplier, plugins)
 
-    calls = [functools.partial(candidate.build.executable, *candidate.arrays) for candidate in candidates]
+    calls = [functools.partial(_restarting(each.build.executable), *each.arrays) for each in candidates]
     with progress.step("Timing"):
         sittings = [interleave(calls, seconds / _SITTINGS) for _ in range(_SITTINGS)]
     rounds = [[each for timing in timings for each in timing.rounds] for timings in zip(*sittings, strict=True)]
@@ -361,24 +360,28 @@ def _candidates(
     built = [Build.of(imported, recipe) for recipe in recipes]
     calls = calls_for(source, built[0].executable, supplier, _CALLS_CHECKED)
 
-    def answers(run: Any) -> dict[Any, Any]:
+    def answers(run: Callable[..., Sequence[Any]]) -> dict[Any, Any]:
         return {(call, position): y for call, arrays in enumerate(calls) for position, y in enumerate(run(*arrays))}
 
     try:
-        oracle = Oracle(source, recipes[0], None, answers)
+        oracle = Oracle(source, recipes[0], None, lambda reference: answers(_restarting(reference)))
     except UnsupportedError as error:
         warnings.warn(str(error), stacklevel=4)
         oracle = None
     candidates = []
     first: dict[Any, Any] = {}
     for ((passes, _), options), build in zip(settings, built, strict=True):
-        results = answers(functools.partial(_results, build))
+        results = answers(restarting(functools.partial(_results, build), build.executable.reset))
         checks = [oracle.judge(key, y, "", "", None) for key, y in results.items()] if oracle else []
         same = all(difference(y, first[key]).error == 0 for key, y in results.items()) if first else None
         first = first or results
         reference = oracle.name if oracle else None
         candidates.append(_Candidate(source, passes, options.backend, build, calls[0], reference, checks, same))
     return candidates
+
+
+def _restarting(run: Any) -> Callable[..., Any]:
+    return restarting(run, run.reset)
 
 
 def _results(build: Build, *arrays: Any) -> Sequence[Any]:
@@ -404,7 +407,7 @@ def _variant(name: str, candidate: _Candidate, rounds: Sequence[float], baseline
         passes=candidate.passes,
         backend=candidate.backend,
         reference=candidate.reference,
-        verdict=max((check.verdict for check in checks), key=_VERDICTS.index, default=None),
+        verdict=max((check.verdict for check in checks), key=VERDICTS.index, default=None),
         error=max((check.error for check in checks), default=None),
         identical=candidate.same_as_first,
         op_counts=dict(sorted(ops.items())),

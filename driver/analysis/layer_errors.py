@@ -19,6 +19,7 @@ from tosakit.passes.quantization.observing import exposing
 from tosakit.report import units
 from tosakit.report.document import Bars, Block, Column, Table
 from tosakit.runtime.executable import results_of
+from tosakit.runtime.timing import restarting
 
 _STEPS = (*traits.VIEWS, "tosa.add", "tosa.cast", "tosa.clamp", "tosa.mul", "tosa.rescale", "tosa.sub")
 _WORST_SHOWN = 5
@@ -88,10 +89,11 @@ def _values(build: Build, tensors: Sequence[Tensor], samples: Sequence[Sample]) 
     """For each sample, the real numbers of the tensors. One that has no single scale stays integers."""
     module, exposed = exposing(build.optimized, set(tensors))
     symbol = samples[0].signature.function
-    entry = build.recipe.build(Source.of(module)).signatures[symbol]
+    executable = build.recipe.build(Source.of(module))
+    entry, run = executable.signatures[symbol], restarting(results_of, executable.reset)
     grids = [(x.scale, x.zero_point) for x in tensors]
     for sample in samples:
-        results = results_of(entry, translated(sample.arrays, sample.signature.inputs, entry.inputs))
+        results = run(entry, translated(sample.arrays, sample.signature.inputs, entry.inputs))
         arrays = dict(zip(exposed[symbol][::-1], results[::-1], strict=False))
         yield [
             arrays[x] if scale is None else (arrays[x].astype(np.float32) - zero_point) * scale

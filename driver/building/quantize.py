@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import fnmatch
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tosakit.building.compile import Recipe
@@ -28,8 +29,9 @@ from tosakit.pipeline.spec import DEFAULT_PIPELINE
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import progress
-from tosakit.runtime.base.errors import RunError, UsageError
+from tosakit.runtime.base.errors import Error, UsageError
 from tosakit.runtime.executable import results_of
+from tosakit.runtime.timing import restarting
 
 _STATIC = {"int8": INT8, "int16": INT16}
 _WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
@@ -54,15 +56,17 @@ def quantize(
     *,
     integer_io: bool = False,
     keep_float: str | Iterable[str] = (),
+    example_inputs: Any = None,
 ) -> Module:
     """A new module: `source`, which is a module or anything that `load` takes, in fewer bits.
 
     `scheme` is "int8" or "int16", which need a data set as `calibration`, or "int8-weights", "int4-weights" or
     "float16-weights". The result takes and returns floats, unless `integer_io`. `keep_float` names layers or source
     ops to leave alone, and may hold `*`. A warning says what else stays float, and why.
+    A Python model that needs `example_inputs` is traced with the first item of `calibration` if there are none.
     """
     data = None if calibration is None else DataSet.of(calibration)
-    module, floats = quantize_source(Source.of(source), scheme, data, integer_io, keep_float)
+    module, floats = quantize_source(Source.of(source, example_inputs), scheme, data, integer_io, keep_float)
     by_reason: dict[str, list[str]] = {}
     for each in floats:
         if each.reason != KEPT:
@@ -82,7 +86,7 @@ def quantize_source(
     source: Source, scheme: str, data: DataSet | None, integer_io: bool, keep_float: str | Iterable[str]
 ) -> tuple[Module, list[FloatLayer]]:
     _check_options(scheme, data, integer_io)
-    original = source.load()
+    original = _load(source, data)
     is_kept = _matcher(original, [keep_float] if isinstance(keep_float, str) else list(keep_float))
     signatures = original.signatures
     has_convolutions = any(op.name in traits.CONVOLUTIONS for op in original.walk())
@@ -105,6 +109,17 @@ def quantize_source(
     if not is_changed and not floats:
         warnings.warn(f"{source.name} has no float layers that {scheme} could make smaller", stacklevel=3)
     return optimize(module, "default" if scheme in _STATIC else "merge-duplicates"), floats
+
+
+def _load(source: Source, data: DataSet | None) -> Module:
+    try:
+        return source.load()
+    except UsageError:
+        lacks_examples = source.frontend.traces and source.options.example_inputs is None
+        for example in data.examples() if data and lacks_examples else ():
+            with contextlib.suppress(Error):
+                return replace(source, options=replace(source.options, example_inputs=example)).load()
+        raise
 
 
 def _check_options(scheme: str, data: DataSet | None, integer_io: bool) -> None:
@@ -133,12 +148,7 @@ def _calls(observed: Module, signatures: Sequence[Signature], data: DataSet) -> 
     for name in names:
         for sample in data.samples(by_name[name], "Calibrating", last=name == names[-1]):
             entry = compiled().signatures[sample.signature.function]
-            try:
-                results = results_of(entry, sample.arrays)
-            except RunError:  # state runs on from item to item, until a language model's context is full
-                compiled().reset()
-                results = results_of(entry, sample.arrays)
-            yield sample.signature.function, results
+            yield sample.signature.function, restarting(results_of, compiled().reset)(entry, sample.arrays)
         compiled().reset()
 
 

@@ -146,3 +146,13 @@ def test_the_command_refuses_before_it_works(tmp_path):
 def test_a_module_is_mixed_only_if_it_rounds_floats_of_its_own():
     bodies = perceptron, lambda x: dense(tosa.layer_norm(dense(x, "first", 64, 64)), "last", 64, 8)
     assert [rounds_computed_floats(quantized(build(body, X), [(X,)])[0]) for body in bodies] == [False, True]
+
+
+@pytest.mark.parametrize("form", ["stack", "labelled generator"])
+def test_a_torch_model_is_traced_with_its_calibration_data(form):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    model, rows = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(6, 4)).eval(), torch.randn(8, 2, 3)
+    data = rows.numpy() if form == "stack" else ((row[None], 0) for row in rows)
+    compiled = tosakit.compile(tosakit.quantize(model, "int8", data), threads=1)
+    np.testing.assert_allclose(compiled(rows[:1]), model(rows[:1]).detach(), atol=0.05, strict=True)
