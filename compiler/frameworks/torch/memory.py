@@ -2,80 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager, suppress
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from tosakit.compiler.frameworks.torch.stores import contents, stores_of
+
 Path = tuple[Any, ...]
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_OPAQUE_PACKAGES = (sys.stdlib_module_names - {"types", "argparse"}) | {"torch", "numpy", "sympy", "tosakit", "iree"}
 # torch's own bookkeeping. A recurrent layer refreshes its list of weights whenever they are swapped.
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
 _LARGEST_ARRAY_WATCHED = 1 << 20
-
-
-class _Variables(MutableMapping[str, Any]):
-    """A function's closure and, unless it belongs to an installed package, the globals that it names."""
-
-    def __init__(self, function: FunctionType) -> None:
-        code = function.__code__
-        self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        self._globals = function.__globals__
-        self._names = () if code.co_filename.startswith(_INSTALLED) else code.co_names
-
-    def __iter__(self) -> Iterator[str]:
-        for name, cell in self._cells.items():
-            with suppress(ValueError):  # not assigned yet
-                _ = cell.cell_contents
-                yield name
-        yield from (name for name in self._names if name in self._globals and name not in self._cells)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __getitem__(self, name: str) -> Any:
-        return self._cells[name].cell_contents if name in self._cells else self._globals[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name in self._cells:
-            self._cells[name].cell_contents = value
-        else:
-            self._globals[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        if name in self._cells:
-            del self._cells[name].cell_contents
-        else:
-            del self._globals[name]
-
-
-def _stores(value: Any) -> list[Any]:
-    """The mappings and sequences that hold a value's parts."""
-    if isinstance(value, torch.nn.Module):
-        return [value._parameters, value._buffers, value._modules, vars(value), {"forward()": type(value).forward}]
-    if isinstance(value, dict | list | tuple | deque):
-        return [value]
-    if isinstance(value, FunctionType):
-        return [_Variables(value)]
-    if isinstance(value, MethodType):
-        return [{"self": value.__self__, "method()": value.__func__}]
-    if isinstance(value, functools.partial):
-        return [{"function()": value.func, "args": value.args}, value.keywords]
-    opaque = isinstance(value, torch.Tensor | type | ModuleType) or not hasattr(value, "__dict__")
-    return [] if opaque or type(value).__module__.partition(".")[0] in _OPAQUE_PACKAGES else [vars(value)]
-
-
-def _contents(store: Any) -> dict[Any, Any]:
-    return dict(enumerate(store) if isinstance(store, list | tuple | deque) else store.items())
 
 
 def name_of(path: Path) -> str:
@@ -87,7 +28,7 @@ def assign(holder: Any, path: Path, value: Any) -> Any:
     """Put `value` at `path`. Returns the holder, which is a new one if it is a tuple."""
     if not path:
         return value
-    store = next(store for store in _stores(holder) if path[0] in _contents(store))
+    store = next(store for store in stores_of(holder) if path[0] in contents(store))
     part = assign(store[path[0]], path[1:], value)
     if isinstance(holder, tuple):
         parts = [part if i == path[0] else other for i, other in enumerate(holder)]
@@ -114,13 +55,13 @@ class Snapshot:
             elif isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY_WATCHED:
                 self._values[path] = value.tobytes()
                 self._arrays.append((value, value.copy()))
-            elif not (stores := _stores(value)):
+            elif not (stores := stores_of(value)):
                 self._values[path] = value
             elif isinstance(value, tuple) or id(value) not in seen:
                 seen.add(id(value))
                 hidden = _MODULE_INTERNALS if isinstance(value, torch.nn.Module) else ()
                 for store in stores:
-                    self._saved.append((store, parts := _contents(store)))
+                    self._saved.append((store, parts := contents(store)))
                     pending += [((*path, key), part) for key, part in parts.items() if key not in hidden]
         self._versions = {path: _version(tensor) for path, tensor in self.tensors.items()}
 
@@ -138,7 +79,7 @@ class Snapshot:
             if array.tobytes() != copy.tobytes():
                 array[...] = copy
         for store, parts in self._saved:
-            now = _contents(store)
+            now = contents(store)
             if now.keys() == parts.keys() and all(now[key] is part for key, part in parts.items()):
                 continue
             if isinstance(store, list | deque):

@@ -35,7 +35,7 @@ def one_by_one(exe):
 
 
 @pytest.mark.parametrize(
-    "family", [name if name in ("gpt2", "llama") else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+    "family", [name if name == "gpt2" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
 )
 def test_each_token_gets_the_logits_of_the_text_so_far(family):
     model = tiny(family)
@@ -48,7 +48,7 @@ def llama():
     return tiny("llama", tie_word_embeddings=True)
 
 
-@pytest.mark.parametrize("backend", ["tuned", "iree"])
+@pytest.mark.parametrize("backend", ["tuned", pytest.param("iree", marks=pytest.mark.slow)])
 def test_sizes_share_the_text_and_the_context_is_a_limit(llama, backend):
     module, expected = tosakit.load(llama, context=8, sizes={"seq": [1, 3]}), whole_text(llama)
     exe = tosakit.compile(module, backend=backend, threads=1)
@@ -71,6 +71,7 @@ def test_verify_runs_the_model_with_its_own_cache(llama):
     assert tosakit.verify(llama, context=8).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-5), (torch.float16, 2e-2)])
 def test_narrow_checkpoints(dtype, tolerance):
     model = tiny("llama", num_hidden_layers=1).to(dtype)
@@ -118,6 +119,7 @@ def test_a_model_without_weights_has_the_ops_of_one_with_them(llama):
         ops(empty)
 
 
+@pytest.mark.slow
 def test_weights_that_torchao_quantized_stay_int8():
     torchao = pytest.importorskip("torchao.quantization")
     model = tiny("llama", num_hidden_layers=1)

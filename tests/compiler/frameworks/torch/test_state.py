@@ -101,7 +101,7 @@ def eager_results(model):
         return [[y.clone() for y in model(x)] for x in CALLS]
 
 
-@pytest.mark.parametrize("backend", ["tuned", "iree"])
+@pytest.mark.parametrize("backend", ["tuned", pytest.param("iree", marks=pytest.mark.slow)])
 def test_tensors_that_outlive_a_call_are_state(backend):
     model = Stream(lambda self, x: [part(x) for part in self.parts], parts=streams())
     expected = eager_results(copy.deepcopy(model))
@@ -129,6 +129,28 @@ def test_a_closure_and_a_global_are_state():
 
     exe = tosakit.compile(step, (CALLS[0],), threads=1)
     for x, results in zip(CALLS, eager_results(step), strict=True):
+        assert_agree(exe(x), results)
+
+
+def test_a_class_a_slot_and_a_default_argument_are_state():
+    class Slotted:
+        __slots__ = ("h",)
+
+    class Model(nn.Module):
+        total = torch.zeros(1, 3)
+
+        def __init__(self):
+            super().__init__()
+            self.slotted = Slotted()
+            self.slotted.h = torch.ones(1, 3)
+
+        def forward(self, x, previous=[torch.zeros(1, 3)]):  # noqa: B006, B008
+            Model.total, self.slotted.h, previous[0] = Model.total + previous[0], self.slotted.h * x, x
+            return [Model.total, self.slotted.h]
+
+    model = Model()
+    exe = tosakit.compile(model, (CALLS[0],), threads=1)
+    for x, results in zip(CALLS, eager_results(model), strict=True):
         assert_agree(exe(x), results)
 
 

@@ -51,6 +51,7 @@ def test_the_module_does_not_grow_with_the_steps(export):
     assert count(8) == count(12 if export else 2000)  # torch's own export takes each step
 
 
+@pytest.mark.slow
 def test_an_exported_layer_has_gradients():
     x = floats(6, 1, 3).requires_grad_()
     module = tosakit.load(torch.export.export(GIVEN, (x.detach(),)), gradients=True)
