@@ -13,6 +13,7 @@ import numpy as np
 
 from tosakit.analysis.precision import Array, Part, PlainIree, small_parts
 from tosakit.building.compile import Recipe
+from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.frameworks import Reference
 from tosakit.compiler.frameworks.litert.arithmetic import Arithmetic, arithmetic_of
 from tosakit.inputs.frontends import tflite_bytes
@@ -83,7 +84,7 @@ class Oracle:
     def allowance(self, key: Any) -> float:
         """How far from the answer a result may lie, for a check that is made elsewhere."""
         found = difference(self.answers[key], self.answers[key])
-        return max(found.tolerance, self._leeway(key, Part(), found) if self.kernels else 0.0)
+        return max(found.tolerance, self._leeway(key, Part(), found))
 
     def judge(self, key: Any, got: Array, name: str, op: str, tolerance: float | None) -> Check:
         expected = self.answers[key]
@@ -108,8 +109,7 @@ class Oracle:
 
         if found.agrees:
             return check("match", found.tolerance)
-        has_leeway = share is None and (self.kernels or self._arithmetic.quantized)
-        if has_leeway and found.error <= (leeway := self._leeway(key, part, found)):
+        if share is None and found.error <= (leeway := self._leeway(key, part, found)):
             return check("close", leeway)
         can_widen = expected.dtype.kind == "f" and expected.itemsize < 8 and not self._arithmetic.quantized
         if not can_widen or (exact := self._opinion("float64").get(key)) is None or exact.shape != got.shape:
@@ -177,7 +177,8 @@ class Oracle:
             try:
                 reference = self._others[whose] = self._others.get(whose) or self._open(whose)
                 reference.reset()
-                self._opinions[whose] = self._question(reference)
+                with invocation.trials():
+                    self._opinions[whose] = self._question(reference)
             except Error:
                 self._opinions[whose] = {}
         return self._opinions[whose]

@@ -20,6 +20,7 @@ from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import RunError, UnsupportedError, UsageError
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.executable import Executable, check_runnable, manifest_of, open_executable
+from tosakit.runtime.profiler import input_flag
 
 _RUNNER_VARIABLE = "TOSAKIT_AARCH64_RUN_MODULE"
 _LIBRARIES = "/usr/aarch64-linux-gnu"  # where Debian's cross packages put them, unless QEMU_LD_PREFIX says otherwise
@@ -71,13 +72,8 @@ def _emulator(features: Sequence[str]) -> list[str]:
             "apt install qemu-user libc6-arm64-cross libstdc++6-arm64-cross"
         )
     # The oldest core of the target, so that an instruction beyond it fails here as it would there.
-    return [
-        qemu,
-        "-cpu",
-        "cortex-a76" if features else "cortex-a53",
-        "-L",
-        os.environ.get("QEMU_LD_PREFIX", _LIBRARIES),
-    ]
+    core = "cortex-a76" if features else "cortex-a53"
+    return [qemu, "-cpu", core, "-L", os.environ.get("QEMU_LD_PREFIX", _LIBRARIES)]
 
 
 class _Emulated(Shipped):
@@ -105,12 +101,7 @@ class _Emulated(Shipped):
     def _run(self, signature: Signature, arrays: Sequence[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
         self._executable.save(folder / "module.vmfb")
         command = [*self._command, f"--function={signature.function}"]
-        for position, array in enumerate(arrays):
-            array.tofile(folder / f"x{position}.bin")
-            element = (
-                "i1" if array.dtype.kind == "b" else f"{'f' if array.dtype.kind == 'f' else 'i'}{8 * array.itemsize}"
-            )
-            command.append(f"--input={'x'.join([*map(str, array.shape), element])}=@x{position}.bin")
+        command += [input_flag(array, folder / f"x{position}.bin") for position, array in enumerate(arrays)]
         command += [f"--output=@y{position}.bin" for position in range(len(signature.outputs))]
         done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:

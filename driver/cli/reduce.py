@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tosakit.compiler.backend.iree import invocation
     from tosakit.compiler.tosa.saving import SUFFIXES
     from tosakit.pipeline.extract import computing_ops
     from tosakit.pipeline.failures import inputs_beside, save_case
@@ -57,8 +58,9 @@ def run(args: argparse.Namespace) -> None:
         flags.check_output(str(path), *read)
     if args.dataset:
         flags.check_outside(str(inputs_beside(output)), args.dataset)
-    failure, passes = _failure(args, source.load())
-    reduced = reduce(failure)
+    with invocation.trials():
+        failure, passes = _failure(args, source.load())
+        reduced = reduce(failure)
     save_case(reduced.module, reduced.inputs, output)
     ops = [(op.name, ", ".join(map(repr, op.results)), str(op.origin)) for op in computing_ops(reduced.module)]
     if args.json:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler.backend import compile_module
+from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.rewriting import Hit
 from tosakit.compiler.tosa.traits import PRODUCTS
@@ -171,7 +172,7 @@ class NumericsChecker:
             return structure_of(partial) == self._structure or self._baseline.mismatch(partial) is not None
 
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), invocation.trials():
                 count = 1 + bisect.bisect_left(range(1, hits + 1), True, key=is_wrong_after)
         except Error:  # a pass that is halfway may leave what cannot be compiled
             return ""

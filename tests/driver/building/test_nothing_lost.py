@@ -152,6 +152,12 @@ def test_what_iree_rejects_is_named_by_layer_and_can_be_reproduced():
     assert_untouched()
 
 
+def test_the_trials_of_reduce_leave_nothing_behind(scratch):
+    build(lambda x: (x * x).astype(np.float64), models.uniform(4)).save("../m.mlir")
+    assert "IREE cannot compile" in command("reduce", "../m.mlir", "--target", "metal", "-o", "../small.mlir").out
+    assert not list(scratch.iterdir())
+
+
 def test_paths_may_hold_anything():
     folder = Path("-mes modèles 模型 $(x) 'a\"")
     folder.mkdir()
