@@ -86,7 +86,9 @@ class DataSet:
             data = Path(data)
         elif isinstance(data, Mapping):
             data = _Columns(data)
-        elif isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        elif isinstance(data, bytes) or getattr(data, "ndim", 1) == 0:
+            raise UsageError("a data set is a path or an iterable of one call's inputs, not a single value")
+        elif not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise UsageError(f"a data set is a path or an iterable of one call's inputs, not {type(data).__name__}")
         self._data, self._normalize, self._quantize = data, normalize, quantize
         self._reader = functools.partial(

@@ -195,3 +195,9 @@ def test_a_stack_is_never_in_memory_at_once():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 200 and peak < 1_000_000
+
+
+@pytest.mark.parametrize("data", [np.float32(1), np.zeros(()), b"x", 5])
+def test_a_single_value_is_no_data_set(data):
+    with pytest.raises(tosakit.Error, match="a path or an iterable"):
+        DataSet(data)
