@@ -356,6 +356,11 @@ class Block:
                 yield from block.walk()
 
 
+def made_by(x: Tensor, *names: str) -> Op | None:
+    producer = x.producer
+    return producer if producer is not None and producer.name in names else None
+
+
 def address_of(operation: ir.Operation) -> int:
     """MLIR's own hash of an op is of its contents: twins share it, and it changes when an operand is replaced."""
     return int(_open_capsule(operation._CAPIPtr, b"iree.compiler.ir.Operation._CAPIPtr"))
