@@ -87,7 +87,7 @@ def _arithmetic_seconds(op: Op, speed: Mapping[str, Any]) -> float:
 
     dense = speed["multiply_adds_per_second"]
     by_channel = speed.get("depthwise_multiply_adds_per_second", dense)
-    x, y = op.operands[0], op.results[0]
+    x, y = op.operands[op.name == "tosa.gather"], op.results[0]  # a gather passes over its indices, not its values
     if op.name not in PRODUCTS and "kernel" not in op.attrs:
         return 0 if op.name in _FUSED else float(max(x.size, y.size) / speed.get("elements_per_second", by_channel))
     passes = x.dtype.itemsize if x.dtype.kind == "i" else 1  # an integer device takes int16 a byte at a time

@@ -25,28 +25,33 @@ def plain_tables(module: Module, *, max_steps: int = 32) -> None:
     The formula is evaluated on every value, so the error is known: none for int8, and at most `max_steps` for int16.
     """
     taken: set[Op] = set()
+    with_lookups = {op.origin for op in module.walk() if is_lookup(op)}
     for op in reversed(list(module.walk())):  # a formula's end comes before the shorter ones inside it
         if op in taken or len(op.results) != 1 or op.name == "tosa.reshape" or not variables_of(op):
             continue
-        if op.result.dtype in _NARROW and (formula := _of_one_input(op)):
+        is_gate = op.result.dtype == np.int32 and op.origin in with_lookups  # an LSTM keeps its int16 gates widened
+        if not (is_gate or op.result.dtype in _NARROW) or not (formula := _of_one_input(op)):
+            continue
+        if any(map(is_lookup, formula.ops)) or (not is_gate and len(formula.work) > _SHORT):
             taken.update(formula.ops)
             rewrite(op, functools.partial(_as_table, formula=formula, max_steps=max_steps))
 
 
 def _of_one_input(last: Op) -> Formula | None:
-    """The longest formula that ends there, has one input of the same type, and has no other reader."""
+    """The longest formula that ends there, has no other reader, and has one input of its type, or else of int16."""
     whole, found = Formula.ending_at(last), None
+    dtype = last.result.dtype if last.result.dtype in _NARROW else np.int16
     inputs, ops = {last.result}, list[Op]()
     for op in reversed(whole.ops):
         if ops and not set(op.result.users) <= set(ops):
             break
         ops.append(op)
         inputs = inputs - {op.result} | set(variables_of(op))
-        if [x.dtype for x in inputs] == [last.result.dtype]:
+        if [x.dtype for x in inputs] == [dtype]:
             found = Formula(last.result, ops[::-1], list(inputs))
     if found is None or found.channel_shapes or any(op.result.dtype.kind == "f" for op in found.ops):
         return None
-    return found if len(found.work) > _SHORT or any(map(is_lookup, found.ops)) else None
+    return found
 
 
 def _as_table(op: Op, formula: Formula, max_steps: int) -> Tensor:
@@ -55,13 +60,16 @@ def _as_table(op: Op, formula: Formula, max_steps: int) -> Tensor:
     wanted = formula({x: np.arange(limits.min, limits.max + 1)[:, None]}).ravel()
     if x.dtype == np.int8:
         return tosa.table(x, wanted).reshape(op.result.shape)
+    if not limits.min <= wanted.min() <= wanted.max() <= limits.max:
+        return decline("its results do not fit an int16")
     fits = [(*_fit(wanted.astype(np.int64), zoom), zoom) for zoom in {0, _spare_bits(wanted)}]
     knots, steps, zoom = min(fits, key=lambda fit: fit[1] * (2 if fit[2] else 1))  # zooming costs an op
     if steps > max_steps or np.abs(np.diff(knots)).max() > limits.max:
         return decline(f"513 knots follow it only within {steps} steps, and max_steps is {max_steps}")
     approximate(op, "an int16 table", steps)
     position = shifted(x, zoom, np.int16) if zoom else x
-    return shifted(tosa.table(position, knots.astype(np.int16)), -7, np.int16).reshape(op.result.shape)
+    y = shifted(tosa.table(position, knots.astype(np.int16)), -7, np.int16)
+    return tosa.cast(y, op.result.dtype).reshape(op.result.shape)
 
 
 def _spare_bits(wanted: Array) -> int:

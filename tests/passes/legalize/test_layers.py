@@ -8,6 +8,7 @@ import tosakit
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Output
 from tests.compiler.frontends.tflite.harness import Case, as_array
 from tests.compiler.frontends.tflite.quantizing import RELU, every_value, result, tensor, weights_and_bias
+from tests.compiler.frontends.tflite.test_recurrent import lstm
 from tests.models import litert
 from tests.passes.harness import ops_of
 from tests.passes.interpreter import interpret
@@ -69,6 +70,12 @@ def test_a_layer_fits_the_device_within_the_stated_error(case, most_steps, most_
     assert np.abs(got.view(expected.dtype).astype(int) - expected).max() <= steps <= most_steps
     assert not support.violations(module, U55) and ops_of(module).total() <= most_ops
     assert len(np.unique(expected)) > 5
+
+
+def test_an_integer_lstm_needs_no_gather():
+    _, module, stated = legalized(lstm("integer", steps=2))
+    assert not support.violations(module, U55) and ops_of(module)["table"] == 2 * 5
+    assert 0 < max(entry.steps for entry in stated) <= 20
 
 
 def test_an_int16_dense_layer_has_the_same_multiply_adds_in_either_form():
