@@ -43,7 +43,8 @@ def _of_one_input(last: Op) -> Formula | None:
     dtype = last.result.dtype if last.result.dtype in _NARROW else np.int16
     inputs, ops = {last.result}, list[Op]()
     for op in reversed(whole.ops):
-        if ops and not set(op.result.users) <= set(ops):
+        only_widens = op.name == "tosa.cast" and op.operands[0].dtype == dtype  # so others may go on reading it
+        if ops and not only_widens and not set(op.result.users) <= set(ops):
             break
         ops.append(op)
         inputs = inputs - {op.result} | set(variables_of(op))
