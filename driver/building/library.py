@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend.c import sources
-from tosakit.compiler.backend.c.interface import Interface
+from tosakit.compiler.backend.c.interface import MARK, Interface
 from tosakit.compiler.backend.c.library import check_options, compile_library
 from tosakit.inputs.sources import Source
 from tosakit.runtime.base import progress
@@ -26,7 +26,7 @@ def write_library(
     archive, header, target, test = (
         folder / f for f in (f"lib{name}.a", f"{name}.h", f"{name}.cmake", f"{name}_selftest.c")
     )
-    for path in filter(_is_the_users, (header, target, test)):
+    for path in filter(_is_the_users, (archive, header, target, test)):
         raise FileError(f"{path} exists, and tosakit did not write it; choose another --name or folder")
     module = recipe.optimize(source.load())
     with progress.step("Compiling kernels"):
@@ -54,4 +54,6 @@ def _is_the_users(path: Path) -> bool:
     if not os.path.exists(path):
         return False
     with open_file(path) as file:
+        if path.suffix == ".a":
+            return MARK not in file.read()
         return sources.BANNER.encode() not in file.read(100)

@@ -14,7 +14,7 @@ from tosakit.runtime.base.errors import FileError, UsageError
 LACKS_FEATURE, BAD_MEMORY, NOT_INITIALISED, FIRST_FAILURE = 1, 2, 3, 16
 
 _FORMAT = 1
-_MARK = b"tosakit library\0"
+MARK = b"tosakit library\0"
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Interface:
     def to_bytes(self) -> bytes:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         fields |= {"format": _FORMAT, "signatures": [signature.to_dict() for signature in self.signatures]}
-        return _MARK + json.dumps(fields).encode() + b"\0"
+        return MARK + json.dumps(fields).encode() + b"\0"
 
     @classmethod
     def read(cls, archive: bytes, path: str) -> Interface:
         try:
-            start = archive.index(_MARK) + len(_MARK)
+            start = archive.index(MARK) + len(MARK)
             fields = json.loads(archive[start : archive.index(b"\0", start)])
             if fields.pop("format") > _FORMAT:
                 raise FileError(f"{path} was written by a newer tosakit; upgrade, or compile the model again")
