@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tosakit.compiler.tosa.graph import made_by as made_by
 from tosakit.compiler.tosa.traits import CONTROL, PARAMETERS, VIEWS
 from tosakit.passes import Module, Op, Tensor, tosa
 
@@ -31,11 +32,6 @@ def split_operands(op: Op) -> tuple[list[Tensor], list[Tensor]]:
 def is_per_channel(op: Op) -> bool:
     """Whether an elementwise op cares which axis is last."""
     return op.name == "tosa.rescale" and op.attrs["per_channel"]
-
-
-def made_by(x: Tensor, *names: str) -> Op | None:
-    producer = x.producer
-    return producer if producer is not None and producer.name in names else None
 
 
 def only_user(x: Tensor) -> Op | None:

@@ -15,7 +15,7 @@ from tosakit import cli, passes
 
 # Other packages of ours use these, so they have no underscore. The manual does not offer them.
 INTERNAL = re.compile(
-    r"\w+\.mlir|Module\.(bytecode|function|variable)|Function\.(describe|returns)|Origin\.(of|location)"
+    r"\w+\.mlir|(Module|Partition)\.(bytecode|function|variable)|Function\.(describe|returns)|Origin\.(of|location)"
     r"|Peaks\.least_seconds|Signature\.(from_dict|padding)|DataSet\.(of|samples|examples)"
 )
 LISTED = set((ROOT / "tests/surface.txt").read_text(encoding="utf-8").splitlines())

@@ -109,14 +109,14 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
     ]
 
 
-def _opposes(rest: Tensor, b: Tensor) -> Tensor:
+def opposes(rest: Tensor, b: Tensor) -> Tensor:
     return tosa.select(b < 0, rest > 0, rest < 0)
 
 
 def floor_remainder(a: Tensor, b: Tensor) -> Tensor:
     """Python's `a % b`, which has the sign of `b`."""
     rest = remainder(a, b)
-    return tosa.select(_opposes(rest, b), rest + b, rest)
+    return tosa.select(opposes(rest, b), rest + b, rest)
 
 
 def floor_quotient(a: Tensor, b: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ def floor_quotient(a: Tensor, b: Tensor) -> Tensor:
         return tosa.cast(floor_quotient(tosa.cast(a, np.float32), tosa.cast(b, np.float32)), a.dtype)
     count, scale = round_half_even(a / b), _moderating(abs(b))
     rest = tosa.select(tosa.equal(count, 0), a, minus_product(a * scale, count, b * scale))
-    count = tosa.select(_opposes(rest, b), count - 1, count)
+    count = tosa.select(opposes(rest, b), count - 1, count)
     return tosa.select(tosa.equal(abs(a), math.inf) & ~tosa.equal(b, 0), math.nan, count)
 
 

@@ -14,6 +14,7 @@ from tosakit.compiler.cpu.codegen.value import F32
 from tosakit.compiler.cpu.codegen.views import ALIASES, View
 from tosakit.compiler.cpu.kernels.attention import LEAST_KEYS, Operands
 from tosakit.compiler.tosa import Op, Tensor, compact
+from tosakit.compiler.tosa.graph import made_by
 from tosakit.compiler.tosa.types import Array, Shape
 
 _MOST_STEPS = 8  # between the first product and the softmax
@@ -91,12 +92,12 @@ def _through_moves(x: Tensor) -> tuple[list[Op], Tensor]:
 
 def _softmax(y: Tensor) -> list[Op] | None:
     """Its ops, along the last axis. The first takes its input."""
-    product = _made_by(y, "tosa.mul")
-    inverse = product and _made_by(product.operands[1], "tosa.reciprocal")
-    total = inverse and _made_by(inverse.operands[0], "tosa.reduce_sum")
-    power = product and _made_by(product.operands[0], "tosa.exp")
-    difference = power and _made_by(power.operands[0], "tosa.sub")
-    peak = difference and _made_by(difference.operands[1], "tosa.reduce_max")
+    product = made_by(y, "tosa.mul")
+    inverse = product and made_by(product.operands[1], "tosa.reciprocal")
+    total = inverse and made_by(inverse.operands[0], "tosa.reduce_sum")
+    power = product and made_by(product.operands[0], "tosa.exp")
+    difference = power and made_by(power.operands[0], "tosa.sub")
+    peak = difference and made_by(difference.operands[1], "tosa.reduce_max")
     if not (product and inverse and total and power and difference and peak):
         return None
     is_linked = total.operands[0] == power.result and peak.operands[0] == difference.operands[0]
@@ -108,7 +109,7 @@ def _softmax(y: Tensor) -> list[Op] | None:
 def _steps_from_product(x: Tensor, most: int) -> tuple[list[Op], list[Op]] | None:
     """A matmul with the moves after it, and the ops that take their result to `x` element by element."""
     moves, source = _through_moves(x)
-    if product := _made_by(source, "tosa.matmul"):
+    if product := made_by(source, "tosa.matmul"):
         return [product, *moves], []
     op = x.producer
     if op is None or not most or not (op.name in ALIASES or is_elementwise(op)):
@@ -117,7 +118,3 @@ def _steps_from_product(x: Tensor, most: int) -> tuple[list[Op], list[Op]] | Non
         if operand.size == x.size and operand.dtype == F32 and (found := _steps_from_product(operand, most - 1)):
             return found[0], [*found[1], op]
     return None
-
-
-def _made_by(x: Tensor, name: str) -> Op | None:
-    return x.producer if x.producer and x.producer.name == name else None

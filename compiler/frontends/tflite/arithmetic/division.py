@@ -15,10 +15,6 @@ from tosakit.compiler.tosa.types import Array, DType
 _MANTISSA_BITS = 24
 
 
-def _overshoots(rest: Tensor, b: Tensor) -> Tensor:
-    return tosa.select(b < 0, rest > 0, rest < 0)
-
-
 def divide(a: Tensor, b: Tensor) -> Tensor:
     """Of floats. The back ends make a true division of any but a product with a constant reciprocal."""
     if b.constant is None or b.dtype != np.float32 or not np.all(np.abs(np.frexp(b.constant)[1]) < 100):
@@ -30,7 +26,7 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind == "f":
         return tosa.select(tosa.maximum(abs(a), abs(b)) < np.inf, real.floor_quotient(a, b), a / b)
     count = tosa.intdiv(a, b)
-    return tosa.select(_overshoots(a - count * b, b), count - 1, count)
+    return tosa.select(real.opposes(a - count * b, b), count - 1, count)
 
 
 def floor_modulo(a: Tensor, b: Tensor) -> Tensor:
@@ -38,7 +34,7 @@ def floor_modulo(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind == "f":
         return real.floor_remainder(a, b)
     rest = a - tosa.intdiv(a, b) * b
-    return tosa.select(_overshoots(rest, b), rest + b, rest)
+    return tosa.select(real.opposes(rest, b), rest + b, rest)
 
 
 def quantize(x: Tensor, scale: Array, zero_point: Array, dtype: DType) -> Tensor:
