@@ -29,8 +29,8 @@ def column_factors(matrix: Array) -> Array | None:
         powers, peaks = powers + squares.sum(0), np.maximum(peaks, squares.max(0))
     if len(matrix) < _ROWS_FOR_FACTORS or not np.median(powers):
         return None
-    # A column that is small but for a few weights must not grow so that those coarsen their blocks.
-    factors = np.sqrt(np.maximum(powers / np.median(powers), peaks / np.median(peaks) / 4)).clip(1 / 64, 1)
+    # A column that is small but for a few weights grows only until those are six times the usual peak.
+    factors = np.sqrt(np.maximum(powers / np.median(powers), peaks / np.median(peaks) / 36)).clip(1 / 64, 1)
     return np.asarray(factors, np.float32) if factors.min() < 0.5 else None
 
 
