@@ -14,7 +14,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.compact import Weights
-from tosakit.compiler.tosa.graph import Op, Tensor
+from tosakit.compiler.tosa.graph import Tensor, made_by
 from tosakit.compiler.tosa.window import Padding, Sizes, fit_window
 
 _TINY = 1e-35  # its reciprocal is finite, so a row of zeros stays zeros
@@ -48,23 +48,19 @@ def quantize_rows(x: Tensor, *, symmetric: bool = False) -> Rows:
 
 def match(x: Tensor) -> Rows | None:
     """The rows that `Rows.tensor` made `x` of, in the shape that they have before any reshape."""
-    while view := _made_by(x, "tosa.reshape"):
+    while view := made_by(x, "tosa.reshape"):
         x = view.operands[0]
-    if not (product := _made_by(x, "tosa.mul")):
+    if not (product := made_by(x, "tosa.mul")):
         return None
     (steps, scale), zero_point = product.operands[:2], None
-    if difference := _made_by(steps, "tosa.sub"):
+    if difference := made_by(steps, "tosa.sub"):
         steps, zero_point = difference.operands
-    cast = _made_by(steps, "tosa.cast")
+    cast = made_by(steps, "tosa.cast")
     if not cast or cast.operands[0].dtype != np.int8 or steps.shape != x.shape or not x.rank:
         return None
     if any(part is not None and part.shape != (*x.shape[:-1], 1) for part in (scale, zero_point)):
         return None
     return Rows(cast.operands[0], scale, zero_point)
-
-
-def _made_by(x: Tensor, name: str) -> Op | None:
-    return x.producer if x.producer and x.producer.name == name else None
 
 
 def matmul(x: Tensor, weights_kn: Weights, *, symmetric: bool = False) -> Tensor:
