@@ -49,7 +49,7 @@ class StaticPlan:
         self._grids: dict[Tensor, Grid] = {}
         for layer in network.layers:
             self._prepare(layer)
-        self._borders = {x: self._grid(x) for x in self._integer_io if self._is_bounded(x)}
+        self._borders = self._port_grids()
 
     @property
     def floats(self) -> dict[Op, str]:
@@ -70,6 +70,18 @@ class StaticPlan:
             pairs.cancel_pairs(module)
 
         return quantize_layers
+
+    def _port_grids(self) -> dict[Tensor, Grid]:
+        """All sizes take and return the same integers, since a caller sees only the first size's scales."""
+        ports: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        for function in self._public:
+            for position, x in enumerate([*function.arguments, *function.results]):
+                ports[function.signature.name, position].append(x)
+        borders: dict[Tensor, Grid] = {}
+        for tensors in ports.values():
+            if grids := [self._grid(x) for x in tensors if x in self._integer_io and self._is_bounded(x)]:
+                borders = dict.fromkeys(tensors, max(grids, key=lambda grid: grid.scale)) | borders
+        return borders
 
     def _calibrate(self, module: Module, run: Runner) -> dict[Tensor, Statistics]:
         network, wanted = self._network, set(self._integer_io)
