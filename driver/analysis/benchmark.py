@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tosakit.building.callbacks import Callbacks
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
@@ -83,11 +84,12 @@ def benchmark(
     context: int | None = None,
     tune: float = 0.0,
     winograd: bool = True,
+    callbacks: Callbacks | None = None,
 ) -> Benchmark:
     """Compile a model, warm it up, and time it in turns with its framework on as many threads, for about `seconds`."""
     shaping: dict[str, Any] = {"dims": dims, "sizes": sizes, "pad": pad, "context": context}
     model = Source.of(source, example_inputs, input_shapes, signature, gradients, **shaping)
-    entry = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd)).entry(model)
+    entry = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd), callbacks).entry(model)
     return benchmark_entry(model, entry, supplier_of(inputs), threads, seconds)
 
 
@@ -104,7 +106,7 @@ def benchmark_entry(
         size = " at " + ", ".join(f"{name}{list(shape)}" for name, shape in shapes.items())
         source = source.at(shapes)
     threads = host.thread_count(threads)
-    engines: list[tuple[str, Callable[..., object], int]] = [("tosakit", entry, entry.threads)]
+    engines: list[tuple[str, Callable[..., object], int]] = [("tosakit", entry, getattr(entry, "threads", threads))]
     if reference := _fastest_reference(source, arrays, threads):
         engines.append((reference.name, reference, threads))
     runs = [restarting(run, getattr(run, "reset", lambda: None)) for _, run, _ in engines]

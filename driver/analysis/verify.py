@@ -10,6 +10,7 @@ from typing import Any
 from tosakit.analysis import shipped
 from tosakit.analysis.oracles import VERDICTS, Answers, Check, Oracle, Verdict, worst
 from tosakit.analysis.rounds import Checker, rounds
+from tosakit.building.callbacks import Callbacks
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
@@ -131,6 +132,7 @@ def verify(
     context: int | None = None,
     tune: float = 0.0,
     winograd: bool = True,
+    callbacks: Callbacks | None = None,
     dataset: Any = None,
     executable: Any = None,
 ) -> Verification:
@@ -142,7 +144,7 @@ def verify(
     """
     shaping: dict[str, Any] = {"dims": dims, "sizes": sizes, "pad": pad, "context": context}
     model = Source.of(source, example_inputs, input_shapes, signature, gradients, **shaping)
-    recipe = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd))
+    recipe = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd), callbacks)
     data = None if dataset is None else DataSet.of(dataset)
     return verify_source(model, recipe, supplier_of(inputs), reference, layers, tolerance, data, executable)
 
@@ -184,7 +186,11 @@ def verify_source(
 def _check_nothing_is_built(recipe: Recipe, layers: bool) -> None:
     if layers:
         raise UsageError("an executable does not show its layers; leave it out, and they are compiled for the check")
-    if recipe.builtin_passes != "default" or recipe.options != BuildOptions(threads=recipe.options.threads):
+    if (
+        recipe.callbacks
+        or recipe.builtin_passes != "default"
+        or recipe.options != BuildOptions(threads=recipe.options.threads)
+    ):
         raise UsageError("the executable is already compiled, so its passes, kernels and target are fixed")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -56,10 +56,7 @@ def compile(
     model = Source.of(
         source, example_inputs, input_shapes, signature, gradients, dims=dims, sizes=sizes, pad=pad, context=context
     )
-    recipe = Recipe.of(passes, options)
-    if callbacks:  # a chain is called as an executable is, but cannot be saved
-        return cast(Executable, chain(model.load(), callbacks, lambda part: recipe.build(Source.of(part))))
-    return recipe.build(model)
+    return Recipe.of(passes, options, callbacks).build(model)
 
 
 @dataclass(frozen=True)
@@ -71,11 +68,12 @@ class Recipe:
     options: BuildOptions
     cached: bool = True
     dump_folder: str | None = None
+    callbacks: Callbacks | None = None
 
     @classmethod
-    def of(cls, passes: Passes, options: BuildOptions) -> Recipe:
+    def of(cls, passes: Passes, options: BuildOptions, callbacks: Callbacks | None = None) -> Recipe:
         builtin = str(passes) if is_builtin(passes) else None
-        return cls(lambda module: optimize(module, passes), builtin, options)
+        return cls(lambda module: optimize(module, passes), builtin, options, callbacks=callbacks)
 
     @property
     def dump(self) -> Dump | None:
@@ -93,10 +91,13 @@ class Recipe:
             return self.build(source)
         options = self.options
         plain = self.builtin_passes == "default" and options == BuildOptions(options.target, threads=options.threads)
-        as_it_is = plain and not source.options.input_shapes and not source.sizes
+        as_it_is = plain and not source.options.input_shapes and not source.sizes and not self.callbacks
         return open_entry(source.model, source.options.signature, options.threads, options.target, as_it_is=as_it_is)
 
     def build(self, source: Source) -> Executable:
+        if self.callbacks:  # a chain is called as an executable is, but cannot be saved
+            between = replace(self, callbacks=None)
+            return cast(Executable, chain(source.load(), self.callbacks, lambda part: between.build(Source.of(part))))
         options = self.options
         is_plain = not (options.tune_seconds or self.dump or source.is_compiled)
         cached = self.cached and is_plain and cache_folder() is not None
