@@ -29,7 +29,7 @@ from tosakit.pipeline.spec import Passes, resolve
 from tosakit.report import Report, units
 from tosakit.report import rows as show
 from tosakit.report.document import Block, Column, Diff, Document, Fact, Notes, Summary, Table
-from tosakit.runtime.base import progress
+from tosakit.runtime.base import host, progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.differences import difference
 from tosakit.runtime.executable import results_of, size_of
@@ -111,6 +111,7 @@ class Comparison(Report):
     variants: tuple[Variant, ...]
     _diffs: tuple[Diff, ...]
     _profiles: Callable[[], dict[str, Profile]]  # which take seconds, and only the page shows
+    _setting: Sequence[str] = ()
 
     @property
     def ok(self) -> bool:
@@ -149,7 +150,7 @@ class Comparison(Report):
             *self._diffs,
         ]
         models = ", ".join(dict.fromkeys(variant.model for variant in variants))
-        return Document(models, f"{len(variants)} variants side by side", blocks)
+        return Document(models, f"{len(variants)} variants side by side", blocks, self._setting)
 
     def _page(self) -> Document:
         profiles = self._profiles()
@@ -323,7 +324,7 @@ def compare_sources(
         pairs = zip(variants, candidates, strict=True)
         return {v.name: profile_build(v.name, c.build, c.arrays) for v, c in pairs if c.build.is_on_cpu}
 
-    return Comparison(variants, tuple(diffs), profiles)
+    return Comparison(variants, tuple(diffs), profiles, [host.processor_name(), f"target {builds[0].target}"])
 
 
 def _measured_on(
