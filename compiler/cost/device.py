@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from tosakit.compiler.formats import profiles
 from tosakit.runtime.base.errors import FileError, UsageError
-from tosakit.runtime.base.files import open_file
+from tosakit.runtime.base.files import decoded, open_file
 
 CHOICES = ("axis", "mode", "rounding_mode", "stride", "scale", "offset")  # limits that list the values allowed
 
@@ -77,7 +77,7 @@ class Device:
             raise UsageError(f"there is no device {os.fspath(device)!r}; give a TOML file, or {' or '.join(built_in)}")
         try:
             with open_file(path) as file:
-                keys: dict[str, Any] = {"name": path.stem} | tomllib.loads(file.read().decode("utf-8-sig"))
+                keys: dict[str, Any] = {"name": path.stem} | tomllib.loads(decoded(file.read()))
             _check_keys("", keys, [known.name for known in fields(cls)])
             for known in fields(cls):
                 if known.name not in keys and known.default is known.default_factory is MISSING:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tosakit.compiler.tosa import elementwise as ew
 from tosakit.compiler.tosa.emit import as_tensor, full
-from tosakit.compiler.tosa.graph import Tensor, TensorLike
+from tosakit.compiler.tosa.graph import Op, Tensor, TensorLike, made_by
 from tosakit.compiler.tosa.reduction import Axes, mean, reduce_max, reduce_sum
 
 Formula = TypeVar("Formula", bound=Callable[..., Tensor])
@@ -102,6 +102,22 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = x - reduce_max(x, axis, keepdims=True)
     return shifted - ew.log(reduce_sum(ew.exp(shifted), axis, keepdims=True))
+
+
+def softmax_ending_in(last: Op) -> list[Op] | None:
+    """The ops that `softmax` or `log_softmax` builds, in order. The first has the input and the axis."""
+    if last.name not in ("tosa.mul", "tosa.sub"):
+        return None
+    is_logarithm, (terms, divisor) = last.name == "tosa.sub", last.operands[:2]
+    scaling = made_by(divisor, "tosa.log" if is_logarithm else "tosa.reciprocal")
+    total = scaling and made_by(scaling.operands[0], "tosa.reduce_sum")
+    power = total and made_by(total.operands[0], "tosa.exp")
+    shift = power and made_by(power.operands[0], "tosa.sub")
+    peak = shift and made_by(shift.operands[1], "tosa.reduce_max")
+    if not (scaling and total and power and shift and peak) or terms != (shift if is_logarithm else power).result:
+        return None
+    is_linked = (peak.operands[0], peak.attrs["axis"]) == (shift.operands[0], total.attrs["axis"])
+    return [peak, shift, power, total, scaling, last] if is_linked else None
 
 
 @_in_float32

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tosakit.analysis.oracles import Array
+from tosakit.compiler.tosa.types import Array
 from tosakit.inputs.datasets import Sample
 from tosakit.runtime.abi.signature import TensorSpec, type_name
 from tosakit.runtime.base.errors import UsageError

@@ -132,7 +132,7 @@ def cost(  # type: ignore[misc]  # the overloads leave the other keywords to thi
     As in `load`, the second argument may be the example inputs.
     """
     if not isinstance(by, str):
-        if example_inputs is not None or by is None:
+        if example_inputs is not None or isinstance(by, int | float | None):
             raise UsageError(f"by is one of {', '.join(map(repr, _HEADINGS))}, not {type(by).__name__}")
         by, example_inputs = "source", by
     chosen = default_passes(by) if passes is None else passes

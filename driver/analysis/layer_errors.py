@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tosakit.analysis.accuracy import decibels, translated
-from tosakit.analysis.oracles import Array
 from tosakit.analysis.profile import Build
 from tosakit.compiler.tosa import Op, Origin, Tensor, compact, traits
 from tosakit.compiler.tosa.origin import short_name
+from tosakit.compiler.tosa.types import Array
 from tosakit.inputs.datasets import Sample
 from tosakit.inputs.sources import Source
 from tosakit.passes.matching import only_user

@@ -11,11 +11,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tosakit.analysis.precision import Array, Part, PlainIree, small_parts
+from tosakit.analysis.precision import Part, PlainIree, small_parts
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.frameworks import Reference
 from tosakit.compiler.frameworks.litert.arithmetic import Arithmetic, arithmetic_of
+from tosakit.compiler.tosa.types import Array
 from tosakit.inputs.frontends import tflite_bytes
 from tosakit.inputs.sources import Source
 from tosakit.passes.quantization.pairs import rounds_computed_floats

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.types import Array
 from tosakit.inputs.sources import Source
 from tosakit.passes import module_pass
 from tosakit.passes.engine.retype import retype
 from tosakit.pipeline.optimize import optimize
 from tosakit.runtime.differences import Difference, difference
 from tosakit.runtime.executable import Executable, results_of
-
-Array: TypeAlias = NDArray[Any]
 
 _GAP = 10  # between the extents of two parts
 _FEWEST_IN_A_SLICE = 8

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tosakit.analysis.oracles import Answers, Check, Oracle, worst
-from tosakit.analysis.precision import Array
 from tosakit.analysis.shipped import Shipped
 from tosakit.building.compile import Recipe
 from tosakit.compiler.frameworks import Reference
+from tosakit.compiler.tosa.types import Array
 from tosakit.inputs.datasets import DataSet
 from tosakit.inputs.examples import Arrays, Supplier, seeded_calls
 from tosakit.inputs.sources import Source

@@ -16,7 +16,7 @@ from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.tosa import Op, traits
 from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.origin import short_name
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.types import Array, DType
 from tosakit.inputs.datasets import DataSet
 from tosakit.inputs.sources import Source
 from tosakit.passes import Pass
@@ -33,7 +33,7 @@ from tosakit.runtime.base.errors import Error, UsageError
 from tosakit.runtime.executable import results_of
 from tosakit.runtime.timing import restarting
 
-_STATIC = {"int8": INT8, "int16": INT16}
+_STATIC: dict[str, DType] = {"int8": INT8, "int16": INT16}
 _WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
 # Compact weights cannot take in a batch norm. The passes left out would copy weights, which a context never frees.
 _FOR_BATCH_NORMS = [step for step in DEFAULT_PIPELINE if step != "fold-constants" and "matmul-to-conv2d" not in step]

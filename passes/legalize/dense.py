@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tosakit.compiler.tosa.types import Array
 from tosakit.passes import Op, Tensor, approximate, decline, rule, tosa
-from tosakit.passes.legalize.formulas import Array, Formula
+from tosakit.passes.legalize.formulas import Formula
 from tosakit.passes.legalize.rescales import before_saturation, with_number
 from tosakit.passes.matching import before_reshapes, made_by
 

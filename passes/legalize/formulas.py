@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tosakit.compiler.tosa.traits import ELEMENTWISE
+from tosakit.compiler.tosa.types import Array
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import is_per_channel, split_operands
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import functools
 
 import numpy as np
 
+from tosakit.compiler.tosa.types import Array
 from tosakit.passes import Module, Op, Tensor, approximate, decline, module_pass, rewrite, rule, tosa
-from tosakit.passes.legalize.formulas import Array, Formula, is_lookup, variables_of
+from tosakit.passes.legalize.formulas import Formula, is_lookup, variables_of
 from tosakit.passes.legalize.ranges import value_range
 from tosakit.passes.legalize.rescales import shifted, with_number
 from tosakit.passes.matching import before_reshapes

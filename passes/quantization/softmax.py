@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tosakit.compiler.tosa.formulas import softmax_ending_in
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import made_by, uniform_value
 from tosakit.passes.quantization.grids import INT32, Array, Grid, Quantized, onto, rescale
@@ -93,18 +94,6 @@ def _mask_of(x: Tensor, readers: Sequence[Op]) -> tuple[Op | None, Tensor]:
 
 def find_softmax(op: Op) -> Layer | None:
     """From its last op."""
-    if op.name not in ("tosa.mul", "tosa.sub"):
+    if not (ops := softmax_ending_in(op)):
         return None
-    logarithm = op.name == "tosa.sub"
-    terms, divisor = op.operands[:2]
-    scaling = made_by(divisor, "tosa.log" if logarithm else "tosa.reciprocal")
-    total = scaling and made_by(scaling.operands[0], "tosa.reduce_sum")
-    power = total and made_by(total.operands[0], "tosa.exp")
-    shift = power and made_by(power.operands[0], "tosa.sub")
-    peak = shift and made_by(shift.operands[1], "tosa.reduce_max")
-    if not (scaling and total and power and shift and peak) or terms != (shift if logarithm else power).result:
-        return None
-    x, axis = shift.operands[0], peak.attrs["axis"]
-    if (peak.operands[0], total.attrs["axis"]) != (x, axis):
-        return None
-    return Softmax([peak, shift, power, total, scaling, op], x, axis, logarithm=logarithm)
+    return Softmax(ops, ops[0].operands[0], ops[0].attrs["axis"], logarithm=op.name == "tosa.sub")

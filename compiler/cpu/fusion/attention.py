@@ -14,6 +14,7 @@ from tosakit.compiler.cpu.codegen.value import F32
 from tosakit.compiler.cpu.codegen.views import ALIASES, View
 from tosakit.compiler.cpu.kernels.attention import LEAST_KEYS, Operands
 from tosakit.compiler.tosa import Op, Tensor, compact
+from tosakit.compiler.tosa.formulas import softmax_ending_in
 from tosakit.compiler.tosa.graph import made_by
 from tosakit.compiler.tosa.types import Array, Shape
 
@@ -93,17 +94,8 @@ def _through_moves(x: Tensor) -> tuple[list[Op], Tensor]:
 def _softmax(y: Tensor) -> list[Op] | None:
     """Its ops, along the last axis. The first takes its input."""
     product = made_by(y, "tosa.mul")
-    inverse = product and made_by(product.operands[1], "tosa.reciprocal")
-    total = inverse and made_by(inverse.operands[0], "tosa.reduce_sum")
-    power = product and made_by(product.operands[0], "tosa.exp")
-    difference = power and made_by(power.operands[0], "tosa.sub")
-    peak = difference and made_by(difference.operands[1], "tosa.reduce_max")
-    if not (product and inverse and total and power and difference and peak):
-        return None
-    is_linked = total.operands[0] == power.result and peak.operands[0] == difference.operands[0]
-    if not is_linked or any(op.attrs["axis"] != y.rank - 1 for op in (peak, total)):
-        return None
-    return [peak, difference, power, total, inverse, product]
+    ops = product and softmax_ending_in(product)
+    return ops if ops and ops[0].attrs["axis"] == y.rank - 1 else None
 
 
 def _steps_from_product(x: Tensor, most: int) -> tuple[list[Op], list[Op]] | None:

@@ -50,7 +50,9 @@ def test_a_file_is_the_same_as_python_however_it_was_saved(tmp_path):
     (tmp_path / "npu.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     in_python = tosakit.Device(name="npu", ops=["conv2d", "rescale"], types=["int8", "int32"], limits={"max_kernel": 3})
     assert tosakit.Device.load(tmp_path / "npu.toml") == in_python
-    (tmp_path / "npu.toml").write_bytes(text.encode("utf-16"))
+    (tmp_path / "npu.toml").write_bytes(text.encode("utf-16"))  # as PowerShell redirects
+    assert tosakit.Device.load(tmp_path / "npu.toml") == in_python
+    (tmp_path / "npu.toml").write_bytes(f"# café\n{text}".encode("cp1252"))
     with pytest.raises(tosakit.Error, match="is not UTF-8"):
         tosakit.Device.load(tmp_path / "npu.toml")
     with pytest.raises(tosakit.Error, match=r"no device 'u55'.*ethos-u55-128 or ethos-u85-256"):
