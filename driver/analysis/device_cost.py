@@ -65,8 +65,11 @@ class DeviceCost(Report):
 
     def _document(self, charts: Sequence[Block] = ()) -> Document:
         room = "" if self.fits is None else f"the {units.size(self.device.on_chip_bytes or 0)} on the chip"
+        on_host = sum(row.seconds is None for row in self.rows)
+        details = [f"{self.cycles:,} cycles"] if self.cycles else []
+        details += [f"without the host's {units.counted(on_host, 'row')}"] if on_host else []
         facts = [
-            Fact("Estimated time", units.duration(self.seconds), f"{self.cycles:,} cycles" if self.cycles else ""),
+            Fact("Estimated time", units.duration(self.seconds), ", ".join(details)),
             show.flops_fact(self.rows),
             Fact("Parameters", units.size(self.parameter_bytes)),
             Fact(

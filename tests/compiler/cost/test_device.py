@@ -140,3 +140,8 @@ def test_cost_takes_example_inputs_where_load_does():
     assert tosakit.cost(DIGITS, (x,)).to_dict() == tosakit.cost(DIGITS).to_dict()
     with pytest.raises(tosakit.Error, match="an example input has the shape"):
         tosakit.cost(DIGITS, (x[0],))
+
+
+def test_an_estimate_says_at_its_head_that_it_leaves_out_the_host():
+    floats = tosakit.cost(build(lambda x: x + x, np.ones(4, np.float32)), device="ethos-u55-128")
+    assert "0.00 µs (without the host's 1 row)" in str(floats)
