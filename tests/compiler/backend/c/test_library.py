@@ -138,13 +138,13 @@ def test_nothing_outside_the_stated_memory_and_the_tensors_is_touched(dtype, fla
     library.net_shutdown()
 
 
-@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
 def test_somebody_elses_library_of_that_name_is_kept():
     Path("libz.a").write_bytes(b"!<arch>\n")
     assert "did not write it" in refusal("compile", DIGITS, "--emit", "c", "--name", "z", "-o", ".")
     assert Path("libz.a").read_bytes() == b"!<arch>\n"
 
 
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
 def test_instances_run_at_once_and_the_threads_can_be_shut_down():
     def threads():
         return {task.name for task in Path("/proc/self/task").iterdir()}
