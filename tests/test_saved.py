@@ -8,7 +8,7 @@ import pytest
 import tosakit
 from tests import models
 from tests.commands import as_json
-from tests.environment import DIGIT, DIGITS, ROOT, SAMPLES
+from tests.environment import DIGIT, DIGITS, ROOT, SAMPLES, require_tool
 from tosakit.runtime.base import host
 
 SAVED = ROOT / "tests" / "saved"
@@ -26,12 +26,14 @@ COMMANDS = {
 }
 
 on_x86 = pytest.mark.skipif(host.architecture() != "x86_64", reason="the saved modules are for x86-64-v2")
+each_format = pytest.mark.parametrize("folder", [SAVED / f"vmfb-format-{n}" for n in (1, 2)], ids=["1", "2"])
 
 
 @on_x86
+@each_format
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_saved_module_runs_alone_and_with_helper_threads(threads):
-    executable = tosakit.load_executable(SAVED / "vmfb-format-1/convolutions.vmfb", threads)
+def test_a_saved_module_runs_alone_and_with_helper_threads(folder, threads):
+    executable = tosakit.load_executable(folder / "convolutions.vmfb", threads)
     x = models.uniform(1, 24, 24, 32)
     [expected] = models.litert(models.convolutions())(x)
     for _ in range(20):
@@ -40,17 +42,28 @@ def test_a_saved_module_runs_alone_and_with_helper_threads(threads):
 
 
 @on_x86
-def test_a_saved_module_keeps_its_quantization():
-    executable, levels = tosakit.load_executable(SAVED / "vmfb-format-1/quantized_dense.vmfb"), np.int8([range(8)])
+@each_format
+def test_a_saved_module_keeps_its_quantization(folder):
+    executable, levels = tosakit.load_executable(folder / "quantized_dense.vmfb"), np.int8([range(8)])
     assert (executable.inputs[0].scale, executable.inputs[0].zero_point) == (0.5, -3)
     np.testing.assert_array_equal(executable(levels), models.litert(models.quantized_dense())(levels)[0], strict=True)
 
 
 @on_x86
-def test_a_saved_module_keeps_its_state_and_signatures():
-    executable = tosakit.load_executable(SAVED / "vmfb-format-1/accumulator.vmfb")
+@each_format
+def test_a_saved_module_keeps_its_state_and_signatures(folder):
+    executable = tosakit.load_executable(folder / "accumulator.vmfb")
     assert executable(x=[1, 2, 3]).tolist() == [11, 22, 33]
     assert executable.signatures["scaled"](factor=[2]).tolist() == [22, 44, 66]
+    executable.reset()
+    assert executable(x=[1, 2, 3]).tolist() == [11, 22, 33]
+
+
+@on_x86
+def test_a_saved_library_can_still_be_checked():
+    require_tool("cc")
+    library = SAVED / "library-format-1/libaccumulator.a"
+    assert tosakit.verify(models.accumulator(), executable=library).verdict == "match"
 
 
 def kinds(value, path=""):
