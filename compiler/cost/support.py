@@ -41,8 +41,8 @@ def _objections(op: Op, device: Device) -> Iterator[str]:
         yield from (f"it is outside TOSA 1.0: {fault}" for fault in conformance.faults(op))
     limits = device.limits_of(name)
     first = [*op.operands[name == "select" :], *op.results][0]
-    if _type_of(first) not in limits.get("types", device.types):
-        yield f"the device takes it on {', '.join(limits['types'])}, not on {_type_of(first)}"
+    if _type_of(first) not in (types := limits.get("types", device.types)):
+        yield f"the device takes it on {', '.join(types)}, not on {_type_of(first)}"
     for quantity, value in _measures(op, first, data).items():
         if value > limits.get(key := f"max_{quantity}", value):
             yield f"its {quantity.replace('_', ' ')} is {value}, and {key} is {limits[key]}"

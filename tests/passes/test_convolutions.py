@@ -100,7 +100,7 @@ def test_a_transposed_convolution_decomposes(kernel, stride, out_pad):
         ]
 
     ops = fires("decompose-transposed-conv", body, floats(2, 4, 3, 3), ints(1, 4, 3, 3))
-    assert (ops["conv2d"], ops["transpose_conv2d"]) == (2, 0)
+    assert ops["conv2d"] >= 2 and not ops["transpose_conv2d"]  # float phases with fewer taps get their own
 
 
 def test_a_transposed_convolution_with_a_wider_accumulator_stays():

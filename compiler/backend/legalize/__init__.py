@@ -1,4 +1,4 @@
-"""The last step before IREE: lower our `tosa.custom` ops, and rewrite the TOSA that IREE gets wrong."""
+"""Rewrites for what a back end lacks: `expand` serves them all, and `legalize` serves IREE."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def _top_k(x: Tensor, values: Tensor, positions: Tensor) -> bool:
 def _scatter_reduce(values: Tensor, rows: Tensor, updates: Tensor, y: Tensor, *, combiner: str) -> bool:
     (_, width), (count,) = values.shape, rows.shape
     fits = _is(rows, np.int32, count) and _is(updates, values.dtype, count, width) and repr(y) == repr(values)
-    return fits and combiner in get_args(Combiner)
+    return fits and values.dtype.kind != "b" and combiner in get_args(Combiner)
 
 
 def _suppression(*tensors: Tensor, per_class: int) -> bool:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
-
 import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.backend.legalize.inline import inline_elementwise, inline_text, type_of
 from tosakit.compiler.backend.legalize.registry import legalizes
 from tosakit.compiler.tosa import Op, Tensor, types
+from tosakit.compiler.tosa.control import custom_options
 
 _ARITHMETIC = {  # for floats, and for integers
     "add": ("addf", "addi"),
@@ -52,7 +51,7 @@ def scatter_reduce(op: Op) -> Tensor:
     count, element = values.shape[0], types.element_name(values.dtype)
     padded = tosa.pad(values, [(0, 1), (0, 0)])  # the extra row takes what is out of range
     rows = tosa.select((rows < 0) | (rows > count), count, rows)
-    combiner = json.loads(op.attrs["implementation_attrs"])["combiner"]
+    combiner = custom_options(op)["combiner"]
     if combiner == "replace":
         body = f"iree_linalg_ext.yield %update : {element}"
     else:

@@ -98,9 +98,6 @@ class Frame:
             return self.constant(array)
         return self.packed(Packing.dense(array))
 
-    def derived(self, derived: Derived) -> Pointer:
-        return self.packed(derived)
-
     def placed(self, view: View) -> View:
         """The view to address. That of a constant is moved onto a copy of just the elements it shows."""
         if view.base in self._pointers or (array := view.constant) is None:

@@ -13,7 +13,7 @@ import numpy as np
 from tosakit.compiler.cpu.codegen import functions
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node, in_order, reshaped
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.value import F32, Index, Pointer, Value, lesser, unravel
+from tosakit.compiler.cpu.codegen.value import BOOL, F32, Index, Pointer, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, choose_dot, ranked_tiles, widened
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
@@ -99,13 +99,15 @@ class Attention(Stage):
         node, is_visible = mask
         furthest, width = [code.index(0)], self.step
         for row in code.loop(0, self.rows, carrying=furthest):
-            position, last = place(row), [code.index(self.length)]
-            for start in code.loop(0, self.length, width, last):
+            position, found = place(row), [code.index(self.length), code.constant(False, BOOL)]
+            for start in code.loop(0, self.length, width, found):
                 column = lesser(start, self.length - width) if self.length % width else start
-                visible = is_visible(scores.evaluate(node, [*position, column], width, {}).broadcast(width))
-                is_seen = visible.any()
-                last[0] = is_seen.select(code.index(start + width), last[0])
-            furthest[0] = furthest[0].at_least(last[0])
+                known = {self.scores.seed: code.constant(0, F32, width)}
+                visible = is_visible(scores.evaluate(node, [*position, column], width, known).broadcast(width))
+                found[0] = visible.any().select(code.index(start + width), found[0])
+                # An earlier mask may hide all that the last one leaves.
+                found[1] |= (scores.evaluate(self.scores.root, [*position, column], width, known) > _HIDDEN).any()
+            furthest[0] = furthest[0].at_least(found[1].select(found[0], self.length))
         return furthest[0].at_most(self.length)
 
     def _multiply_by_keys(self, frame: Frame, head: Index, first: Index, extent: Index, products: Pointer) -> None:

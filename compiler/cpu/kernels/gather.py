@@ -53,7 +53,7 @@ class Gather(Stage):
             return lambda _, row, *span: stored.read_along(row, *span) * (by_row + row).load().convert(F32)
         array = None if self.options.small else self.table.constant
         if array is not None and (staircase := as_staircase(array)):
-            start, (_, rows, columns) = frame.derived(staircase), array.shape
+            start, (_, rows, columns) = frame.packed(staircase), array.shape
             return lambda batch, row, column, count: (start + (batch * rows + row) * columns + column).load(count)
         table = frame.placed(self.table)
         return lambda batch, row, column, count: frame.load(table, (batch, row, column), count).broadcast(count)

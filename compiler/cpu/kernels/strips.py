@@ -158,7 +158,7 @@ class Strips:
             return self.stored(frame)
         expanded, layout = self.expanded, ("expanded", self.dot.dtype.name)
         return Reader(
-            expanded, frame.derived(Derived(self.packing, layout, expanded.nbytes, I8, self._expand)), expanded.sizes
+            expanded, frame.packed(Derived(self.packing, layout, expanded.nbytes, I8, self._expand)), expanded.sizes
         )
 
     def _expand(self, frame: Frame, stored: Pointer, target: Pointer) -> None:

@@ -112,7 +112,7 @@ class _Winograd:
             self._transform_inputs(frame, first + patch, halfway.cast(dot.dtype), inputs, patch)
 
         size = self.planes * self.strips.count * lanes * self.depth
-        weights = frame.derived(
+        weights = frame.packed(
             Derived(self.strips.packing, ("winograd", self.size), size, dot.dtype, self._transform_weights)
         )
         stored = self.strips.stored(frame) if stage.weights.is_float else None

@@ -66,6 +66,18 @@ def test_the_empty_part_of_a_cache_is_not_read(mask):
     assert_close(run(module, *feeds), [wanted])
 
 
+def test_a_row_that_an_earlier_mask_blinds_weighs_every_key():
+    def model(queries, keys, values, future, padded):
+        scores = tosa.select(future, lowest, tosa.select(padded, lowest, queries @ keys.transpose(0, 2, 1)))
+        return tosa.softmax(scores) @ values
+
+    lowest, positions = np.finfo(np.float32).min, np.arange(64)
+    feeds = [*(normal(1, 64, 8, seed=seed) for seed in range(3)), positions > positions[:, None], positions < 1]
+    module = build(model, *feeds)
+    assert ("attention",) in stage_names(module)
+    np.testing.assert_allclose(run(module, *feeds)[0][0, 0], feeds[2][0].mean(0), atol=1e-5)
+
+
 def test_weights_that_are_needed_elsewhere_are_computed():
     def model(queries, keys, values):
         weights = tosa.softmax(queries @ keys.transpose(0, 2, 1))
