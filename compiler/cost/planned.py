@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tosakit.compiler.cost.launches import NAMED, REDUCES, Launch, Launches
 from tosakit.compiler.cost.traffic import Precision, Traffic, traffic_of
-from tosakit.compiler.cpu.fusion.steps import ops_within
 from tosakit.compiler.cpu.plan.accounting import work_of
 from tosakit.compiler.cpu.plan.records import Plan
 from tosakit.compiler.cpu.plan.schedule import Phase
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.graph import ops_within
 
 
 def read_plan(plan: Plan, symbol: str) -> Launches:

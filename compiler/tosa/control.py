@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from tosakit.compiler.tosa import types
 from tosakit.compiler.tosa.emit import create
-from tosakit.compiler.tosa.graph import Op, Tensor
+from tosakit.compiler.tosa.graph import Op, Tensor, ops_within
 from tosakit.compiler.tosa.types import DType, Shape
 from tosakit.runtime.base.errors import BuildError
 
@@ -62,7 +62,7 @@ def cond_if(condition: Tensor, then: Body, otherwise: Body, inputs: Sequence[Ten
 
 def captured_by(op: Op) -> list[ir.Value]:
     """The values from outside that the op's regions use, which TOSA forbids."""
-    inner = [inner for block in op.regions for inner in block.walk()]
+    _, *inner = ops_within(op)
     defined = {value for item in inner for value in item.mlir.results}
     defined |= {value for item in (op, *inner) for block in item.regions for value in block.mlir.arguments}
     return list(dict.fromkeys(value for item in inner for value in item.mlir.operands if value not in defined))

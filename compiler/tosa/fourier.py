@@ -36,6 +36,10 @@ class Complex:
     def map(self, linear: Callable[[Tensor], Tensor]) -> Complex:
         return Complex(linear(self.real), None if self.imag is None else linear(self.imag))
 
+    def swapped(self) -> Complex:
+        """With the last two axes exchanged."""
+        return self.map(lambda part: tosa.move_axis(part, -1, -2))
+
     def conjugate(self) -> Complex:
         return self if self.imag is None else Complex(self.real, -self.imag)
 
@@ -57,15 +61,12 @@ def fourier(x: Complex, bins: int, length: int | None = None) -> Complex:
     if length <= _DIRECT_LENGTH or rows == 1:  # zeros add nothing, so the padding is left out
         return x.map(lambda part: part[..., :length]).times(*_roots(min(size, length), bins, length), tosa.matmul)
 
-    def swapped(part: Tensor) -> Tensor:
-        return part.transpose(0, 2, 1)
-
     # One step of Cooley-Tukey: transform the columns of a grid, twiddle, and transform its rows.
     padded = x.map(lambda part: tosa.pad(part.reshape(-1, size), [(0, 0), (0, length - size)]))
-    grid = padded.map(lambda part: swapped(part.reshape(-1, rows, length // rows)))
+    grid = padded.map(lambda part: part.reshape(-1, rows, length // rows)).swapped()
     twiddled = fourier(grid, rows).times(*_roots(length // rows, rows, length), tosa.mul)
-    spectrum = fourier(twiddled.map(swapped), -(-bins // rows))
-    return spectrum.map(lambda part: swapped(part).reshape(*batch, -1)[..., :bins])
+    spectrum = fourier(twiddled.swapped(), -(-bins // rows))
+    return spectrum.swapped().map(lambda part: part.reshape(*batch, -1)[..., :bins])
 
 
 def _of_real(x: Tensor, bins: int) -> Complex:

@@ -351,9 +351,14 @@ class Block:
     def walk(self) -> Iterator[Op]:
         """Every op, nested ones included, parents first."""
         for op in self.ops:
-            yield op
-            for block in op.regions:
-                yield from block.walk()
+            yield from ops_within(op)
+
+
+def ops_within(op: Op) -> Iterator[Op]:
+    """The op itself, and then all that its regions hold."""
+    yield op
+    for block in op.regions:
+        yield from block.walk()
 
 
 def made_by(x: Tensor, *names: str) -> Op | None:

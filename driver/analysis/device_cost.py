@@ -17,6 +17,7 @@ from tosakit.compiler.cost.rows import Row
 from tosakit.compiler.cost.schedule import schedule_of
 from tosakit.compiler.cost.traffic import Precision, parameter_bytes, peak_activation_bytes, traffic_of
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.graph import ops_within
 from tosakit.compiler.tosa.module import Module
 from tosakit.inputs.sources import Source
 from tosakit.passes import Pass
@@ -108,7 +109,7 @@ def device_cost(source: Source, by: str, device: Device, steps: Sequence[Pass], 
     cutter = Cutter(module)
     stages, rejected = place(cutter, device)
     schedule = schedule_of(module)
-    inside = {op: [op, *(inner for block in op.regions for inner in block.walk())] for op in cutter.ops}
+    inside = {op: list(ops_within(op)) for op in cutter.ops}
     offloaded = {each for stage in stages if stage.offloaded for op in stage.ops for each in inside[op]}
     on_host = {each for stage in stages if not stage.offloaded for op in stage.ops for each in inside[op]}
     kernels = estimate.kernels_of([op for op in schedule.times if op in offloaded])

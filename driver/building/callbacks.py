@@ -11,6 +11,7 @@ from tosakit.building.parts import HOST, Cutter, Part
 from tosakit.building.stages import stages_of, variables_in
 from tosakit.compiler.cost.rows import grouped
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.graph import ops_within
 from tosakit.compiler.tosa.module import Module
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.chain import Chain, Link
@@ -71,6 +72,6 @@ def _check(module: Module, callbacks: Callbacks) -> None:
             offered = f"it has {', '.join(map(repr, sorted(known)))}" if known else "partition it first"
             raise UsageError(f"the model has no parts for a device {name!r}, and no such custom op; {offered}")
     for outer in module.walk():
-        for op in (op for block in outer.regions for op in block.walk()):
+        for op in ops_within(outer):
             if set(_runners(op)) & set(callbacks) and not set(_runners(outer)) & set(callbacks):
                 raise UnsupportedError(f"{op} is inside a loop or a conditional, where no callback can run; unroll it")

@@ -19,6 +19,7 @@ from tosakit.compiler.cost import support
 from tosakit.compiler.cost.device import Device, DeviceLike
 from tosakit.compiler.tosa import Op, Origin
 from tosakit.compiler.tosa.cut import behind
+from tosakit.compiler.tosa.graph import ops_within
 from tosakit.compiler.tosa.module import Module
 from tosakit.inputs.datasets import DataSet
 from tosakit.inputs.sources import Source
@@ -153,9 +154,8 @@ def place(cutter: Cutter, device: Device) -> tuple[list[Stage], dict[Origin, str
 def _objection(op: Op, device: Device, cutter: Cutter) -> str | None:
     if variables_in(op):
         return "its state is used inside a loop or a conditional"
-    inner = [each for block in op.regions for each in block.walk()]
     weights = behind(x for x in op.operands if x.producer in cutter.weights)
-    return next(filter(None, (support.objection(each, device) for each in (op, *inner, *weights))), None)
+    return next(filter(None, (support.objection(each, device) for each in (*ops_within(op), *weights))), None)
 
 
 def replaceable(folder: str | os.PathLike[str], names: Sequence[str] = ()) -> list[Path]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tosakit.compiler.cost.rows import grouped
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.cut import reads_of
+from tosakit.compiler.tosa.graph import ops_within
 from tosakit.compiler.tosa.traits import ACCESSES, ALIASES
 from tosakit.compiler.tosa.types import is_int48
 
@@ -40,8 +41,7 @@ def stages_of(ops: Sequence[Op], can_offload: Callable[[Op], bool], *, whole_lay
 
 
 def variables_in(op: Op) -> list[str]:
-    inside = [op, *(inner for block in op.regions for inner in block.walk())]
-    return [access.attrs["name"] for access in inside if access.name in ACCESSES]
+    return [access.attrs["name"] for access in ops_within(op) if access.name in ACCESSES]
 
 
 def _units(ops: Sequence[Op], whole_layers: bool) -> tuple[dict[Op, Op], dict[Op, set[Op]]]:

@@ -16,9 +16,5 @@ def as_products(op: Op) -> list[Tensor]:
     attrs, (_, height, bins) = dict(op.attrs), op.result.shape
     x = Complex(*op.operands)
     rows = fourier(x.conjugate() if attrs.get("inverse") else x, bins)
-    y = fourier(rows.map(_swapped), height).map(_swapped)
+    y = fourier(rows.swapped(), height).swapped()
     return list((y.conjugate() if attrs.get("inverse") else y).parts)
-
-
-def _swapped(part: Tensor) -> Tensor:
-    return part.transpose(0, 2, 1)

@@ -24,6 +24,7 @@ from tosakit.compiler.tosa.types import Array, DType, Shape, element_name
 _ELEMENTS = {"i1", "i8", "i16", "i32", "i64", "f16", "f32", "f64"}
 # Other ops are widened to float32 before they get here.
 _ON_HALVES = ("tosa.cast", "tosa.select", "tosakit.bitcast")
+_SHORT_COST = 5
 
 
 def is_supported(*tensors: Tensor) -> bool:
@@ -122,6 +123,11 @@ class Expression:
     def cost(self) -> int:
         """Roughly, in instructions for each vector."""
         return sum(COSTS.get(node.name, 1) for node in self.nodes if node.inputs)
+
+    @property
+    def is_short(self) -> bool:
+        """A longer one runs in a loop of its own, after the tiles: a copy for each register costs compile time."""
+        return self.cost <= _SHORT_COST
 
     def fits(self, domain: Sequence[int]) -> bool:
         """Whether a kernel may loop over this shape."""

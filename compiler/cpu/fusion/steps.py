@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,6 +13,7 @@ from tosakit.compiler.cpu.codegen.views import View, is_view
 from tosakit.compiler.cpu.kernels.elementwise import Map
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.tosa import Op, Tensor, Variable
+from tosakit.compiler.tosa.graph import ops_within
 
 
 class Storage(Tensor):
@@ -83,12 +84,6 @@ def in_line(steps: Sequence[Step | Control]) -> list[Stage | Control]:
         assert not isinstance(step, Op)
         line += step.steps if isinstance(step, Flow) else [step]
     return line
-
-
-def ops_within(op: Op) -> Iterator[Op]:
-    yield op
-    for region in op.regions:
-        yield from region.walk()
 
 
 def reads_of(step: Step) -> list[Tensor]:

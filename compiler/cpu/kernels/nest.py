@@ -23,8 +23,6 @@ from tosakit.compiler.cpu.kernels.supply import Slice, Supply
 if TYPE_CHECKING:
     from tosakit.compiler.cpu.kernels.convolution import Convolution
 
-# A longer epilogue runs in a loop of its own, after the tiles: copying it for each register costs compile time.
-_INLINE_EPILOGUE_COST = 5
 # With fewer input channels than this, a tap is too short to pay for checking it against the padding.
 _NARROW_INPUT = 8
 _SLICES_IN_CACHE = 6
@@ -101,7 +99,7 @@ class Nest:
         bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
         domain = (self.shape[0], self.y.outputs, self.x.outputs, self.channels)
         epilogue = Evaluator(frame, stage.expression, domain, stage.destination)
-        is_inline = stage.expression.cost <= _INLINE_EPILOGUE_COST
+        is_inline = stage.expression.is_short
         spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, bias.dtype)
         row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
         block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)

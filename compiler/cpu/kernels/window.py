@@ -24,7 +24,6 @@ from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa import Op, Tensor
 
-_INLINE_EPILOGUE_COST = 5
 _UNROLLED_TAPS = 11  # along a row; wider windows get a loop
 _SHORT_WINDOW = 128  # one running total is accurate enough for so many taps
 
@@ -92,7 +91,7 @@ class Window(Stage):
         following = row + (1 if in_order else y.dilation)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         padding = self._padding(frame, row) if y.is_padded else None
-        is_inline = self.expression.cost <= _INLINE_EPILOGUE_COST
+        is_inline = self.expression.is_short
         seed, combiners = self.expression.seed.dtype, self._combiners(frame)
         spilled = frame.scratch(0 if is_inline else x.outputs * channels, seed)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import is_supported
 from tosakit.compiler.cpu.fusion.stages import fuse, has_effects
-from tosakit.compiler.cpu.fusion.steps import Control, Move, Step, Storage, in_line, ops_within, reads_of, writes_of
+from tosakit.compiler.cpu.fusion.steps import Control, Move, Step, Storage, in_line, reads_of, writes_of
 from tosakit.compiler.cpu.kernels.gather import tie_embeddings
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.cpu.plan.memory import assign_memory, bytes_of
@@ -19,6 +19,7 @@ from tosakit.compiler.cpu.plan.schedule import Phase, schedule
 from tosakit.compiler.cpu.plan.tuning import Tuner
 from tosakit.compiler.tosa import Block, Op, Tensor, types
 from tosakit.compiler.tosa.frozen import frozen
+from tosakit.compiler.tosa.graph import ops_within
 from tosakit.compiler.tosa.module import Function, Module
 
 _MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tosakit.compiler.cost.arithmetic import multiply_adds
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.cut import from_constants, reads_of
+from tosakit.compiler.tosa.graph import ops_within
 from tosakit.compiler.tosa.module import Module
 from tosakit.compiler.tosa.origin import short_name
 from tosakit.compiler.tosa.traits import ALIASES, CONSTANTS
@@ -68,7 +69,7 @@ def _add(node: Node, op: Op) -> None:
     node.shape = results or node.shape
     node.ops.append(name)
     node.lines.append(f"{name} → {results}" if results else name)
-    for inner in (op, *(inner for block in op.regions for inner in block.walk())):
+    for inner in ops_within(op):
         if inner.name not in CONSTANTS:
             node.work[short_name(inner.origin.layer)] += _work(inner)
             operands = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Complex
@@ -25,11 +24,7 @@ def rfft2d(node: Node) -> Complex:
     rows = spectrum(fourier.Complex(node.rows(0, 2, kinds="f")), width, width // 2 + 1)
     if height == 1:
         return Complex(*rows.map(lambda part: part[..., :1, :]).parts)
-    return Complex(*spectrum(rows.map(_swapped), height, height).map(_swapped).parts)
-
-
-def _swapped(x: Tensor) -> Tensor:
-    return tosa.move_axis(x, -1, -2)
+    return Complex(*spectrum(rows.swapped(), height, height).swapped().parts)
 
 
 @lowering("REAL", "IMAG", "COMPLEX_ABS", types="any")
