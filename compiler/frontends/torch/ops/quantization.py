@@ -220,4 +220,5 @@ def choose_grid_per_block(call: Call, x: Tensor, mapping: str, block: Sequence[i
 
 @lowers("_int_mm")
 def integer_product(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if a.dtype == b.dtype == np.int8 else NotImplemented
+    """On a CPU with VNNI, torchao makes the left side a uint8, which we hold in an int32."""
+    return a @ b if a.dtype == np.int8 else tosa.matmul(tosa.cast(a - 128, np.int8), b, a_zp=-128)

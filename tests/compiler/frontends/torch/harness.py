@@ -59,6 +59,12 @@ class Suite:
     def __iter__(self):
         return iter(self.cases)
 
+    def __len__(self):
+        return len(self.cases)
+
+    def __contains__(self, name):
+        return name in self.cases
+
     def check(self, name, passes="default"):
         function, *inputs = self.cases[name]
         inputs = [x.clone().requires_grad_(self._gradients and x.is_floating_point()) for x in inputs]

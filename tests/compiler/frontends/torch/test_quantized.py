@@ -50,6 +50,8 @@ OPS = Suite(
         ),
         "given_bytes": (lambda q: pt2e.dequantize_per_tensor(q, 0.5, 9, 0, 255, q.dtype), integers(0, 256, 9).byte()),
         "dynamic": (dynamic, floats(3, 9)),
+        "int8_product": (torch._int_mm, integers(-128, 128, 3, 8).char(), integers(-128, 128, 8, 5).char()),
+        "uint8_product": (torch._int_mm, integers(0, 256, 3, 8).byte(), integers(-128, 128, 8, 5).char()),
         "fake": (lambda x: torch.fake_quantize_per_tensor_affine(x, 0.5, 3, 0, 255), TIES[:3]),
         "fake_channels": (
             lambda x: torch.fake_quantize_per_channel_affine(x, SCALES, ZEROS.int(), 0, -8, 7),
