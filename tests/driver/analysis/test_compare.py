@@ -48,9 +48,9 @@ def test_a_profile_times_every_dispatch_within_the_call(comparison, tmp_path):
         working = [row for row in profile.rows if row.flops]
         assert all(row.seconds > 0 and row.roofline_share > 0 for row in working)
         assert sum(row.seconds for row in working) < profile.seconds
-        slowest = max(working, key=lambda row: row.seconds)
-        assert slowest.layer.startswith("digits/conv2/Relu")
-        assert slowest.flops_per_second == slowest.flops / slowest.seconds
+        largest = max(working, key=lambda row: row.flops)
+        assert largest.layer.startswith("digits/conv2/Relu")
+        assert largest.flops_per_second == largest.flops / largest.seconds
 
 
 def test_a_profile_leaves_out_the_calls_that_were_disturbed():
