@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -37,13 +37,15 @@ _INTERRUPTED = "an interrupted call left the model's state half written; call re
 class Entry:
     """One signature of an executable. Call it with arrays, by position or by name."""
 
-    def __init__(self, program: _Program, sizes: Sequence[Signature]) -> None:
+    def __init__(self, program: _Program, sizes: Sequence[Signature], padded_rows: tuple[int, ...] = ()) -> None:
         self._program = program
         self._sizes = sizes
         self._signature = signature = sizes[0]
-        self._function = signature.function
-        self._chooser = Chooser.of(sizes, lambda size: Entry(program, [size]))
-        self._types = [(spec.shape, spec.dtype) for spec in signature.inputs]
+        self._padded_rows = padded_rows
+        self._key = (signature.function, padded_rows) if padded_rows else signature.function
+        self._chooser = Chooser.of(sizes, lambda size, padded_rows: Entry(program, [size], padded_rows))
+        # A size that may be padded is always called through the chooser.
+        self._types = None if signature.padding else [(spec.shape, spec.dtype) for spec in signature.inputs]
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -73,7 +75,7 @@ class Entry:
             checked = list(map(arguments.conform, values, self.inputs))
         program = self._program
         with program.lock:
-            invoker = program.invokers.get(self._function) or program.prepare(self._signature)
+            invoker = program.invokers.get(self._key) or program.prepare(self._signature, self._padded_rows)
             try:
                 return invoker(checked)
             except (RuntimeError, ValueError, IndexError) as error:
@@ -181,7 +183,7 @@ class _Program:
         self.threads = 1 if single else min(wanted, self.manifest.threads) if self.manifest.crew else wanted
         self._pool_threads = 1 if self.manifest.crew else self.threads
         self.lock: Any = threading.Lock()
-        self.invokers: dict[str, Invoker] = {}
+        self.invokers: dict[Hashable, Invoker] = {}
         self._session: Session | None = None
         self._lost_state = ""
         _programs.add(self)
@@ -201,7 +203,11 @@ class _Program:
                 weakref.finalize(self._session, device.allocator.trim).atexit = False
         return self._session
 
-    def prepare(self, signature: Signature) -> Invoker:
+    def prepare(self, signature: Signature, padded_rows: tuple[int, ...] = ()) -> Invoker:
+        if padded_rows:
+            whole = self.invokers.get(signature.function) or self.prepare(signature)
+            skipping = self.invokers[signature.function, padded_rows] = self.session().skipping(whole, padded_rows)
+            return skipping
         try:
             invoker = self.invokers[signature.function] = self.session().invoker(signature)
         except (RuntimeError, ValueError) as error:

@@ -63,6 +63,19 @@ class Session:
             return self._cpu_invoker(function, signature)
         return self._gpu_invoker(function, signature)
 
+    def skipping(self, invoker: Invoker, padded_rows: Sequence[int]) -> Invoker:
+        """Every call of a function that may be padded goes through here, so none sees the counts of another."""
+        if not self._direct:
+            return invoker
+        header, counts = self._header(), padded_rows[: launch.MOST_PADDED_AXES]
+        words = slice(launch.PADDED_ROWS, launch.PADDED_ROWS + len(counts))
+
+        def call(arrays: Sequence[Array]) -> Any:
+            header[words] = counts
+            return invoker(arrays)
+
+        return call
+
     def count_ticks(self, ticks: Array | None) -> None:
         """Have our kernels add each phase's time to `ticks`, from now on."""
         assert self._direct

@@ -16,6 +16,8 @@ from tosakit.runtime.base.errors import UsageError
 
 Array: TypeAlias = NDArray[Any]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+# Makes what calls one size with exactly its shapes, given how many rows of each padded axis are padding.
+EntryMaker: TypeAlias = Callable[[Signature, tuple[int, ...]], Callable[..., Any]]
 
 _MOST_LISTED = 12
 
@@ -26,6 +28,12 @@ class Fit:
 
     signature: Signature
     lengths: Mapping[str, int]
+
+    @property
+    def padded_rows(self) -> tuple[int, ...]:
+        inputs, paddings = self.signature.inputs, self.signature.padding
+        sizes = {name: inputs[position].shape[axis] for name, ((position, axis), *_), _ in paddings}
+        return tuple(size - self.lengths.get(name, size) for name, size in sizes.items())
 
     def padded(self, arrays: Sequence[Array]) -> list[Array]:
         if not self.lengths:
@@ -47,15 +55,14 @@ class Fit:
 
 
 class Chooser:
-    """Calls whichever of a signature's sizes fits. `entry` makes what calls one, with exactly its shapes."""
+    """Calls whichever of a signature's sizes fits."""
 
-    def __init__(self, sizes: Sequence[Signature], entry: Callable[[Signature], Callable[..., Any]]) -> None:
-        self._sizes = sizes
-        self._entries = {signature.function: entry(replace(signature, padding=())) for signature in sizes}
-        self._fits: dict[Shapes, Fit] = {}
+    def __init__(self, sizes: Sequence[Signature], entry: EntryMaker) -> None:
+        self._sizes, self._make_entry = sizes, entry
+        self._chosen: dict[Shapes, tuple[Fit, Callable[..., Any]]] = {}
 
     @classmethod
-    def of(cls, sizes: Sequence[Signature], entry: Callable[[Signature], Callable[..., Any]]) -> Chooser | None:
+    def of(cls, sizes: Sequence[Signature], entry: EntryMaker) -> Chooser | None:
         """None where there is nothing to choose."""
         return cls(sizes, entry) if len(sizes) > 1 or sizes[0].padding else None
 
@@ -64,9 +71,10 @@ class Chooser:
         values = arguments.in_order(first.inputs, positional, named, first.name)
         pairs = list(zip(values, first.inputs, strict=True))
         shapes = tuple(arguments.as_array(value, f"the input {spec.name!r}").shape for value, spec in pairs)
-        if (fit := self._fits.get(shapes)) is None:
-            fit = self._fits[shapes] = pick(self._sizes, shapes)
-        entry = self._entries[fit.signature.function]
+        if shapes not in self._chosen:
+            fit = pick(self._sizes, shapes)
+            self._chosen[shapes] = fit, self._make_entry(replace(fit.signature, padding=()), fit.padded_rows)
+        fit, entry = self._chosen[shapes]
         if not fit.lengths:
             return entry(*values)
         arrays = [

@@ -150,7 +150,9 @@ class Image:
             return FIRST_TENSOR + place.at, 0
         return MEMORY, place.at + (self.header_bytes if place.region is Region.STATE else self._arena)
 
-    def _weights_address(self, packing: Packing | Derived) -> _Address:
+    def _weights_address(self, packing: Packing | Derived | None) -> _Address:
+        if packing is None:
+            return MEMORY, 0
         if isinstance(packing, Packing):
             return WEIGHTS, self.weights.place(packing)
         key = self.weights.place(packing.stored), packing.layout, packing.dtype

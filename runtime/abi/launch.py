@@ -10,4 +10,6 @@ WEIGHTS, MEMORY, SCRATCH, POSITION, MAILBOX, TICKS, STATUS, FIRST_TENSOR = range
 
 # The memory starts with words that stand in for the record's in a call through IREE.
 SHARED_MAILBOX, SHARED_TICKS, ARRIVALS = range(3)
+# Then, for each `Padding` of the function, how many of its rows are padding in this call. Kernels may skip those.
+PADDED_ROWS, MOST_PADDED_AXES = 3, 5
 HEADER_BYTES = 64

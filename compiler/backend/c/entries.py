@@ -66,7 +66,7 @@ class Entries:
         memory, status = Pointer(code, "%memory", I64), code.variable(code.constant(BAD_MEMORY, I32))
         with code.when(_is_usable(memory)):
             status.store(code.constant(LACKS_FEATURE, I32))
-            memory.store(code.index(0))
+            memory.store(code.constant(0, I64, launch.HEADER_BYTES // 8))
             with code.when(features.are_present(code, self._interface.features)):
                 status.store(self._run(memory, self._image.setup, [], 0))
                 memory.store(code.index(self._seal))

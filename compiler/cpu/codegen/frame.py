@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing
-from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value
+from tosakit.compiler.cpu.codegen.value import I8, I64, Index, Pointer, Value
 from tosakit.compiler.cpu.codegen.views import View, dense_strides
 from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Tensor
@@ -65,7 +66,7 @@ class Frame:
         converts_halves = machine.architecture == "aarch64" or "f16c" in machine.features
         self.code = Code(architecture=machine.architecture, converts_halves=converts_halves)
         self.constants = Blob()
-        self.packings: list[Packing | Derived] = []
+        self.packings: list[Packing | Derived | None] = []  # None is the header
         self.scratch_bytes = 0
         self._rings = rings
         self._pointers = {tensor: Pointer(self.code, f"%tensor{i}", tensor.dtype) for i, tensor in enumerate(tensors)}
@@ -81,11 +82,16 @@ class Frame:
             self._placed[key] = pointer
         return pointer
 
-    def packed(self, packing: Packing | Derived) -> Pointer:
+    def packed(self, packing: Packing | Derived | None) -> Pointer:
         """As `constant`, for weights, which kernels share."""
         self.parameters.append(f"%packed{len(self.packings)}")
         self.packings.append(packing)
-        return Pointer(self.code, self.parameters[-1], packing.dtype)
+        return Pointer(self.code, self.parameters[-1], packing.dtype if packing else I64)
+
+    @cached_property
+    def header(self) -> Pointer:
+        """The first words of the module's memory."""
+        return self.packed(None)
 
     def scratch(self, size: int, dtype: DType) -> Pointer:
         """Memory of this thread's own, with a cache line to spare after it."""

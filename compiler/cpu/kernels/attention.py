@@ -13,9 +13,10 @@ import numpy as np
 from tosakit.compiler.cpu.codegen import functions
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node, in_order, reshaped
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.value import BOOL, F32, Index, Pointer, Value, lesser, unravel
+from tosakit.compiler.cpu.codegen.value import BOOL, F32, I32, Index, Pointer, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, choose_dot, ranked_tiles, widened
+from tosakit.compiler.cpu.kernels.padded import PaddedAxis, unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
@@ -45,6 +46,7 @@ class Attention(Stage):
     """An item is one head, and one or two vectors of its queries."""
 
     name = "attention"
+    padded_keys: PaddedAxis | None = None  # whose padded rows are left out
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, operands: Operands):
         super().__init__(ops, result, expression, options)
@@ -71,9 +73,14 @@ class Attention(Stage):
         return Program(items, items * self.length * per_key, self._emit)
 
     def _emit(self, frame: Frame, item: Index) -> None:
-        code, rows = frame.code, self.rows
         head, block = unravel(item, self.grid)
-        first = lesser(block * rows, self.count - rows)
+        first = lesser(block * self.rows, self.count - self.rows)
+        padded = () if self.operands.transposes_result else self.padded
+        with unless_padding(frame, padded, self.domain, (head, first), self.rows * self.channels):
+            self._attend(frame, head, first)
+
+    def _attend(self, frame: Frame, head: Index, first: Index) -> None:
+        code, rows = frame.code, self.rows
         scores = Evaluator(frame, self.scores, self.scores.shape, None)
         products, weights = frame.scratch(rows * self.row_size, F32), frame.scratch(rows * self.row_size, F32)
         factors = frame.scratch(rows, F32)
@@ -84,6 +91,8 @@ class Attention(Stage):
             return [position[order.index(axis)] for axis in range(len(order))]
 
         extent = self._extent(frame, scores, place)
+        if self.padded_keys:
+            extent = self.padded_keys.real_rows(frame).at_most(extent)
         self._multiply_by_keys(frame, head, first, extent, products)
         for row in code.loop(0, rows):
             start = row * self.row_size
@@ -164,6 +173,8 @@ class Attention(Stage):
             column = lesser(start, self.length - lanes) if self.length % lanes else start
             known = {self.scores.seed: (products + column).load(lanes)}
             score = scores.evaluate(self.scores.root, [*place, column], lanes, known)
+            if self.padded_keys:
+                score = self._are_real(frame, self.padded_keys, column).select(score, -np.inf)
             (weights + column).store(score)
             greatest[0] = greatest[0].at_least(score)
         peak = greatest[0].fold(Value.at_least)
@@ -172,6 +183,10 @@ class Attention(Stage):
             (weights + column).store(weight)
             total[0] += weight
         return total[0].fold(Value.__add__)
+
+    def _are_real(self, frame: Frame, keys: PaddedAxis, first: Index) -> Value:
+        lanes = frame.machine.lanes
+        return frame.constant(np.arange(lanes, dtype=I32)).load(lanes) < (keys.real_rows(frame) - first).convert(I32)
 
     def _multiply_by_values(
         self, frame: Frame, head: Index, first: Index, extent: Index, weights: Pointer, factors: Pointer

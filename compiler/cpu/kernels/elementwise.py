@@ -12,6 +12,7 @@ from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.sums import SHORT_SUM, long_sum
 from tosakit.compiler.cpu.codegen.value import Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Stage
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
@@ -22,7 +23,7 @@ _ITEM_CYCLES = 4000
 class Map(Stage):
     @property
     def name(self) -> str:  # type: ignore[override]
-        return "rowwise" if self._reductions else "elementwise" if self.expression.cost else "copy"
+        return "rowwise" if self.reductions else "elementwise" if self.expression.cost else "copy"
 
     @property
     def moves_nothing(self) -> bool:
@@ -32,7 +33,7 @@ class Map(Stage):
         return is_copy and all(view.base.size == size and view.is_whole for view in views)
 
     @property
-    def _reductions(self) -> list[Node]:
+    def reductions(self) -> list[Node]:
         return [node for node in self.expression.nodes if node.name in REDUCTIONS]
 
     def fits(self, domain: Sequence[int]) -> bool:
@@ -49,12 +50,12 @@ class Map(Stage):
 
     def program(self) -> Program:
         domain = [1, 1, *self.domain]
-        for axis in reversed(range(2, len(domain) - 1 - bool(self._reductions))):
+        for axis in reversed(range(2, len(domain) - 1 - bool(self.reductions))):
             merged = [*domain[:axis], domain[axis] * domain[axis + 1], *domain[axis + 2 :]]
             domain = merged if self.fits(merged) else domain
         cycles, outer = self._cycles(tuple(domain)), math.prod(domain[:-2])
         blocks = ceil_div(ceil_div(int(cycles), _ITEM_CYCLES), outer)
-        splits_row = domain[-2] == 1 and not self._reductions
+        splits_row = domain[-2] == 1 and not self.reductions
         blocks = min(blocks, ceil_div(domain[-1], 256) if splits_row else domain[-2])
         grid = (*domain[:-2], 1, blocks) if splits_row else (*domain[:-2], blocks, 1)
         return Program(outer * blocks, cycles, partial(self._emit, tuple(domain), grid))
@@ -63,7 +64,7 @@ class Map(Stage):
         if not self.is_image or self._written(self.domain) != self.domain:
             return None
         flat = (*self.domain[:2], 1, self.domain[2] * self.domain[3])
-        domain = flat if self.fits(flat) and not self._reductions else self.domain
+        domain = flat if self.fits(flat) and not self.reductions else self.domain
         return Program(domain[1], self._cycles(domain), partial(self._emit, domain, (*domain[:2], 1, 1)))
 
     def _emit(self, domain: Shape, grid: Shape, frame: Frame, item: Index) -> None:
@@ -81,11 +82,13 @@ class Map(Stage):
         if columns < width:
             width = 1 << (columns.bit_length() - 1) if columns >= 4 else columns
         for row in code.loop(*share(row_block, grid[-2], domain[-2])):
-            row_values = _RowValues(frame, evaluator, [*outer, row], domain[-1])
-            for reduction in self._reductions:
-                row_values.reduce(reduction)
-            for column, lanes in code.overlapping_spans(columns, width):
-                evaluator.store([*outer, row, first + column], lanes, row_values.known(column, lanes))
+            count = domain[-1] if self.reductions else columns
+            with unless_padding(frame, self.padded, domain, [*outer, row, first], count):
+                row_values = _RowValues(frame, evaluator, [*outer, row], domain[-1])
+                for reduction in self.reductions:
+                    row_values.reduce(reduction)
+                for column, lanes in code.overlapping_spans(columns, width):
+                    evaluator.store([*outer, row, first + column], lanes, row_values.known(column, lanes))
 
 
 def copy_of(source: Tensor, destination: View, options: Options, ops: Sequence[Op] = ()) -> Map:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Tile
 from tosakit.compiler.cpu.kernels.geometry import Axis
+from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.supply import Slice, Supply
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 _NARROW_INPUT = 8
 _SLICES_IN_CACHE = 6
 _STREAMED_BYTES_PER_CYCLE = 16
+
+_Row = tuple[Index, Index]  # an image, and a row of it
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Nest:
     def __post_init__(self) -> None:
         self.row_blocks, self.tile_blocks = self.blocks or (self.y.outputs, 1)
         self.depth, self.channels = self.source.shape[3], self.stage.domain[3]
+        self.domain = (self.source.shape[0], self.y.outputs, self.x.outputs, self.channels)
         self.tiles = ceil_div(self.x.outputs, self.tile.rows)
         self.shape = (self.source.shape[0], self.row_blocks, self.tile_blocks, self.groups)
         is_padded = self.y.is_padded or self.x.is_padded
@@ -97,8 +102,7 @@ class Nest:
         staged = self._stage_rows(frame, source, image, rows[0], first_pixel) if self.is_staged else None
 
         bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
-        domain = (self.shape[0], self.y.outputs, self.x.outputs, self.channels)
-        epilogue = Evaluator(frame, stage.expression, domain, stage.destination)
+        epilogue = Evaluator(frame, stage.expression, self.domain, stage.destination)
         is_inline = stage.expression.is_short
         spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, bias.dtype)
         row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
@@ -111,7 +115,7 @@ class Nest:
             channel, vectors = panel * tile.panel, ceil_div(count, lanes)
             for weights, row in self._passes(supply, panel, vectors, rows):
                 part = weights.part
-                for number, pixel in tile.starts(code, *tiles, self.x.outputs):
+                for number, pixel in self._real_tiles(frame, (image, row), tiles):
                     for p in range(tile.rows):
                         epilogue.prefetch((image, row, pixel + tile.rows + p, channel), count)
                     turn = (row - rows[0]) * row_tiles + (number - tiles[0])
@@ -144,11 +148,24 @@ class Nest:
                                 (spilled + (pixel - first_pixel + p) * tile.panel + offset).store(total)
                 if not is_inline:
                     with code.when(part >= self.slices - 1):
-                        start = lesser(tiles[0] * tile.rows, self.x.outputs - tile.rows)
-                        for pixel in code.loop(start, lesser(tiles[1] * tile.rows, self.x.outputs)):
+                        for pixel in self._real_pixels(frame, (image, row), tiles):
                             for offset, width in _pieces(count, lanes * (1 if stage.weights.is_float else 2)):
                                 total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
                                 epilogue.finish((image, row, pixel, channel + offset), total)
+
+    def _real_tiles(self, frame: Frame, row: _Row, tiles: tuple[Index, Index]) -> Iterator[tuple[Index, Index]]:
+        for number, pixel in self.tile.starts(frame.code, *tiles, self.x.outputs):
+            with self._unless_padding(frame, row, pixel, self.tile.rows):
+                yield number, pixel
+
+    def _real_pixels(self, frame: Frame, row: _Row, tiles: tuple[Index, Index]) -> Iterator[Index]:
+        rows, outputs = self.tile.rows, self.x.outputs
+        for pixel in frame.code.loop(lesser(tiles[0] * rows, outputs - rows), lesser(tiles[1] * rows, outputs)):
+            with self._unless_padding(frame, row, pixel, 1):
+                yield pixel
+
+    def _unless_padding(self, frame: Frame, row: _Row, pixel: Index, count: int) -> AbstractContextManager[None]:
+        return unless_padding(frame, self.stage.padded, self.domain, (*row, pixel), count * self.channels)
 
     def _passes(
         self, supply: Supply, panel: Index, vectors: int, rows: tuple[Index, Index]

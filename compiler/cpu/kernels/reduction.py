@@ -13,6 +13,7 @@ from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.sums import long_sum
 from tosakit.compiler.cpu.codegen.value import I32, Index, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.padded import PaddedAxis
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
@@ -21,6 +22,8 @@ _ROWS_PER_ITEM = 64
 
 class Reduction(Stage):
     """Reduces the middle axis of `operand`, an expression of shape `[outer, count, inner]`."""
+
+    padded_terms: PaddedAxis | None = None  # whose padded rows count as zeros
 
     def __init__(
         self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, operand: Expression
@@ -51,7 +54,8 @@ class Reduction(Stage):
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
 
         def element(row: Index, index: Index) -> Value:
-            return operand.evaluate(self.operand.root, (row, index, column), self.width, {}).broadcast(self.width)
+            value = operand.evaluate(self.operand.root, (row, index, column), self.width, {}).broadcast(self.width)
+            return (self.padded_terms.real_rows(frame) > index).select(value, 0) if self.padded_terms else value
 
         for row in frame.code.loop(0, self.rows):
             epilogue.finish((first + row, 0, column), self._reduce(frame.code, partial(element, first + row)))

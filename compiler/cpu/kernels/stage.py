@@ -12,6 +12,7 @@ from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import Frame, Ring
 from tosakit.compiler.cpu.codegen.value import I64, Index, Value
 from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.padded import PaddedAxis
 from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.types import Shape
@@ -47,6 +48,7 @@ class Stage(ABC):
 
     name: str
     weight_bytes = 0
+    padded: tuple[PaddedAxis, ...] = ()  # whose padded rows nothing reads
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
         self.ops = list(ops)

@@ -14,6 +14,7 @@ from tosakit.compiler.cpu.fusion.steps import Control, Move, Step, Storage, in_l
 from tosakit.compiler.cpu.kernels.gather import tie_embeddings
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.cpu.plan.memory import assign_memory, bytes_of
+from tosakit.compiler.cpu.plan.padding import mark_padded_rows
 from tosakit.compiler.cpu.plan.records import FunctionPlan, Instruction, Launch, Place, Plan, Region
 from tosakit.compiler.cpu.plan.schedule import Phase, schedule
 from tosakit.compiler.cpu.plan.tuning import Tuner
@@ -77,10 +78,10 @@ class _Planner:
     def function(self, function: Function, results: list[Tensor] | None, steps: list[Step]) -> FunctionPlan:
         tie_embeddings([each for each in in_line(_ours(steps)) if isinstance(each, Stage)])
         if results is not None:
-            arguments = function.arguments
-            return FunctionPlan(
-                function, [self.launch(in_line(steps), arguments, function.results, arguments, results)]
-            )
+            arguments, line = function.arguments, in_line(steps)
+            if not self._state:
+                mark_padded_rows(function, line, results)
+            return FunctionPlan(function, [self.launch(line, arguments, function.results, arguments, results)])
         turns = _turns(steps)
         last_use = {x: i for i, turn in enumerate(turns) for step in turn for x in (*reads_of(step), *writes_of(step))}
         begun: set[Tensor] = set()

@@ -71,7 +71,7 @@ class Launch:
         for stage, program in zip(phase.stages, phase.programs, strict=True):
             layers = list(dict.fromkeys(op.origin.layer for op in stage.ops))
             yield f"    {stage.name} for {layers}: {program.items} items {program.label}".rstrip()
-            yield f"      {placed(stage.inputs)} -> {placed(stage.outputs)}"
+            yield f"      {placed(stage.inputs)} -> {placed(stage.outputs)}" + ", but for padding" * bool(stage.padded)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tosakit.compiler.cpu.codegen.library import definition
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
 from tosakit.compiler.cpu.kernels.stage import Program, Stage
 from tosakit.compiler.tosa import Tensor
+from tosakit.runtime.abi.launch import HEADER_BYTES
 
 _MOST_WEIGHT_BYTES = 64 << 20
 
@@ -30,10 +31,7 @@ class Stopwatch:
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []
         constants, pool, written = frame.constants.drain(), Pool(), io.BytesIO()
-        self._offsets = [
-            pool.place(Packing.dense(np.zeros(each.size, each.dtype)) if isinstance(each, Derived) else each)
-            for each in frame.packings
-        ]
+        self._offsets = [pool.place(each if isinstance(each, Packing) else _zeros_for(each)) for each in frame.packings]
         pool.write(written)
         weights = np.frombuffer(written.getbuffer(), np.uint8)
         copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // (weights.size + 1), 1), 64)
@@ -54,3 +52,7 @@ class Stopwatch:
         memory[address - memory.ctypes.data :][:size] = contents
         self._memory.append(memory)
         return address
+
+
+def _zeros_for(derived: Derived | None) -> Packing:
+    return Packing.dense(np.zeros(derived.nbytes if derived else HEADER_BYTES, np.uint8))

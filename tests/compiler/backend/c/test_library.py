@@ -138,6 +138,15 @@ def test_nothing_outside_the_stated_memory_and_the_tensors_is_touched(dtype, fla
     library.net_shutdown()
 
 
+def test_a_function_that_python_may_pad_computes_every_row_in_used_memory():
+    sizes = {"dims": {"image": ("n", "_", "_", "_")}, "sizes": {"n": [3]}, "pad": ["n"]}
+    emit(tosakit.load(DIGITS, **sizes), "net", "--no-self-test", "--threads", 1)
+    library, images, scores = loaded(), np.load(DIGIT).repeat(3, 0), np.zeros((3, 10), np.float32)
+    memory = fenced(np.ones(-(-library.net_memory_bytes() // 8), np.int64), at_end=False)
+    assert library.net_init(pointer(memory)) == library.net_invoke(*map(pointer, (memory, images, scores))) == 0
+    assert scores.argmax(1).tolist() == [6, 6, 6]
+
+
 def test_somebody_elses_library_of_that_name_is_kept():
     Path("libz.a").write_bytes(b"!<arch>\n")
     assert "did not write it" in refusal("compile", DIGITS, "--emit", "c", "--name", "z", "-o", ".")
