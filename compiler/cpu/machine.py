@@ -30,6 +30,11 @@ class Machine:
         return 32 if self.architecture == "aarch64" or self.lanes == 16 else 16
 
     @property
+    def last_cache_bytes(self) -> int:
+        """What one core can count on. Many Arm boards have no third level."""
+        return self.l2_bytes * (4 if self.architecture == "x86_64" else 1)
+
+    @property
     def iree_flags(self) -> list[str]:
         flags = [f"--iree-llvmcpu-target-cpu={self.cpu}"]
         if self.cpu != "host":

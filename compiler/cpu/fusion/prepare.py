@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32
+from tosakit.compiler.cpu.codegen.value import F32, I8, I32
 from tosakit.compiler.cpu.codegen.views import is_view
 from tosakit.compiler.cpu.fusion.anchors import reads_compact
 from tosakit.compiler.cpu.fusion.fallback import FALLBACKS
@@ -91,15 +91,11 @@ def _quantized_rows(op: Op) -> Tensor | None:
         return None
     if any(op.attrs.get("pad", ())) or op.attrs.get("local_bound"):
         return None
-    steps = tosa.cast(rows.values, I32)
-    if rows.zero_point is not None:
-        cast = rows.zero_point.producer
-        if cast is None or cast.name != "tosa.cast" or cast.operands[0].dtype != I8:
-            return None
-        steps = steps - tosa.cast(cast.operands[0], I32)
-    left = tosa.cast(tosa.cast(steps, I16).reshape(1, -1, weights.depth), F32)
     right = weight if op.name == "tosa.matmul" else weight.reshape(1, -1, weights.depth).transpose(0, 2, 1)
-    y = (left @ right) * rows.scale.reshape(1, -1, 1)
+    y = tosa.cast(rows.values.reshape(1, -1, weights.depth), F32) @ right
+    if rows.zero_point is not None:
+        y -= rows.zero_point.reshape(1, -1, 1) * weights.real_sums.astype(F32)
+    y *= rows.scale.reshape(1, -1, 1)
     return (y if op.name == "tosa.matmul" else y + weights.bias).reshape(op.result.shape)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
-from tosakit.compiler.cpu.codegen.value import I16
+from tosakit.compiler.cpu.codegen.value import F32, I8
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
@@ -19,6 +19,7 @@ from tosakit.compiler.cpu.kernels.supply import Expansion
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
 from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.graph import made_by
 
 _CANDIDATE_TILES = 4
 _FEW_PIXELS = 4  # with so few, fetching the weights takes longer than multiplying by them
@@ -35,8 +36,8 @@ class Convolution(Stage):
             self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
         else:
             self.y, self.x = window_axes(op, weights.ohwi.shape[1:3])
-        fits_int8 = not weights.is_float and weights.extremes[0] >= -128 and weights.extremes[1] <= 127
-        self.dot = choose_dot(self.machine, self.source.dtype, fits_int8)
+        self.scales_sums = integers is not None
+        self.dot = choose_dot(self.machine, self.source.dtype, weights.fit_int8)
         strips = Strips(weights, self.machine.lanes, self.dot)
         self.expansion = self._expansion(strips)
         if self.expansion == Expansion.IN_REGISTERS and not strips.is_plain:
@@ -51,7 +52,7 @@ class Convolution(Stage):
         if strips.is_plain or self.options.small or math.prod(self.domain[:3]) <= _FEW_PIXELS:
             return Expansion.IN_REGISTERS
         is_large = strips.expanded.nbytes > self.machine.l2_bytes // 2
-        return Expansion.BY_PANELS if is_large or self.source.dtype == I16 else Expansion.ON_LOADING
+        return Expansion.BY_PANELS if is_large or self.scales_sums else Expansion.ON_LOADING
 
     def sources(self) -> list[tuple[View, Rows | None]]:
         return [(self.source, self.y.reach)]
@@ -106,9 +107,11 @@ class Convolution(Stage):
 
 
 def _integers_behind(op: Op, weights: Weights) -> Tensor | None:
-    """The int16 input of a float matmul, if its weights are integers too. Each block's sum is then an integer's."""
-    cast = op.operands[0].producer
-    if op.name != "tosa.matmul" or cast is None or cast.name != "tosa.cast" or cast.attrs.get("input_unsigned"):
+    """A float matmul's input that was rounded to int8, if its weights are integers too. So is each block's sum then."""
+    cast = made_by(op.operands[0], "tosa.cast")
+    if op.name != "tosa.matmul" or cast is None or cast.operands[0].dtype != I8 or cast.attrs.get("input_unsigned"):
         return None
-    suits = weights.is_float and weights.are_whole_numbers and weights.block % 2 == 0
-    return cast.operands[0] if suits and cast.operands[0].dtype == I16 else None
+    # An input that does not span its range would lose precision to `Dot.input_bias`.
+    rounding = made_by(View.dense(cast.operands[0]).base, "tosa.cast")
+    suits = weights.is_float and weights.are_whole_numbers and weights.block % 4 == 0
+    return cast.operands[0] if suits and rounding and rounding.operands[0].dtype == F32 else None

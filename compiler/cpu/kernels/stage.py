@@ -48,6 +48,7 @@ class Stage(ABC):
 
     name: str
     weight_bytes = 0
+    has_cached_weights = False  # from the last call
     padded: tuple[PaddedAxis, ...] = ()  # whose padded rows nothing reads
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:

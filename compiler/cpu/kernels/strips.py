@@ -63,7 +63,8 @@ class Strips:
     @property
     def raising(self) -> int:
         """An int4 is this much larger at the top of its lane, and a mask there is cheaper than a second shift."""
-        return 1 << 28 if (self.weights.bits, self.dot.dtype) == (4, F32) and self.weights.zero_points is None else 1
+        is_raised = self.weights.bits == 4 and self.weights.is_float and self.weights.zero_points is None
+        return 1 << (32 // self.dot.group - 4) if is_raised and self.dot.dtype.itemsize * self.dot.group == 4 else 1
 
     @property
     def is_plain(self) -> bool:

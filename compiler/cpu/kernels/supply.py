@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tosakit.compiler.cpu.codegen.frame import Frame
-from tosakit.compiler.cpu.codegen.value import F32, I16, Index, Value
+from tosakit.compiler.cpu.codegen.value import F32, Index, Value
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _LEAST_STREAMED_BYTES = 16 << 10
 _LEAST_BLOCK = 8
-_EXACT_TERMS = 256  # so many products of an int16 and a 9-bit weight fit an int32
+_EXACT_TERMS = 256  # so many products of an int8 and a raised weight fit an int32
 
 
 class Expansion(Enum):
@@ -44,7 +44,7 @@ class Supply:
         """How many steps are summed before their scale is applied, if it is not applied to each weight."""
         strips, stage = self.reader.strips, self.nest.stage
         block = strips.block if strips.block < strips.steps else self.run_steps
-        if stage.source.dtype == I16:
+        if stage.scales_sums:
             exact = _EXACT_TERMS // strips.dot.group
             return block if block <= exact else exact if block == self.run_steps else math.gcd(block, exact)
         is_aligned = self.run_steps % block == 0 and block >= _LEAST_BLOCK
@@ -108,6 +108,8 @@ class Slice:
         """Large weights come from memory, so the tiles take turns to fetch the next panel, or its next slice."""
         supply, nest, reader = self.supply, self.supply.nest, self.supply.reader
         strips, cache = reader.strips, nest.stage.machine.l2_bytes
+        if supply.tiles == 1 and nest.stage.has_cached_weights:  # it would only compete with the loads
+            return None
         least_bytes = cache // 2 if supply.tiles > 1 else _LEAST_STREAMED_BYTES
         if strips.nbytes < least_bytes and nest.stage.expansion != Expansion.BY_PANELS:
             return None

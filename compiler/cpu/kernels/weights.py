@@ -101,6 +101,13 @@ class Weights:
         """Of the weights of an integer layer."""
         return int(self.ohwi.min()) - self.weight_zp, int(self.ohwi.max()) - self.weight_zp
 
+    @property
+    def fit_int8(self) -> bool:
+        """Once their zero points are taken off."""
+        if self.is_float:
+            return self.zero_points is None
+        return self.extremes[0] >= -128 and self.extremes[1] <= 127
+
     @cached_property
     def signed_sums(self) -> tuple[Array, Array]:
         """Of each channel's positive weights, and of its negative ones."""
@@ -108,6 +115,13 @@ class Weights:
             side(self.ohwi, self.weight_zp).sum((1, 2, 3), dtype=np.int64) for side in (np.maximum, np.minimum)
         )
         return above - self.weight_zp * self.depth, below - self.weight_zp * self.depth
+
+    @cached_property
+    def real_sums(self) -> Array:
+        """Of each channel of a float layer, in float64."""
+        sums = self.ohwi.reshape(len(self.ohwi), -1, self.block).sum(2, dtype=np.float64)
+        sums -= 0 if self.zero_points is None else self.zero_points * np.float64(self.block)
+        return np.asarray((sums if self.scales is None else sums * self.scales).sum(1))
 
     @property
     def largest_sum(self) -> int:
@@ -118,7 +132,7 @@ class Weights:
     def folded_bias(self, input_bias: int = 0) -> Array:
         """What to start from when the inputs keep their zero point, and gain `input_bias`."""
         if self.is_float:
-            return self.bias
+            return np.asarray(self.bias - input_bias * self.real_sums, F32) if input_bias else self.bias
         return np.asarray((self.bias - sum(self.signed_sums) * (self.input_zp + input_bias)).astype(np.int32))
 
     @property

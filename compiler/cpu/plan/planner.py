@@ -114,7 +114,11 @@ class _Planner:
         targets: Sequence[Tensor],
     ) -> Launch:
         """The steps know the `inputs` as `sources`, and the `outputs` as `targets`."""
-        uses = Counter(x for step in steps if isinstance(step, Stage) for x in {*step.tensors})
+        every_stage = [step for step in steps if isinstance(step, Stage)]
+        uses = Counter(x for stage in every_stage for x in {*stage.tensors})
+        fits_cache = sum(stage.weight_bytes for stage in every_stage) <= self._options.machine.last_cache_bytes
+        for stage in every_stage:
+            stage.has_cached_weights = fits_cache
         program: list[Instruction] = []
         stages: list[Stage] = []
         for step in steps:

@@ -9,6 +9,7 @@ from tests.compiler.cpu.stages import plan_of
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.tosa import compact, dynamic_range
+from tosakit.runtime.base import host
 
 CODE_BYTES = 100_000
 
@@ -77,6 +78,7 @@ def test_rows_that_are_rounded_at_run_time_are_multiplied_as_integers():
     ]
     weights = [stored(kind, (channels, depth)) for kind, _, depth, channels in layers]
     feeds = [normal(count, depth) + 1 for _, count, depth, _ in layers]
+    feeds[0] = np.eye(1, 96, 5, np.float32)  # its zero point cancels nearly all of the sum
 
     def model(*xs):
         rounded = [dynamic_range.quantize_rows(x, symmetric=x.shape[0] == 3).tensor() for x in xs]
@@ -89,8 +91,9 @@ def test_rows_that_are_rounded_at_run_time_are_multiplied_as_integers():
     module = build(model, *feeds)
     stages = [stage for phase in plan_of(module).phases for stage in phase.stages if stage.name == "conv1x1"]
     assert [stage.dot.dtype for stage in stages] == [np.int16] * len(layers)
-    results = run(module, *feeds)
-    assert_close(results[:4], [x @ real.T for x, (_, real) in zip(results[4:], weights, strict=True)])
+    for target in ("host", {"x86_64": "x86-64-v2"}.get(host.architecture(), "aarch64")):
+        results = run(module, *feeds, target=target)
+        assert_close(results[:4], [x @ real.T for x, (_, real) in zip(results[4:], weights, strict=True)])
 
 
 def test_integer_layers_on_int4_weights():
