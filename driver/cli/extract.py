@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from tosakit.cli import flags, input_flags, pipeline_flags
+from tosakit.cli import flags, input_flags, pipeline_flags, tosa_file
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable
 
@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
         check_output_name(args.save_inputs, signature.inputs)
         values = values_of(whole, part.inputs, supplier(outer.inputs) if supplier else random_inputs(outer))
     module.save(args.output)
+    tosa_file.warn_if_unprepared(module, args.output, had_passes=pipeline_flags.has_passes(args))
     if args.save_inputs:
         write_outputs(args.save_inputs, signature.inputs, values)
     if args.json:

@@ -7,12 +7,11 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from tosakit.cli import device_flags, flags, input_flags, pipeline_flags
+from tosakit.cli import device_flags, flags, input_flags, pipeline_flags, tosa_file
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable, size
 
 if TYPE_CHECKING:
-    from tosakit.compiler.formats.conformance import Violation
     from tosakit.compiler.tosa.module import Module
     from tosakit.inputs.sources import Source
 
@@ -39,8 +38,8 @@ def run(args: argparse.Namespace) -> None:
         print(module.mlir.operation.get_asm(print_generic_op_form=args.generic))
         return
     module.save(args.output, generic=args.generic)
-    if args.output.lower().endswith(".tosa") and not args.device:
-        _warn_of_an_unprepared_file(module, args)
+    if not args.device:
+        tosa_file.warn_if_unprepared(module, args.output, had_passes=pipeline_flags.has_passes(args))
     written = os.path.getsize(args.output)
     if args.json:
         signatures = [signature.to_dict() for signature in module.signatures]
@@ -61,23 +60,5 @@ def _legalized(source: Source, args: argparse.Namespace) -> tuple[Module, dict[s
         warnings.warn(f"the numbers change for {device.name}:\n{legalize.numerics_text(inexact, drift)}", stacklevel=1)
     if outside := support.violations(module, device):
         remedy = "`tosakit check --device` lists them, and `tosakit partition` leaves them to the host"
-        warnings.warn(f"{_first_of(outside, device.name)}; {remedy}", stacklevel=1)
+        warnings.warn(f"{tosa_file.first_of(outside, device.name)}; {remedy}", stacklevel=1)
     return module, legalize.numerics_record(inexact, drift)
-
-
-def _warn_of_an_unprepared_file(module: Module, args: argparse.Namespace) -> None:
-    """A .tosa goes to another compiler, which may take it literally."""
-    from tosakit.compiler.formats import conformance
-    from tosakit.pipeline.spec import resolve
-
-    if outside := conformance.check(module).violations:
-        warnings.warn(f"{_first_of(outside, 'TOSA 1.0')}; `tosakit check` lists them", stacklevel=1)
-    if not resolve(args.passes, pipeline_flags.load_plugins(args)):
-        remedy = "for an accelerator give --device, and otherwise --passes default"
-        warnings.warn(f"no passes ran, so {args.output} is a literal translation; {remedy}", stacklevel=1)
-
-
-def _first_of(violations: list[Violation], target: str) -> str:
-    count, first = sum(violation.count for violation in violations), violations[0]
-    ops = "op is" if count == 1 else "ops are"
-    return f"{count} {ops} outside {target}, such as {first.op} of {first.origin}, as {first.reason}"

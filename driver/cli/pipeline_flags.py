@@ -79,6 +79,12 @@ def _refuse_idle_flags(args: argparse.Namespace) -> None:
             raise UsageError(f"in this command, {action.option_strings[0]} is only for --verify-each; add that too")
 
 
+def has_passes(args: argparse.Namespace) -> bool:
+    from tosakit.pipeline.spec import resolve
+
+    return bool(resolve(args.passes, load_plugins(args)))
+
+
 def optimized(module: Module, args: argparse.Namespace) -> Module:
     """A new module, with what the flags ask to see on stderr. `--verify-each` uses any inputs that are given."""
     from tosakit.pipeline.optimize import run_steps

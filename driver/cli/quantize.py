@@ -6,7 +6,7 @@ import argparse
 import os
 from dataclasses import asdict
 
-from tosakit.cli import flags, input_flags
+from tosakit.cli import flags, input_flags, tosa_file
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable, size, table
 
@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     source, data = flags.source(args), input_flags.dataset(args)
     module, floats = quantize_source(source, args.scheme, data, args.integer_io, args.keep_float)
     module.save(args.output)
+    tosa_file.warn_if_unprepared(module, args.output)
     written = os.path.getsize(args.output)
     if args.json:
         signatures = [signature.to_dict() for signature in module.signatures]

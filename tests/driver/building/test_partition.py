@@ -188,3 +188,4 @@ def test_import_warns_of_a_file_that_an_accelerator_would_not_take(files):
     build(lambda x: x + x, np.zeros(2, np.int64)).save(files / "wide.mlir")
     err = command("import", files / "wide.mlir", "--passes", "default", "-o", files / "m.tosa").err
     assert "1 op is outside TOSA 1.0" in err and "no passes" not in err
+    assert "no passes ran" in command("extract", DIGITS, "--to", "digits/conv1/Relu", "-o", files / "part.tosa").err
