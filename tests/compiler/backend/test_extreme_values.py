@@ -152,7 +152,12 @@ def test_kernels_call_no_library(target, tmp_path):
     """These targets have the fewest instructions, and LLVM calls a function for what a target lacks."""
     module = module_of([group for dtype in FLOATS for group in sweep(dtype)[:2]])
     library = compile_library(module, "net", BuildOptions(target=target, threads=1))
-    with open(tmp_path / "kernels.o", "wb") as file:
-        next(member for member in library.members if member.name == "kernels.o").write(file)
-    wanted = subprocess.run([require_tool("nm"), "-u", "-j", tmp_path / "kernels.o"], capture_output=True, check=True)
-    assert wanted.stdout.split() == []
+    paths = {tmp_path / member.name: member for member in library.members}
+    for path, member in paths.items():
+        with open(path, "wb") as file:
+            member.write(file)
+    wanted, defined = (
+        set(subprocess.check_output([require_tool("nm"), kind, "-j", *paths], text=True).split())
+        for kind in ("--undefined-only", "--defined-only")
+    )
+    assert wanted and wanted <= defined

@@ -45,7 +45,8 @@ REDUCTIONS = named(
     torch, "all amax amin any argmax argmin cumsum log_softmax logsumexp max mean min nansum softmax sum"
 )
 REDUCTIONS |= {"sort": lambda x, axis: x.sort(dim=axis, stable=True), "norm": lambda x, axis: x.norm(dim=axis)}
-FLOORS = dict.fromkeys([*CANCELLING, "log_softmax", "logsumexp", "logaddexp", "logit"], 1e-6)
+FLOORS = dict.fromkeys([*CANCELLING, "logaddexp", "logit"], 1e-6)
+FLOORS |= dict.fromkeys(["log_softmax", "logsumexp"], 37 * 2.0**-24)  # a row's sum near 1, if each addition rounds up
 FLOORS["norm"] = TINY**0.5  # below which a square is a denormal
 GROUPS = [
     ([normal(extremes.singles("float32"))], UNARY | CANCELLING),
