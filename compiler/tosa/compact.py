@@ -68,8 +68,7 @@ class Weights:
             raise BuildError(f"int4 holds -8 to 7, not {self.values.min()} to {self.values.max()}")
         count, flat = self.values.size, self.values.reshape(-1)
         flat = np.append(flat, np.int8(0)) if count % 2 else flat
-        packed = (flat[::2] & 15) | (flat[1::2] << 4)
-        pairs = (tosa.const(packed[:, None]) << np.array(_NIBBLE_SHIFTS, np.int8)) >> 4
+        pairs = (tosa.const(paired(flat)[:, None]) << np.array(_NIBBLE_SHIFTS, np.int8)) >> 4
         return (pairs.reshape(-1)[:count] if count % 2 else pairs).reshape(self.shape)
 
     def tensor(self, dtype: DTypeLike = np.float32) -> Tensor:
@@ -108,6 +107,16 @@ class Weights:
     def _moved(self, values: Array, move: Callable[[Array], Array]) -> Weights:
         scale, zero_point = (None if part is None else move(part) for part in (self.scale, self.zero_point))
         return Weights(values, scale, zero_point, self.bits)
+
+
+def paired(int4: Array) -> Array:
+    """Two in each int8, along the last axis."""
+    return np.asarray((int4[..., ::2] & 15) | (int4[..., 1::2] << 4))
+
+
+def halves(pairs: Array) -> list[Array]:
+    """The first int4 of each pair, and the second."""
+    return [(pairs << 4) >> 4, pairs >> 4]
 
 
 def _block(shape: Shape, part: Array) -> Shape:
@@ -175,7 +184,7 @@ def _nibbles(op: Op) -> Weights | None:
         packed, shifts = map(value_of, raised.operands)
         assert packed is not None and shifts is not None
         if tuple(shifts.flat) == _NIBBLE_SHIFTS and packed.shape[axis := shifts.shape.index(2)] == 1:
-            return Weights(np.concatenate([(packed << 4) >> 4, packed >> 4], axis), bits=4)
+            return Weights(np.concatenate(halves(packed), axis), bits=4)
     return None
 
 

@@ -94,10 +94,14 @@ class WeightsPlan:
     def as_pass(self) -> Pass:
         @module_pass
         def quantize_weights(module: Module) -> None:
+            rounded = functools.lru_cache(1)(self._rounded)  # a rewrite's function is kept, so it must not hold these
+
+            def quantized(matrix: _Matrix, use: _Use, op: Op) -> Tensor:
+                return use.replacement(*rounded(matrix), op)
+
             for matrix in self._matrices:
-                weights, factors = self._rounded(matrix)
                 for use in matrix.uses:
-                    rewrite(use.op, functools.partial(use.replacement, weights, factors))
+                    rewrite(use.op, functools.partial(quantized, matrix, use))
 
         return quantize_weights
 

@@ -69,7 +69,7 @@ def _convolution(op: Op) -> Anchor | None:
     channels = op.operands[0].shape[-1]
     if op.name != "tosa.depthwise_conv2d" or channels == 1:
         return Anchor([op], op.result.shape, partial(Convolution, weights=weights), weights.range)
-    if channels == len(weights.ohwi):
+    if channels == weights.shape[0]:
         return Anchor([op], op.result.shape, partial(Depthwise, weights=weights), weights.range)
     return None
 

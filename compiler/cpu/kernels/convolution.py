@@ -35,7 +35,7 @@ class Convolution(Stage):
             self.source, self.domain = reshaped(self.source, (1, *self.source.shape)), (1, *self.domain)
             self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
         else:
-            self.y, self.x = window_axes(op, weights.ohwi.shape[1:3])
+            self.y, self.x = window_axes(op, weights.shape[1:3])
         self.scales_sums = integers is not None
         self.dot = choose_dot(self.machine, self.source.dtype, weights.fit_int8)
         strips = Strips(weights, self.machine.lanes, self.dot)

@@ -21,6 +21,7 @@ from tosakit.compiler.cpu.codegen.pool import Derived, Packing
 from tosakit.compiler.cpu.codegen.value import F32, I8, I32, I64, Index, Pointer, Value
 from tosakit.compiler.cpu.kernels.gemm import Dot
 from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.tosa import compact
 from tosakit.compiler.tosa.types import Array
 
 _NIBBLES = 8  # in the 32 bits of a lane
@@ -50,7 +51,7 @@ class Strips:
 
     @property
     def count(self) -> int:
-        return ceil_div(len(self.weights.ohwi), self.width)
+        return ceil_div(self.weights.shape[0], self.width)
 
     @property
     def steps(self) -> int:
@@ -109,8 +110,9 @@ class Strips:
         for part in (weights.scales, weights.zero_points):
             digest.update(b"none" if part is None else np.ascontiguousarray(part).data)
         runs = self.runs if weights.depth // self.runs % self.dot.group else 1
-        layout = "strips", self.width, self.dot.group, runs, weights.bits, weights.weight_zp, digest.hexdigest()[:16]
-        return Packing(weights.ohwi, layout, self.nbytes, I8, self._pack)
+        numbers = weights.bits, weights.is_paired, weights.weight_zp, digest.hexdigest()[:16]
+        layout = "strips", self.width, self.dot.group, runs, *numbers
+        return Packing(weights.stored, layout, self.nbytes, I8, self._pack)
 
     def _pack(self) -> Array:
         weights, (zero_points, values, stride) = self.weights, self._offsets
@@ -121,7 +123,7 @@ class Strips:
             for start, part in ((0, weights.scales), (zero_points, weights.zero_points)):
                 if part is not None:
                     self._interleave(strips[:, start:], part[channels, :, None])
-            self._interleave(strips[:, values:], self._by_loads(weights.ohwi[channels]))
+            self._interleave(strips[:, values:], self._by_loads(weights.channels(channels)))
         return packed.ravel()
 
     def _by_loads(self, ohwi: Array) -> Array:
@@ -133,7 +135,7 @@ class Strips:
             return steps
         # Each weight of a group has its own part of the lane, and the steps lie in it from the low bits up.
         nibbles = _padded(steps, 1, per_load).reshape(len(ohwi), -1, per_load, group).swapaxes(2, 3)
-        return np.asarray((nibbles[..., ::2] & 15) | (nibbles[..., 1::2] << 4)).reshape(len(ohwi), -1, _NIBBLES // 2)
+        return compact.paired(nibbles).reshape(len(ohwi), -1, _NIBBLES // 2)
 
     def _interleave(self, strips: Array, by_channel: Array) -> None:
         lanes = np.ascontiguousarray(_padded(by_channel, 0, self.width))
@@ -150,7 +152,7 @@ class Strips:
     @cached_property
     def expanded(self) -> Strips:
         """The layout of the same weights in the instructions' own type."""
-        ohwi = np.broadcast_to(self.dot.dtype.type(0), self.weights.ohwi.shape)
+        ohwi = np.broadcast_to(self.dot.dtype.type(0), self.weights.shape)
         return replace(self, weights=Weights(ohwi, 8 * ohwi.itemsize))
 
     def derived(self, frame: Frame) -> Reader:
@@ -196,7 +198,9 @@ class Reader:
         """With `raised`, times `Strips.raising`."""
         strips, sizes, start = self.strips, self.sizes, self.address(strip)
         group, per_load = strips.dot.group, strips.steps_per_load
-        values = (start + sizes.values).cast(strips.weights.ohwi.dtype if per_load == 1 else np.dtype(f"i{4 // group}"))
+        values = (start + sizes.values).cast(
+            strips.weights.stored.dtype if per_load == 1 else np.dtype(f"i{4 // group}")
+        )
         row = step if per_load == 1 else step // per_load
         value = (values + (row * sizes.width + first_lane) * group).load(lanes * group)
         if per_load > 1:
@@ -216,7 +220,7 @@ class Reader:
             )
             value = _nibble(word.broadcast(count), places % group * strips.steps_per_load + places // group)
         elif group == 1:
-            value = (values.cast(strips.weights.ohwi.dtype) + (first * width + lane)).load(count, width)
+            value = (values.cast(strips.weights.stored.dtype) + (first * width + lane)).load(count, width)
         else:
             positions = (((first + i) // group * width + lane) * group + (first + i) % group for i in range(count))
             value = code.vector([(values + position).load() for position in positions])

@@ -24,13 +24,14 @@ class Weights:
     A depthwise convolution has one input channel.
     """
 
-    ohwi: Array
+    stored: Array
     bits: int = 32
     scales: Array | None = None
     zero_points: Array | None = None
     weight_zp: int = 0
     input_zp: int = 0
     bias: Array = field(default_factory=lambda: np.zeros(1, F32))
+    is_paired: bool = False  # `stored` has two int4 in a byte: a large model's would not fit in memory one by one
 
     @classmethod
     def of(cls, op: Op) -> Weights | None:
@@ -51,7 +52,7 @@ class Weights:
             return None
         bias = np.zeros(1, op.result.dtype) if op.name == "tosa.matmul" else arrays[0]
         input_zp, weight_zp = (int(array.item()) for array in arrays[-2:])
-        return replace(weights, bias=np.broadcast_to(bias, len(weights.ohwi)), input_zp=input_zp, weight_zp=weight_zp)
+        return replace(weights, bias=np.broadcast_to(bias, weights.shape[0]), input_zp=input_zp, weight_zp=weight_zp)
 
     @classmethod
     def of_table(cls, table: Tensor) -> Weights | None:
@@ -72,10 +73,31 @@ class Weights:
         def by_channel(part: Array | None, neutral: int) -> Array | None:
             if part is None or (part == neutral).all():
                 return None
-            return _narrowest(part).repeat(shape[0] // part.shape[0], 0).repeat(blocks // part.shape[1], 1)
+            part = _narrowest(part)
+            if part.shape == (shape[0], blocks):
+                return part
+            return part.repeat(shape[0] // part.shape[0], 0).repeat(blocks // part.shape[1], 1)
 
         scales, zero_points = by_channel(record.scale, 1), by_channel(record.zero_point, 0)
-        return cls(record.values.reshape(shape), record.bits, scales, zero_points)
+        ohwi = record.values.reshape(shape)
+        if record.bits != 4 or shape[3] % 2:
+            return cls(ohwi, record.bits, scales, zero_points)
+        pairs = compact.paired(ohwi)
+        in_module = (x.numpy().reshape(pairs.shape) for x in compact.storage_of(operand) if x.size == pairs.size)
+        stored = next((each for each in in_module if each.dtype == I8 and np.array_equal(each, pairs)), pairs)
+        return cls(stored, 4, scales, zero_points, is_paired=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.stored.shape[:3], self.stored.shape[3] << self.is_paired)
+
+    @property
+    def ohwi(self) -> Array:
+        return self.channels(slice(None))
+
+    def channels(self, which: slice) -> Array:
+        stored = self.stored[which]
+        return np.stack(compact.halves(stored), -1).reshape(len(stored), *self.shape[1:]) if self.is_paired else stored
 
     @property
     def is_float(self) -> bool:
@@ -83,7 +105,7 @@ class Weights:
 
     @property
     def depth(self) -> int:
-        return math.prod(self.ohwi.shape[1:])
+        return math.prod(self.shape[1:])
 
     @property
     def block(self) -> int:
@@ -94,7 +116,7 @@ class Weights:
     @property
     def are_whole_numbers(self) -> bool:
         """Before they are scaled."""
-        return all(part is None or part.dtype == I8 for part in (self.ohwi, self.zero_points))
+        return all(part is None or part.dtype == I8 for part in (self.stored, self.zero_points))
 
     @cached_property
     def extremes(self) -> tuple[int, int]:
@@ -119,7 +141,7 @@ class Weights:
     @cached_property
     def real_sums(self) -> Array:
         """Of each channel of a float layer, in float64."""
-        sums = self.ohwi.reshape(len(self.ohwi), -1, self.block).sum(2, dtype=np.float64)
+        sums = self.ohwi.reshape(self.shape[0], -1, self.block).sum(2, dtype=np.float64)
         sums -= 0 if self.zero_points is None else self.zero_points * np.float64(self.block)
         return np.asarray((sums if self.scales is None else sums * self.scales).sum(1))
 
@@ -148,11 +170,11 @@ class Weights:
 
     def can_serve(self, table: Weights) -> bool:
         """Whether these are the table's weights, but perhaps for its rows' scales, which integer layers lack."""
-        if self.weight_zp or (self.ohwi.shape, self.bits) != (table.ohwi.shape, table.bits):
+        if self.weight_zp or (self.shape, self.bits) != (table.shape, table.bits):
             return False
         lacks_row_scales = self.scales is None and table.block == table.depth
         pairs: list[tuple[Any, Any]]
-        pairs = [(self.ohwi[0], table.ohwi[0]), (self.zero_points, table.zero_points), (self.ohwi, table.ohwi)]
+        pairs = [(self.stored[0], table.stored[0]), (self.zero_points, table.zero_points), (self.stored, table.stored)]
         pairs += [] if lacks_row_scales else [(self.scales, table.scales)]
         return all(np.array_equal(*pair) for pair in pairs)
 
@@ -166,4 +188,5 @@ def _narrowest(array: Array) -> Array:
     """In the smallest type that loses nothing."""
     exact = array.astype(F32)
     with np.errstate(all="ignore"):
-        return next((narrow for kind in (I8, np.float16) if np.array_equal(narrow := exact.astype(kind), exact)), exact)
+        narrower = (array.astype(kind, copy=False) for kind in (I8, np.float16))
+        return next((each for each in narrower if np.array_equal(each, exact)), exact)

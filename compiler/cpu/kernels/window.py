@@ -202,7 +202,7 @@ class Depthwise(Window):
     """int8 is summed in float32 where that is exact, since it is faster than multiplying 32-bit integers."""
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, weights: Weights):
-        super().__init__(ops, result, expression, options, weights.ohwi.shape[1:3])
+        super().__init__(ops, result, expression, options, weights.shape[1:3])
         self.name = f"depthwise{self.y.taps}x{self.x.taps}"
         self.fill = weights.input_zp
         self.is_float = self.is_float_sum = weights.is_float
