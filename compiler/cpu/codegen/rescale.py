@@ -94,7 +94,7 @@ class Rescale:
 def _high_product(a: Value, b: Value) -> Value:
     """x86 multiplies the even lanes. LLVM 22 finds that by itself only if it has hoisted neither factor from a loop."""
     b, lanes = b.broadcast(a.lanes), a.lanes
-    if a.code.architecture != "x86_64" or lanes not in (4, 8, 16):
+    if a.code.architecture != "x86_64" or lanes not in (4, 8, 16, 32):
         return ((a.convert(I64) * b.convert(I64)) >> 32).convert(I32)
 
     def of_even_lanes(a: Value, b: Value) -> Value:
