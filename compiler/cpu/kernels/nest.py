@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # With fewer input channels than this, a tap is too short to pay for checking it against the padding.
 _NARROW_INPUT = 8
 _SLICES_IN_CACHE = 6
+_MOST_INTEGER_LANES = 16  # narrower vectors are packed to bytes in pairs, and AVX-512 needs no pair
 _STREAMED_BYTES_PER_CYCLE = 16
 
 _Row = tuple[Index, Index]  # an image, and a row of it
@@ -104,6 +105,7 @@ class Nest:
         bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
         epilogue = Evaluator(frame, stage.expression, self.domain, stage.destination)
         is_inline = stage.expression.is_short
+        epilogue_lanes = lanes if stage.weights.is_float else min(2 * lanes, _MOST_INTEGER_LANES)
         spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, bias.dtype)
         row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
         block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)
@@ -149,7 +151,7 @@ class Nest:
                 if not is_inline:
                     with code.when(part >= self.slices - 1):
                         for pixel in self._real_pixels(frame, (image, row), tiles):
-                            for offset, width in _pieces(count, lanes * (1 if stage.weights.is_float else 2)):
+                            for offset, width in _pieces(count, epilogue_lanes):
                                 total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
                                 epilogue.finish((image, row, pixel, channel + offset), total)
 
