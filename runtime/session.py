@@ -67,7 +67,8 @@ class Session:
         """Every call of a function that may be padded goes through here, so none sees the counts of another."""
         if not self._direct:
             return invoker
-        header, counts = self._header(), list(padded_rows[: launch.MOST_PADDED_AXES])
+        header = self._header()
+        counts: list[ctypes.c_int64 | int] = list(padded_rows[: launch.MOST_PADDED_AXES])
         words = slice(launch.PADDED_ROWS, launch.PADDED_ROWS + len(counts))
 
         def call(arrays: Sequence[Array]) -> Any:
