@@ -55,6 +55,7 @@ $(CORE): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt
 	@echo "Installing tosakit into .venv"
 	@rm -f build/installed-*
 	@$(INSTALL) -c requirements/pins.txt $(EDITABLE) .
+	@$(BIN)/python -m compileall -q build/__editable__*
 	@touch $@
 
 $(DEVELOPMENT): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt requirements/dev.txt

@@ -1,5 +1,6 @@
 """Fixtures that every test may use."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,13 @@ def private_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOSAKIT_CACHE_DIR", str(tmp_path_factory.mktemp("compile-cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cheap_collections():
+    """What the frameworks have loaded lives on, and would cost every full collection up to a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,14 @@ def run_blocks(page, folder):
     return subprocess.run(command, input=script, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks_of(p.read_text(encoding="utf-8"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[] if page.name == "README.md" else pytest.mark.slow)
+        for page in PAGES
+        if blocks_of(page.read_text(encoding="utf-8"))
+    ],
+)
 def test_blocks_run(page, tmp_path):
     done = run_blocks(page, tmp_path)
     assert done.returncode == 0, f"{done.stdout[-2000:]}\n{done.stderr[-4000:]}"

@@ -58,6 +58,7 @@ def test_vulkan_keeps_state(vulkan):
     assert tosakit.verify(models.accumulator(), target="vulkan").verdict == "match"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [models.convolutions(size=4, channels=4), quantized_network()], ids=["float", "int8"])
 @pytest.mark.parametrize(("target", "code"), [("cuda", "cuda-nvptx"), ("rocm", "gfx90a"), ("metal", "metal-msl")])
 def test_the_others_compile_to_their_own_code(target, code, model, tmp_path):

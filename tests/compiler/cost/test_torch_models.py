@@ -47,7 +47,7 @@ def test_gpt2s_layers_as_numbers(layer, sizes):
     assert totals(tosakit.cost(module, weight_bytes=1, activation_bytes=2)) == expanded(expected, **at, a=2, w=1)
 
 
-@pytest.mark.parametrize("layer", [conv1d, gelu, embedding])
+@pytest.mark.parametrize("layer", [conv1d, *(pytest.param(each, marks=pytest.mark.slow) for each in (gelu, embedding))])
 def test_gpt2s_layers_as_formulas_in_the_dims_that_they_were_exported_with(layer):
     model, inner, dtype, expected = layer(12, 20)
     shapes = [{0: Dim("batch", max=4), 1: Dim("seq_len", max=64)}]

@@ -40,7 +40,7 @@ def test_a_subclassed_dense_layer_is_a_1x1_convolution(keras):
     assert_close(tosakit.compile(rewritten, passes="none")(x), model(x))
 
 
-@pytest.mark.parametrize("name", ["MobileNetV3Small", "EfficientNetB0"])
+@pytest.mark.parametrize("name", ["MobileNetV3Small", pytest.param("EfficientNetB0", marks=pytest.mark.slow)])
 def test_image_classifiers(keras, name):
     images = np.random.default_rng(0).uniform(0, 255, (5, 64, 64, 3)).astype(np.float32)
     build = getattr(keras.applications, name)

@@ -234,7 +234,7 @@ def test_a_fault_in_a_lowering_is_not_blamed_on_the_file(monkeypatch):
     assert "importing ADD" in caught.value.__notes__[0]
 
 
-@pytest.mark.parametrize("damage", ["mutate", "misfit"])
+@pytest.mark.parametrize("damage", ["mutate", pytest.param("misfit", marks=pytest.mark.slow)])
 def test_damaged_files_give_no_traceback_signal_or_hang(damage):
     command = [sys.executable, "-m", "tests.compiler.frontends.tflite.fuzzing", damage, "4000"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
