@@ -4,6 +4,7 @@ IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13; do $$p -c '$(IS_NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+BY_FILE := --dist loadfile --no-loadscope-reorder
 EDITABLE := --config-settings editable_mode=strict --editable
 
 # A strict editable install links each file, so the list of files is part of its stamp's name.
@@ -22,10 +23,10 @@ demo: $(CORE)
 	$(BIN)/python samples/demo.py build/demo
 
 test: $(DEVELOPMENT) $(CORE)
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+	$(BIN)/pytest -n auto --maxprocesses 4 $(BY_FILE) $(TESTS)
 
 test-slow: $(DEVELOPMENT) $(CORE)
-	$(BIN)/pytest -n 2 --dist loadfile -m slow $(TESTS)
+	$(BIN)/pytest -n 2 $(BY_FILE) -m slow $(TESTS)
 
 lint: $(DEVELOPMENT) $(CORE)
 	$(BIN)/ruff check .

@@ -6,6 +6,13 @@ from pathlib import Path
 
 import pytest
 
+LONGEST_FILES = ("test_installation.py", "test_docs.py", "test_opinfo.py")
+
+
+def pytest_collection_modifyitems(items):
+    """A worker takes whole files. With the longest first, none is left to finish alone."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):

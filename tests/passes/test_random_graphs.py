@@ -129,7 +129,7 @@ class RandomGraph:
         return x.reshape(self.random.choice([(*x.shape[:axis], -1), (-1, *x.shape[axis:]), x.shape[::-1]]))
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (50, 100, 150))])
 def test_random_orders_keep_the_numbers_and_the_origins(first):
     for seed in range(first, first + 50):
         graph = RandomGraph(seed)

@@ -41,6 +41,7 @@ def vulkan():
         unavailable(str(error))
 
 
+@pytest.mark.slow
 def test_vulkan_runs_a_float_model_from_a_file(vulkan, tmp_path):
     tosakit.compile(DIGITS, target="vulkan").save(tmp_path / "m.vmfb")
     image, executable = np.load(DIGIT), tosakit.load_executable(tmp_path / "m.vmfb")
@@ -49,6 +50,7 @@ def test_vulkan_runs_a_float_model_from_a_file(vulkan, tmp_path):
     np.testing.assert_allclose(scores, models.litert(DIGITS.read_bytes())(image)[0], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_vulkan_runs_an_int8_model_exactly(vulkan):
     result = tosakit.verify(quantized_network(), target="vulkan")
     assert (result.verdict, result.outputs[0].error, result.warnings) == ("match", 0, ())

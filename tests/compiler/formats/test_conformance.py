@@ -105,6 +105,7 @@ def cases(tmp_path_factory):
     [PROFILES + EXTENSIONS, [profiles.INT], [profiles.FP, profiles.CONTROLFLOW]],
     ids="+".join,
 )
+@pytest.mark.slow
 def test_every_op_and_type_gets_the_validator_s_verdict(cases, target):
     path, verdicts = cases
     errors = rejections(path, [n for n in target if n in PROFILES], [n for n in target if n in EXTENSIONS])

@@ -104,6 +104,7 @@ def mutate_words(data, rng):
         (".tosa", mutate_bytes, MUTATIONS // 3),
     ],
 )
+@pytest.mark.slow
 def test_mutated_files_load_or_are_refused(tmp_path, suffix, mutate, count):
     if suffix == ".tosa":
         require_tool("tosa-translate")

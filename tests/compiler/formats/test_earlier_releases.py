@@ -34,6 +34,7 @@ def test_names_quantization_layers_state_and_control_flow(suffix):
     assert_agree(run(module, *arrays("varied", "input")), arrays("varied", "output"))
 
 
+@pytest.mark.slow
 def test_many_ops():
     text, bytecode = (tosakit.load(SAVED / f"many_ops{suffix}") for suffix in (".mlir", ".mlirbc"))
     assert str(text) == str(bytecode)

@@ -53,6 +53,7 @@ def test_the_figures_are_numpys_and_the_worst_layer_is_found(tmp_path):
     assert "Where the error arises" in page and "<middle>" not in page
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_integers_gets_the_same_real_numbers():
     original = build(model, BATCHES[0])
     integer = tosakit.quantize(original, "int8", BATCHES, integer_io=True)

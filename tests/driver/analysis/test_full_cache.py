@@ -1,6 +1,7 @@
 """Whatever makes up or repeats calls starts again when a model's state allows no more of them."""
 
 import numpy as np
+import pytest
 
 import tosakit
 from tests.commands import as_json
@@ -8,6 +9,7 @@ from tosakit.compiler.tosa import checks
 from tosakit.runtime.abi.signature import TensorSpec
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_two_calls_is_compared_and_checked(tmp_path):
     module = tosakit.Module()
     count = module.variable("count", np.zeros(1, np.int32))

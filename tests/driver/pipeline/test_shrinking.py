@@ -152,6 +152,7 @@ def reduced(*flags):
     return [row["source"].split("'")[1] for row in result["ops"]], result["failure"]
 
 
+@pytest.mark.slow
 def test_reduce_finds_a_wrong_padding_and_the_saved_case_shows_it(files):
     passes = ["--plugin", "faults.py", "--passes", "default,shift-padding"]
     layers, failure = reduced("net.mlir", *passes)

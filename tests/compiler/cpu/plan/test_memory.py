@@ -146,6 +146,7 @@ def random_program(machine, seed, values, depth=0):
 
 
 @pytest.mark.parametrize(("seeds", "leaves_ops"), [(range(40), False), (range(100, 105), True)])
+@pytest.mark.slow
 def test_random_programs(seeds, leaves_ops, monkeypatch):
     if leaves_ops:
         monkeypatch.delitem(RULES, "tosa.abs")

@@ -40,7 +40,8 @@ def test_a_subclassed_dense_layer_is_a_1x1_convolution(keras):
     assert_close(tosakit.compile(rewritten, passes="none")(x), model(x))
 
 
-@pytest.mark.parametrize("name", ["MobileNetV3Small", pytest.param("EfficientNetB0", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["MobileNetV3Small", "EfficientNetB0"])
+@pytest.mark.slow
 def test_image_classifiers(keras, name):
     images = np.random.default_rng(0).uniform(0, 255, (5, 64, 64, 3)).astype(np.float32)
     build = getattr(keras.applications, name)
@@ -52,6 +53,7 @@ def test_image_classifiers(keras, name):
     assert_close(np.concatenate([executable(image[None]) for image in images[3:]]), expected)
 
 
+@pytest.mark.slow
 def test_recurrent_layers(keras):
     layers = {
         "lstm": keras.layers.LSTM(5),

@@ -29,6 +29,7 @@ def test_what_the_converter_fuses_wrongly_even_in_a_saved_model(tf, tmp_path):
     assert_close(tosakit.compile(tmp_path)(*inputs), model.call(*inputs), 1e-5)
 
 
+@pytest.mark.slow
 def test_recurrent_layers_that_were_saved_with_an_open_batch(keras, tmp_path):
     layers = keras.layers
     model = keras.Sequential([keras.Input((None, 3), name="x"), layers.LSTM(4, return_sequences=True), layers.GRU(2)])
@@ -73,6 +74,7 @@ def test_values_far_from_one(tf):
     np.testing.assert_allclose(tosakit.compile(function, [x])(x), function(x), rtol=1e-5, atol=1e-37)
 
 
+@pytest.mark.slow
 def test_every_kind_of_resize_and_patches(keras, tf):
     def resized(x):
         methods = ["bicubic", "lanczos3", "gaussian", "area"]
@@ -86,6 +88,7 @@ def test_every_kind_of_resize_and_patches(keras, tf):
     assert_agrees(tf, resized, random(2, 7, 5, 3))
 
 
+@pytest.mark.slow
 def test_signals_there_and_back(keras, tf):
     def signals(x):
         spectrum = tf.signal.stft(x, 64, 16)
@@ -106,6 +109,7 @@ def test_signals_there_and_back(keras, tf):
 
 
 @pytest.mark.parametrize(("mode", "bytes_each"), [("int8", 1), ("int4", 0.5)])
+@pytest.mark.slow
 def test_quantized_weights_stay_small(keras, tmp_path, mode, bytes_each):
     layers = keras.layers
     heads = layers.EinsumDense("abc,cde->abde", (None, 4, 64))

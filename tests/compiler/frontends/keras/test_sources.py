@@ -150,6 +150,7 @@ def test_an_op_that_the_converter_lacks_is_named(tf):
         tosakit.load(tf.function(tf.linalg.det), [random(1, 3, 3)])
 
 
+@pytest.mark.slow
 def test_the_command_shows_none_of_the_converter_s_logs(dense, tmp_path):
     dense.save(tmp_path / "m.keras")
     command = [sys.executable, "-m", "tosakit", "import", tmp_path / "m.keras", "-o", tmp_path / "m.mlir"]

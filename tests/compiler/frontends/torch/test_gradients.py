@@ -63,6 +63,7 @@ SUITES = {
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(dtype, name) for dtype, suite in SUITES.items() for name in suite])
+@pytest.mark.slow
 def test_op(dtype, name):
     SUITES[dtype].check(name)
 

@@ -9,6 +9,7 @@ from tests.compiler.frontends.torch.harness import torch
 from tests.environment import SAMPLES
 
 
+@pytest.mark.slow
 def test_training_on_compiled_gradients_follows_torch(capsys):
     runpy.run_path(str(SAMPLES / "train_cnn.py"), run_name="__main__")
     _, ours, theirs = np.loadtxt(capsys.readouterr().out.splitlines()[1:]).T
