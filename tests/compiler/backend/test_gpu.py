@@ -1,6 +1,8 @@
 """GPU targets: each compiles, and Vulkan runs."""
 
 import functools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -33,31 +35,46 @@ def quantized_network():
     return graph.returns(graph.op("AVERAGE_POOL_2D", [y], Output("int8", 0.7, 2), window)).to_bytes()
 
 
-@pytest.fixture
-def vulkan():
-    try:
-        devices.device_for("vulkan", 1)
-    except tosakit.Error as error:
-        unavailable(str(error))
+def open_device():
+    devices.device_for("vulkan", 1)
 
 
-@pytest.mark.slow
-def test_vulkan_runs_a_float_model_from_a_file(vulkan, tmp_path):
-    tosakit.compile(DIGITS, target="vulkan").save(tmp_path / "m.vmfb")
-    image, executable = np.load(DIGIT), tosakit.load_executable(tmp_path / "m.vmfb")
+def first_of_two_calls(path, image):
+    executable = tosakit.load_executable(path)
     scores = executable(image)
     executable(-image)
+    return scores
+
+
+def verified(model):
+    result = tosakit.verify(model, target="vulkan")
+    return result.verdict, result.outputs[0].error, result.warnings
+
+
+@pytest.fixture(scope="module")
+def on_vulkan():
+    """Calls a function in another process: Mesa's driver spins two threads for as long as a device is open."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            process.submit(open_device).result()
+        except tosakit.Error as error:
+            unavailable(str(error))
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
+def test_vulkan_runs_a_float_model_from_a_file(on_vulkan, tmp_path):
+    tosakit.compile(DIGITS, target="vulkan").save(tmp_path / "m.vmfb")
+    image = np.load(DIGIT)
+    scores = on_vulkan(first_of_two_calls, tmp_path / "m.vmfb", image)
     np.testing.assert_allclose(scores, models.litert(DIGITS.read_bytes())(image)[0], rtol=1e-3)
 
 
-@pytest.mark.slow
-def test_vulkan_runs_an_int8_model_exactly(vulkan):
-    result = tosakit.verify(quantized_network(), target="vulkan")
-    assert (result.verdict, result.outputs[0].error, result.warnings) == ("match", 0, ())
+def test_vulkan_runs_an_int8_model_exactly(on_vulkan):
+    assert on_vulkan(verified, quantized_network()) == ("match", 0, ())
 
 
-def test_vulkan_keeps_state(vulkan):
-    assert tosakit.verify(models.accumulator(), target="vulkan").verdict == "match"
+def test_vulkan_keeps_state(on_vulkan):
+    assert on_vulkan(verified, models.accumulator())[0] == "match"
 
 
 @pytest.mark.slow
