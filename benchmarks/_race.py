@@ -10,8 +10,8 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import tosakit
+from tosakit.measuring.timing import interleave
 from tosakit.runtime.samples import random_inputs
-from tosakit.runtime.timing import interleave
 
 
 def litert(model: str, threads: int, arrays: Sequence[np.ndarray]) -> Callable[[], object]:

@@ -7,8 +7,8 @@ import numpy as np
 import tosakit
 from benchmarks.common import keras_model, print_table, race
 from tosakit.compiler import tosa
+from tosakit.measuring.timing import interleave
 from tosakit.runtime.abi.signature import TensorSpec
-from tosakit.runtime.timing import interleave
 
 ROW, POSITION = np.ones((1, 1, 256), np.float32), np.int32([[7]])
 STATE_ROWS = (256, 32768)

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageClassification, 
 
 import tosakit
 from benchmarks.common import command_cost, keras_model, print_table
-from tosakit.runtime.timing import interleave
+from tosakit.measuring.timing import interleave
 
 MODELS = {
     "distilgpt2": ("distilbert/distilgpt2", AutoModelForCausalLM),

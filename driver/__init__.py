@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from tosakit.building.quantize import quantize
     from tosakit.compiler.cost.device import Device
     from tosakit.compiler.frontends.tflite import custom_op
-    from tosakit.compiler.tosa.module import Module
-    from tosakit.inputs.datasets import DataSet
+    from tosakit.compiler.tosa.core.module import Module
+    from tosakit.inputs.data.datasets import DataSet
     from tosakit.pipeline.extract import extract
     from tosakit.pipeline.optimize import optimize
     from tosakit.runtime.executable import Executable, load_executable
@@ -48,10 +48,10 @@ __all__ = [
 
 # Each name is imported on first use, so that `tosakit --help` loads neither NumPy nor MLIR.
 _HOMES = {
-    "DataSet": "inputs.datasets",
+    "DataSet": "inputs.data.datasets",
     "Device": "compiler.cost.device",
     "Executable": "runtime.executable",
-    "Module": "compiler.tosa.module",
+    "Module": "compiler.tosa.core.module",
     "benchmark": "analysis.benchmark",
     "compare": "analysis.compare",
     "compile": "building.compile",

@@ -11,7 +11,7 @@ The modules beside this one are the built-in passes, and use nothing but these n
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.module import Module, build
+from tosakit.compiler.tosa.core.module import Module, build
 from tosakit.passes.engine.approximations import approximate
 from tosakit.passes.engine.base import Pass, decline
 from tosakit.passes.engine.module_pass import module_pass, rewrite

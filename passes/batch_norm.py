@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tosakit.compiler.tosa.traits import CONVOLUTIONS
+from tosakit.compiler.tosa.core.traits import CONVOLUTIONS
 from tosakit.passes import Op, Tensor, decline, rule, tosa
 from tosakit.passes.matching import (
     channel_values,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tosakit.compiler.tosa.traits import AXIS_OPS, ELEMENTWISE, REDUCTIONS, VIEWS
+from tosakit.compiler.tosa.core.traits import AXIS_OPS, ELEMENTWISE, REDUCTIONS, VIEWS
 from tosakit.passes import Op, Tensor, decline, rule, tosa
 from tosakit.passes.matching import (
     LARGE_CONSTANT,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tosakit.compiler.tosa import patches
+from tosakit.compiler.lowerings import patches
 from tosakit.passes import Op, Tensor, decline, rule
 from tosakit.passes.matching import uniform_value
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tosakit.compiler.tosa.phases import by_phases
+from tosakit.compiler.lowerings.transposed import by_phases
 from tosakit.passes import Op, Tensor, decline, rule, tosa
 
 

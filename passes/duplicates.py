@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 
-from tosakit.compiler.tosa.traits import ACCESSES, CONSTANTS, EFFECTS
+from tosakit.compiler.tosa.core.traits import ACCESSES, CONSTANTS, EFFECTS
 from tosakit.passes import Module, Op, Tensor, module_pass, rewrite
 from tosakit.passes.matching import blocks_of
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.compiler.tosa.graph import made_by as made_by
-from tosakit.compiler.tosa.traits import CONTROL, PARAMETERS, VIEWS
+from tosakit.compiler.tosa.core.graph import made_by as made_by
+from tosakit.compiler.tosa.core.traits import CONTROL, PARAMETERS, VIEWS
 from tosakit.passes import Module, Op, Tensor, tosa
 
 # A context never frees a constant, so passes think twice before they copy one with more elements than this.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tosakit.compiler.tosa.traits import ELEMENTWISE, REDUCTIONS
+from tosakit.compiler.tosa.core.traits import ELEMENTWISE, REDUCTIONS
 from tosakit.passes import Op, Tensor, decline, group, rule, tosa
 from tosakit.passes.matching import (
     before_reshapes,

@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from tosakit.compiler.tosa.traits import AXIS_OPS, ELEMENTWISE, REDUCTIONS, VIEWS
+from tosakit.compiler.tosa.core.traits import AXIS_OPS, ELEMENTWISE, REDUCTIONS, VIEWS
 from tosakit.passes import Module, Op, Tensor, decline, module_pass, rewrite, tosa
 from tosakit.passes.duplicates import merge_equal
 from tosakit.passes.matching import (

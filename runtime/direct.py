@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tosakit.runtime.abi.launch import FIRST_TENSOR, MAILBOX, MEMORY, POSITION, TICKS, WEIGHTS
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import RunError
-from tosakit.runtime.crew import Crew
 from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count
+from tosakit.runtime.thread_pool import Crew
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64)  # a call releases the GIL, and converts its argument faster if it is undeclared
 

@@ -22,10 +22,10 @@ from tosakit.runtime.base.errors import FileError, RunError, UnsupportedError
 from tosakit.runtime.base.files import atomic_write, open_file, read_file
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.binding import rt
-from tosakit.runtime.crew import crew_for
 from tosakit.runtime.memory import aligned_bytes
 from tosakit.runtime.session import Array, Invoker, Session
 from tosakit.runtime.sizes import Chooser, by_name, sizes_of_first
+from tosakit.runtime.thread_pool import crew_for
 
 _OLDEST_IREE = (3, 14)  # tests/saved has a module from it, which every later runtime that we pin must run
 _MAPPED_BYTES = 256 << 20  # a smaller module gains more from huge pages, and survives its file being overwritten

@@ -14,9 +14,9 @@ from tosakit.runtime.abi import launch, mailbox
 from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.binding import rt
-from tosakit.runtime.crew import Crew
 from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count, prefer_huge_pages
 from tosakit.runtime.signals import interruptible
+from tosakit.runtime.thread_pool import Crew
 
 Array: TypeAlias = NDArray[Any]
 Invoker: TypeAlias = Callable[[Sequence[Array]], Any]

@@ -1,7 +1,7 @@
 """Build a module from a Python function of tensors, and run it."""
 
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.tosa.module import build
+from tosakit.compiler.tosa.core.module import build
 from tosakit.runtime.executable import Executable
 
 __all__ = ["build", "run"]

@@ -8,9 +8,9 @@ from typing import TypeAlias
 from iree.compiler.passmanager import PassManager
 
 from tosakit.compiler import cpu
-from tosakit.compiler.backend.legalize import expand
+from tosakit.compiler.backend.expansions import expand
 from tosakit.compiler.backend.options import BuildOptions
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base import host
 
 Dump: TypeAlias = Callable[[str, str], None]  # is given a file's name and its text

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.control import CUSTOM_DOMAIN
-from tosakit.compiler.tosa.traits import MOVES, PRODUCTS, REDUCTIONS
+from tosakit.compiler.tosa.core.traits import MOVES, PRODUCTS, REDUCTIONS
+from tosakit.compiler.tosa.ops.control import CUSTOM_DOMAIN
 
 _PER_OUTPUT_ELEMENT = {
     0: "cast const const_shape variable_read variable_write cond_if while_loop yield",

@@ -15,7 +15,7 @@ from tosakit.compiler.cost.rows import grouped
 from tosakit.compiler.cost.schedule import behind_views
 from tosakit.compiler.cost.traffic import Precision, traffic_of
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.traits import ACCESSES, ALIASES, ELEMENTWISE, PRODUCTS
+from tosakit.compiler.tosa.core.traits import ACCESSES, ALIASES, ELEMENTWISE, PRODUCTS
 
 _FUSED = ("tosa.rescale", "tosa.clamp")
 _FREE = (*ALIASES, *ACCESSES, "tosa.slice", "tosa.cond_if", "tosa.while_loop")  # they only address memory

@@ -10,7 +10,7 @@ from tosakit.compiler.cpu.plan.accounting import work_of
 from tosakit.compiler.cpu.plan.records import Plan
 from tosakit.compiler.cpu.plan.schedule import Phase
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.graph import ops_within
+from tosakit.compiler.tosa.core.graph import ops_within
 
 
 def read_plan(plan: Plan, symbol: str) -> Launches:

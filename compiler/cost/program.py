@@ -12,8 +12,8 @@ from tosakit.compiler.cost.rows import Row, Tally, by_op, row_of
 from tosakit.compiler.cost.schedule import Schedule, schedule_of
 from tosakit.compiler.cost.traffic import Precision, traffic_of
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.traits import ALIASES, MOVES
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.traits import ALIASES, MOVES
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tosakit.compiler.cost import arithmetic
 from tosakit.compiler.cost.schedule import Schedule, schedule_of
 from tosakit.compiler.cost.traffic import Precision, Traffic, live_bytes, parameter_bytes, traffic_of
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 
 Item = TypeVar("Item")
 COUNTS = ("flops", "multiply_adds", "weight_bytes_read", "activation_bytes_read", "bytes_written")

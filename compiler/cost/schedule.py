@@ -6,9 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tosakit.compiler.cost import arithmetic
-from tosakit.compiler.tosa import Block, Op, Tensor, compact
-from tosakit.compiler.tosa.module import Function, Module
-from tosakit.compiler.tosa.traits import ALIASES, CONSTANTS, TERMINATORS
+from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa.core.module import Function, Module
+from tosakit.compiler.tosa.core.traits import ALIASES, CONSTANTS, TERMINATORS
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.base.errors import UnsupportedError
 
 _NOT_WORK = (*CONSTANTS, *TERMINATORS)

@@ -11,10 +11,11 @@ import numpy as np
 from tosakit.compiler.cost.device import CHOICES, Device
 from tosakit.compiler.formats import conformance
 from tosakit.compiler.formats.conformance import Violation
-from tosakit.compiler.tosa import Op, Tensor, shapes
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.traits import ALIASES, CONSTANTS, CONVOLUTIONS, PRODUCTS, TERMINATORS
-from tosakit.compiler.tosa.types import is_int48
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core import shapes
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.traits import ALIASES, CONSTANTS, CONVOLUTIONS, PRODUCTS, TERMINATORS
+from tosakit.compiler.tosa.core.types import is_int48
 
 
 def violations(module: Module, device: Device) -> list[Violation]:

@@ -14,9 +14,10 @@ from iree.compiler import ir
 
 from tosakit.compiler.cost.arithmetic import has_bias
 from tosakit.compiler.cost.schedule import Schedule, behind_regions, behind_views
-from tosakit.compiler.tosa import Op, Tensor, compact
-from tosakit.compiler.tosa.traits import ALIASES, CONTROL, PRODUCTS
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core.traits import ALIASES, CONTROL, PRODUCTS
+from tosakit.compiler.tosa.core.types import DType
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.base.errors import UsageError
 
 Bytes = int | Fraction

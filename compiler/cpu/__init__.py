@@ -13,7 +13,7 @@ from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
 from tosakit.compiler.cpu.plan.planner import make_plan
 from tosakit.compiler.cpu.plan.records import Plan
 from tosakit.compiler.cpu.plan.tuning import Tuner
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 
 __all__ = ["TARGETS", "Image", "Machine", "Options", "Plan", "machine_for", "plan"]
 

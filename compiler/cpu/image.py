@@ -6,13 +6,13 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen import launcher
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, round_up
-from tosakit.compiler.cpu.codegen.launcher import INSTRUCTION_WORDS, Launcher
-from tosakit.compiler.cpu.codegen.library import Library
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
 from tosakit.compiler.cpu.fusion.steps import Check, Jump, Label
+from tosakit.compiler.cpu.layout import launcher
+from tosakit.compiler.cpu.layout.launcher import INSTRUCTION_WORDS, Launcher
+from tosakit.compiler.cpu.layout.library import Library
 from tosakit.compiler.cpu.plan.records import Launch, Place, Plan, Region
 from tosakit.compiler.cpu.plan.schedule import Phase, Step
 from tosakit.runtime.abi import mailbox

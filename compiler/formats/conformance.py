@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tosakit.compiler.formats import profiles
-from tosakit.compiler.tosa import Block, Op, Origin, Tensor, shapes, types
-from tosakit.compiler.tosa.control import captured_by
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa import Block, Op, Origin, Tensor
+from tosakit.compiler.tosa.core import shapes, types
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.ops.control import captured_by
 
 SPECIFICATION = "1.0"
 LEVEL = "8K"

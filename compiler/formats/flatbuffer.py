@@ -9,10 +9,10 @@ from pathlib import Path
 from iree.compiler import ir
 
 from tosakit.compiler.formats import parsing
+from tosakit.compiler.formats.saving import arm_tools
+from tosakit.compiler.formats.saving.flatbuffer import FUNCTION_NOTES, MODULE_NOTES
 from tosakit.compiler.tosa import Block, Op
-from tosakit.compiler.tosa.attributes import unescape
-from tosakit.compiler.tosa.saving import arm_tools
-from tosakit.compiler.tosa.saving.flatbuffer import FUNCTION_NOTES, MODULE_NOTES
+from tosakit.compiler.tosa.core.attributes import unescape
 from tosakit.runtime.base.errors import FileError
 
 IDENTIFIER = b"TOSA"

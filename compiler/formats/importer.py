@@ -19,14 +19,15 @@ from tosakit.compiler import tosa
 from tosakit.compiler.formats import interface, upgrade
 from tosakit.compiler.formats.interface import SourceFunction
 from tosakit.compiler.formats.parsing import PARSED_FILE
+from tosakit.compiler.formats.saving import stamp
 from tosakit.compiler.formats.syntax import OPAQUE_DIALECT
 from tosakit.compiler.formats.values import Constants, Declared
-from tosakit.compiler.tosa import Block, Op, Tensor, Variable, merge, notes, types
-from tosakit.compiler.tosa.attributes import to_python
-from tosakit.compiler.tosa.control import captured_by
-from tosakit.compiler.tosa.emit import create
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.saving import stamp
+from tosakit.compiler.tosa import Block, Op, Tensor, Variable
+from tosakit.compiler.tosa.core import merge, notes, types
+from tosakit.compiler.tosa.core.attributes import to_python
+from tosakit.compiler.tosa.core.emit import create
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.ops.control import captured_by
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, Error, FileError, UnsupportedError, UsageError
 

@@ -10,8 +10,8 @@ import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler.formats.values import Declared
-from tosakit.compiler.tosa.attributes import to_python
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa.core.attributes import to_python
+from tosakit.compiler.tosa.core.types import Shape
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError, UsageError

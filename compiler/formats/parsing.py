@@ -9,9 +9,9 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from tosakit.compiler.formats import bytecode, syntax
-from tosakit.compiler.tosa.attributes import unescape
-from tosakit.compiler.tosa.module import Module, new_context
-from tosakit.compiler.tosa.saving.bytecode import STABLE_VERSION
+from tosakit.compiler.formats.saving.bytecode import STABLE_VERSION
+from tosakit.compiler.tosa.core.attributes import unescape
+from tosakit.compiler.tosa.core.module import Module, new_context
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.files import decoded
 from tosakit.runtime.base.versions import version_of

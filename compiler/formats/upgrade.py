@@ -16,10 +16,11 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.formats.values import Declared
-from tosakit.compiler.tosa import Op, Tensor, shapes
-from tosakit.compiler.tosa.emit import create, scalar_operand, shape_operand
-from tosakit.compiler.tosa.types import DType
-from tosakit.compiler.tosa.window import fit_window
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core import shapes
+from tosakit.compiler.tosa.core.emit import create, scalar_operand, shape_operand
+from tosakit.compiler.tosa.core.types import DType
+from tosakit.compiler.tosa.ops.window import fit_window
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 

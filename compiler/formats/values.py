@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler.tosa import types
-from tosakit.compiler.tosa.types import Array, DType, Shape
+from tosakit.compiler.tosa.core import types
+from tosakit.compiler.tosa.core.types import Array, DType, Shape
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 _INTEGER = re.compile(r"(?:!quant\.\w+<)?(ui|u|si|i)(\d+)\b")

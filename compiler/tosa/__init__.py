@@ -6,8 +6,12 @@ Ops are written wherever the caller is building: in a rule, in `build`, or in `w
 An op whose operands are all constants is evaluated instead, unless it would widen int8 or float16 weights to floats.
 """
 
-from tosakit.compiler.tosa.control import Variable, cond_if, custom, while_loop
-from tosakit.compiler.tosa.elementwise import (
+from tosakit.compiler.tosa.core.emit import const, full, rebuild
+from tosakit.compiler.tosa.core.graph import Block, Op, Tensor, TensorLike
+from tosakit.compiler.tosa.core.origin import Origin
+from tosakit.compiler.tosa.core.types import INT48
+from tosakit.compiler.tosa.ops.control import Variable, cond_if, custom, while_loop
+from tosakit.compiler.tosa.ops.elementwise import (
     abs,
     add,
     arithmetic_right_shift,
@@ -50,11 +54,9 @@ from tosakit.compiler.tosa.elementwise import (
     table,
     tanh,
 )
-from tosakit.compiler.tosa.emit import const, full, rebuild
-from tosakit.compiler.tosa.formulas import divide, gelu, layer_norm, log_softmax, power, softmax, sqrt, trunc
-from tosakit.compiler.tosa.graph import Block, Op, Tensor, TensorLike
-from tosakit.compiler.tosa.indexing import gather, scatter, take
-from tosakit.compiler.tosa.layout import (
+from tosakit.compiler.tosa.ops.formulas import divide, gelu, layer_norm, log_softmax, power, softmax, sqrt, trunc
+from tosakit.compiler.tosa.ops.indexing import gather, scatter, take
+from tosakit.compiler.tosa.ops.layout import (
     broadcast_to,
     concat,
     expand_dims,
@@ -70,9 +72,8 @@ from tosakit.compiler.tosa.layout import (
     tile,
     transpose,
 )
-from tosakit.compiler.tosa.linear import conv2d, conv3d, depthwise_conv2d, matmul, transpose_conv2d
-from tosakit.compiler.tosa.origin import Origin
-from tosakit.compiler.tosa.reduction import (
+from tosakit.compiler.tosa.ops.linear import conv2d, conv3d, depthwise_conv2d, matmul, transpose_conv2d
+from tosakit.compiler.tosa.ops.reduction import (
     argmax,
     mean,
     reduce_all,
@@ -82,8 +83,7 @@ from tosakit.compiler.tosa.reduction import (
     reduce_product,
     reduce_sum,
 )
-from tosakit.compiler.tosa.types import INT48
-from tosakit.compiler.tosa.window import avg_pool2d, max_pool2d, resize, same_padding
+from tosakit.compiler.tosa.ops.window import avg_pool2d, max_pool2d, resize, same_padding
 
 __all__ = [
     "INT48",

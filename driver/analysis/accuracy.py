@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tosakit.compiler.tosa.types import Array
-from tosakit.inputs.datasets import Sample
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.inputs.data.datasets import Sample
+from tosakit.measuring.timing import restarting
 from tosakit.runtime.abi.signature import TensorSpec, type_name
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable, results_of
-from tosakit.runtime.timing import restarting
 
 
 @dataclass(frozen=True)

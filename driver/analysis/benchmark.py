@@ -14,9 +14,10 @@ from tosakit.building.callbacks import Callbacks
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
-from tosakit.inputs.axes import Dims
-from tosakit.inputs.examples import Arrays, Supplier, calls_for, supplier_of
-from tosakit.inputs.sources import Source
+from tosakit.inputs.models.axes import Dims
+from tosakit.inputs.models.examples import Arrays, Supplier, calls_for, supplier_of
+from tosakit.inputs.models.sources import Source
+from tosakit.measuring.timing import interleave, restarting
 from tosakit.pipeline.spec import Passes
 from tosakit.report import Report
 from tosakit.report.document import Column, Document, Notes, Table
@@ -25,7 +26,6 @@ from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.base.terminal import duration
 from tosakit.runtime.executable import Entry
 from tosakit.runtime.sizes import open_inputs, pick, sizes_of
-from tosakit.runtime.timing import interleave, restarting
 
 
 @dataclass(frozen=True)

@@ -19,18 +19,18 @@ from tosakit.analysis.side_by_side import Comparison, Variant
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost.rows import total
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.datasets import DataSet, Sample
-from tosakit.inputs.examples import Arrays, Supplier, calls_for, supplier_of
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.data.datasets import DataSet, Sample
+from tosakit.inputs.models.examples import Arrays, Supplier, calls_for, supplier_of
+from tosakit.inputs.models.sources import Source
+from tosakit.measuring.differences import difference
+from tosakit.measuring.significance import paired_ratio
+from tosakit.measuring.timing import interleave, restarting
 from tosakit.pipeline.optimize import Plugins, catalog_with, optimize
 from tosakit.pipeline.spec import Passes, resolve
 from tosakit.runtime.base import host, progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
-from tosakit.runtime.differences import difference
 from tosakit.runtime.executable import results_of, size_of
-from tosakit.runtime.significance import paired_ratio
-from tosakit.runtime.timing import interleave, restarting
 
 _CALLS_CHECKED = 3
 _CALLS_BY_LAYER = 32

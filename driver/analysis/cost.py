@@ -17,8 +17,8 @@ from tosakit.compiler.cost import rows
 from tosakit.compiler.cost.device import Device, DeviceLike
 from tosakit.compiler.cost.rows import Row, Tally
 from tosakit.compiler.cost.traffic import Precision, Width
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.sources import Source
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.pipeline.optimize import optimize
 from tosakit.pipeline.spec import Passes, resolve

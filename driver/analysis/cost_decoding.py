@@ -9,8 +9,8 @@ from typing import Any
 
 from tosakit.compiler.cost.rows import COUNTS, Tally, total
 from tosakit.compiler.cost.traffic import Precision, Width
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from tosakit.compiler.cost.rows import Tally
 from tosakit.compiler.cost.traffic import Precision, Width
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.axes import Dims, axes_of
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.axes import Dims, axes_of
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
 

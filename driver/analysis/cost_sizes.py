@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from tosakit.compiler.cost.rows import Tally, total
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.report import rows as show
 from tosakit.runtime.sizes import sizes_of_first
 

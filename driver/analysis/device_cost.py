@@ -17,9 +17,9 @@ from tosakit.compiler.cost.rows import Row
 from tosakit.compiler.cost.schedule import schedule_of
 from tosakit.compiler.cost.traffic import Precision, parameter_bytes, peak_activation_bytes, traffic_of
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.graph import ops_within
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.graph import ops_within
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.sources import Source
 from tosakit.passes import Pass
 from tosakit.report import Report, graph, units
 from tosakit.report import rows as show

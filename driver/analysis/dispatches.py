@@ -11,7 +11,7 @@ from tosakit.compiler.backend.iree import invocation, vmfb
 from tosakit.compiler.backend.planning import plan_in_place
 from tosakit.compiler.cost import launches, planned
 from tosakit.compiler.cost.program import Program, program_of
-from tosakit.compiler.tosa.module import Module, new_context
+from tosakit.compiler.tosa.core.module import Module, new_context
 from tosakit.runtime.base import progress
 
 

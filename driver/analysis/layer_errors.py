@@ -9,17 +9,19 @@ import numpy as np
 
 from tosakit.analysis.accuracy import decibels, translated
 from tosakit.analysis.profile import Build
-from tosakit.compiler.tosa import Op, Origin, Tensor, compact, traits
-from tosakit.compiler.tosa.origin import short_name
-from tosakit.compiler.tosa.types import Array
-from tosakit.inputs.datasets import Sample
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa import Op, Origin, Tensor
+from tosakit.compiler.tosa.core import traits
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns import compact
+from tosakit.inputs.data.datasets import Sample
+from tosakit.inputs.models.sources import Source
+from tosakit.measuring.timing import restarting
 from tosakit.passes.matching import only_user
 from tosakit.passes.quantization.observing import exposing
 from tosakit.report import units
 from tosakit.report.document import Bars, Block, Column, Table
 from tosakit.runtime.executable import results_of
-from tosakit.runtime.timing import restarting
 
 _STEPS = (*traits.VIEWS, "tosa.add", "tosa.cast", "tosa.clamp", "tosa.mul", "tosa.rescale", "tosa.sub")
 _WORST_SHOWN = 5

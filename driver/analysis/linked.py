@@ -16,7 +16,7 @@ import numpy as np
 from tosakit.compiler.backend.c import archive, sources
 from tosakit.compiler.backend.c import interface as codes
 from tosakit.compiler.backend.c.interface import Interface
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import host

@@ -16,13 +16,13 @@ from tosakit.building.compile import Recipe
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.frameworks import Reference
 from tosakit.compiler.frameworks.litert.arithmetic import Arithmetic, arithmetic_of
-from tosakit.compiler.tosa.types import Array
-from tosakit.inputs.frontends import tflite_bytes
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.inputs.models.frontends import tflite_bytes
+from tosakit.inputs.models.sources import Source
+from tosakit.measuring.differences import Difference, difference
 from tosakit.passes.quantization.pairs import rounds_computed_floats
 from tosakit.runtime.abi.signature import type_name
 from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
-from tosakit.runtime.differences import Difference, difference
 
 Answers: TypeAlias = dict[Any, Array]
 Question: TypeAlias = Callable[[Reference], Answers]

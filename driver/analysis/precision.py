@@ -9,13 +9,13 @@ import numpy as np
 
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.types import Array
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.inputs.models.sources import Source
+from tosakit.measuring.differences import Difference, difference
 from tosakit.passes import module_pass
 from tosakit.passes.engine.retype import retype
 from tosakit.pipeline.optimize import optimize
-from tosakit.runtime.differences import Difference, difference
 from tosakit.runtime.executable import Executable, results_of
 
 _GAP = 10  # between the extents of two parts

@@ -16,16 +16,16 @@ from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost.program import DispatchRow, Program, Step
 from tosakit.compiler.cost.rows import total
 from tosakit.compiler.cost.timeline import seconds_by_step
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.types import Array
-from tosakit.inputs.examples import calls_for, supplier_of
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.inputs.models.examples import calls_for, supplier_of
+from tosakit.inputs.models.sources import Source
+from tosakit.measuring import profiler
 from tosakit.pipeline.ir_text import diff_lines, without_weights
 from tosakit.pipeline.spec import Passes
 from tosakit.report import Report, graph, setting, units
 from tosakit.report import rows as show
 from tosakit.report.document import Bars, Block, Column, Diff, Document, Fact, Notes, Summary, Table
-from tosakit.runtime import profiler
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable, manifest_of

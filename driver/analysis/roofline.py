@@ -12,10 +12,10 @@ from iree.compiler import ir
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cost import probes
 from tosakit.compiler.cost.rows import Row
-from tosakit.compiler.tosa.module import Module, new_context
+from tosakit.compiler.tosa.core.module import Module, new_context
+from tosakit.measuring import profiler
 from tosakit.report.document import Point, Roofline
 from tosakit.report.rows import layers_of
-from tosakit.runtime import profiler
 from tosakit.runtime.base import host, progress
 from tosakit.runtime.executable import Executable
 

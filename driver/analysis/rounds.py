@@ -12,10 +12,10 @@ from tosakit.analysis.oracles import Answers, Check, Oracle, worst
 from tosakit.analysis.shipped import Shipped
 from tosakit.building.compile import Recipe
 from tosakit.compiler.frameworks import Reference
-from tosakit.compiler.tosa.types import Array
-from tosakit.inputs.datasets import DataSet
-from tosakit.inputs.examples import Arrays, Supplier, seeded_calls
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.inputs.data.datasets import DataSet
+from tosakit.inputs.models.examples import Arrays, Supplier, seeded_calls
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import RunError, UnsupportedError, UsageError

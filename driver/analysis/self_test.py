@@ -12,9 +12,9 @@ from tosakit.analysis.oracles import Answers, Oracle
 from tosakit.compiler.backend.c import sources
 from tosakit.compiler.backend.c.interface import Interface
 from tosakit.compiler.frameworks import Reference
-from tosakit.compiler.tosa.types import Array
-from tosakit.inputs.examples import seeded_calls
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.inputs.models.examples import seeded_calls
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import Error
 

@@ -14,13 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.analysis.linked import LinkedLibrary, archive_at
+from tosakit.measuring.profiler import input_flag
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import RunError, UnsupportedError, UsageError
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.executable import Executable, check_runnable, manifest_of, open_executable
-from tosakit.runtime.profiler import input_flag
 
 _RUNNER_VARIABLE = "TOSAKIT_AARCH64_RUN_MODULE"
 _LIBRARIES = "/usr/aarch64-linux-gnu"  # where Debian's cross packages put them, unless QEMU_LD_PREFIX says otherwise

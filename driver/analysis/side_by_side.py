@@ -10,11 +10,11 @@ from tosakit.analysis import layer_errors
 from tosakit.analysis.profile import Profile, assumptions, charts, dispatch_table
 from tosakit.compiler.cost.program import Movement
 from tosakit.compiler.cost.rows import grouped
-from tosakit.compiler.tosa.origin import short_name
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.measuring.significance import CONFIDENCE
 from tosakit.report import Report, units
 from tosakit.report import rows as show
 from tosakit.report.document import Block, Column, Diff, Document, Fact, Notes, Summary, Table
-from tosakit.runtime.significance import CONFIDENCE
 
 
 @dataclass(frozen=True)

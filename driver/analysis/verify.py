@@ -14,11 +14,11 @@ from tosakit.building.callbacks import Callbacks
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.frameworks import Reference
-from tosakit.compiler.tosa.origin import short_name
-from tosakit.inputs.axes import Dims
-from tosakit.inputs.datasets import DataSet
-from tosakit.inputs.examples import Supplier, supplier_of
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.inputs.data.datasets import DataSet
+from tosakit.inputs.models.axes import Dims
+from tosakit.inputs.models.examples import Supplier, supplier_of
+from tosakit.inputs.models.sources import Source
 from tosakit.pipeline.spec import Passes
 from tosakit.report import Report, units
 from tosakit.report.document import Column, Document, Notes, Table

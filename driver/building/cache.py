@@ -18,8 +18,8 @@ from types import SimpleNamespace
 
 from tosakit import building, compiler, inputs, passes, pipeline, runtime
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.files import atomic_write, cache_folder

@@ -11,8 +11,8 @@ from tosakit.building.parts import HOST, Cutter, Part
 from tosakit.building.stages import stages_of, variables_in
 from tosakit.compiler.cost.rows import grouped
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.graph import ops_within
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.graph import ops_within
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.chain import Chain, Link
 from tosakit.runtime.executable import Executable

@@ -13,10 +13,10 @@ from tosakit.building.callbacks import Callbacks, chain
 from tosakit.compiler.backend import BuildOptions, stage
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.backend.planning import Dump
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.axes import Dims
-from tosakit.inputs.compiled import open_entry
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.axes import Dims
+from tosakit.inputs.models.compiled import open_entry
+from tosakit.inputs.models.sources import Source
 from tosakit.pipeline.optimize import is_builtin, optimize
 from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base import progress

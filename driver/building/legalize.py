@@ -12,9 +12,9 @@ from tosakit.building.compile import compile
 from tosakit.compiler.cost import arithmetic, support
 from tosakit.compiler.cost.device import Device
 from tosakit.compiler.tosa import Origin
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.origin import short_name
-from tosakit.inputs.datasets import DataSet
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.inputs.data.datasets import DataSet
 from tosakit.passes import Pass
 from tosakit.passes.engine import approximations
 from tosakit.passes.engine.approximations import Approximation

@@ -10,7 +10,7 @@ from tosakit.building.compile import Recipe
 from tosakit.compiler.backend.c import sources
 from tosakit.compiler.backend.c.interface import MARK, Interface
 from tosakit.compiler.backend.c.library import check_options, compile_library
-from tosakit.inputs.sources import Source
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.files import atomic_write, open_file

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.axes import Dims
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.axes import Dims
+from tosakit.inputs.models.sources import Source
 
 
 def load(

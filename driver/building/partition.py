@@ -18,14 +18,14 @@ from tosakit.building.stages import Stage, stages_of, variables_in
 from tosakit.compiler.cost import support
 from tosakit.compiler.cost.device import Device, DeviceLike
 from tosakit.compiler.tosa import Op, Origin
-from tosakit.compiler.tosa.cut import behind
-from tosakit.compiler.tosa.graph import ops_within
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.datasets import DataSet
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.cut import behind
+from tosakit.compiler.tosa.core.graph import ops_within
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.data.datasets import DataSet
+from tosakit.inputs.models.sources import Source
 from tosakit.passes import Pass
+from tosakit.passes.accelerators import split_int16_state
 from tosakit.passes.engine.approximations import Approximation
-from tosakit.passes.legalize import split_int16_state
 from tosakit.pipeline.optimize import Plugins, catalog_with, optimize
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.terminal import printable, table

@@ -11,11 +11,11 @@ from iree.compiler import ir
 
 from tosakit.building.stages import variables_in
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.cut import cut, from_constants, reads_of
-from tosakit.compiler.tosa.emit import create
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.origin import short_name
-from tosakit.compiler.tosa.traits import CONSTANTS, TERMINATORS
+from tosakit.compiler.tosa.core.cut import cut, from_constants, reads_of
+from tosakit.compiler.tosa.core.emit import create
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.compiler.tosa.core.traits import CONSTANTS, TERMINATORS
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import UnsupportedError
 from tosakit.runtime.chain import State, Wiring

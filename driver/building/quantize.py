@@ -13,12 +13,14 @@ from typing import Any
 
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
-from tosakit.compiler.tosa import Op, traits
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.origin import short_name
-from tosakit.compiler.tosa.types import Array, DType
-from tosakit.inputs.datasets import DataSet
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.core import traits
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.compiler.tosa.core.types import Array, DType
+from tosakit.inputs.data.datasets import DataSet
+from tosakit.inputs.models.sources import Source
+from tosakit.measuring.timing import restarting
 from tosakit.passes import Pass
 from tosakit.passes.quantization.grids import INT8, INT16
 from tosakit.passes.quantization.network import KEPT, is_first_cause
@@ -31,7 +33,6 @@ from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import Error, UsageError
 from tosakit.runtime.executable import results_of
-from tosakit.runtime.timing import restarting
 
 _STATIC: dict[str, DType] = {"int8": INT8, "int16": INT16}
 _WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16}

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from tosakit.compiler.cost.rows import grouped
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.cut import reads_of
-from tosakit.compiler.tosa.graph import ops_within
-from tosakit.compiler.tosa.traits import ACCESSES, ALIASES
-from tosakit.compiler.tosa.types import is_int48
+from tosakit.compiler.tosa.core.cut import reads_of
+from tosakit.compiler.tosa.core.graph import ops_within
+from tosakit.compiler.tosa.core.traits import ACCESSES, ALIASES
+from tosakit.compiler.tosa.core.types import is_int48
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from tosakit.cli import flags, input_flags, report_flags
 
 if TYPE_CHECKING:
-    from tosakit.inputs.examples import Supplier
-    from tosakit.inputs.sources import Source
+    from tosakit.inputs.models.examples import Supplier
+    from tosakit.inputs.models.sources import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
 def _profile(args: argparse.Namespace, source: Source, supplier: Supplier | None) -> None:
     from tosakit.analysis.benchmark import benchmark_entry
     from tosakit.analysis.profile import Build, profile_build, with_latencies
-    from tosakit.inputs.examples import calls_for
+    from tosakit.inputs.models.examples import calls_for
 
     report_flags.check(args)
     recipe = flags.recipe(args)

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _table(violations: list[Violation]) -> str:
     from tosakit.building.legalize import place_of
-    from tosakit.compiler.tosa.origin import short_name
+    from tosakit.compiler.tosa.core.origin import short_name
 
     rows = [(short_name(place_of(v.origin)["layer"]), v.origin.op, v.op, v.count, v.reason) for v in violations]
     return terminal.table(["layer", "source op", "TOSA op", "count", "why"], rows, "<<<><")

@@ -15,7 +15,7 @@ from tosakit.runtime.base.terminal import duration, printable, size
 
 if TYPE_CHECKING:
     from tosakit.building.compile import Recipe
-    from tosakit.inputs.sources import Source
+    from tosakit.inputs.models.sources import Source
     from tosakit.runtime.abi.signature import Signature
 
 _TUNE_SECONDS = 60.0
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write_vmfb(args: argparse.Namespace, source: Source, recipe: Recipe, output: str) -> _Written:
-    from tosakit.inputs.frontends import BY_SUFFIX, COMPILED
+    from tosakit.inputs.models.frontends import BY_SUFFIX, COMPILED
     from tosakit.runtime.executable import manifest_of
 
     if args.name is not None or args.no_self_test:

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tosakit.inputs.array_files import check_output_name, write_outputs
+    from tosakit.inputs.data.array_files import check_output_name, write_outputs
     from tosakit.pipeline.extract import between, values_of
     from tosakit.runtime.samples import random_inputs
 

@@ -16,7 +16,7 @@ from tosakit.runtime.base.errors import FileError, UsageError
 
 if TYPE_CHECKING:
     from tosakit.building.compile import Recipe
-    from tosakit.inputs.sources import Source
+    from tosakit.inputs.models.sources import Source
     from tosakit.runtime.executable import Entry
 
 SCHEMA_VERSION = 1
@@ -72,7 +72,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def source(args: argparse.Namespace, model: str | None = None) -> Source:
     """The model that `add_model`'s flags name. `model` picks one where the command takes several."""
-    from tosakit.inputs.sources import Source
+    from tosakit.inputs.models.sources import Source
 
     if "plugin" in args:  # first, since the import options take in the custom ops that a plugin lowers
         pipeline_flags.load_plugins(args)
@@ -99,7 +99,7 @@ def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
 
 def entry(args: argparse.Namespace) -> Callable[[], Entry]:
     """What compiles the model, or opens the .vmfb without loading the compiler. A missing model is refused now."""
-    from tosakit.inputs.compiled import open_entry
+    from tosakit.inputs.models.compiled import open_entry
 
     if not args.model.lower().endswith(".vmfb") or os.path.isdir(args.model):
         model = source(args)

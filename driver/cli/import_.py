@@ -12,8 +12,8 @@ from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable, size
 
 if TYPE_CHECKING:
-    from tosakit.compiler.tosa.module import Module
-    from tosakit.inputs.sources import Source
+    from tosakit.compiler.tosa.core.module import Module
+    from tosakit.inputs.models.sources import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

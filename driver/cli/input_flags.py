@@ -15,8 +15,8 @@ from tosakit.runtime.base.terminal import printable
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tosakit.inputs.datasets import DataSet
-    from tosakit.inputs.examples import Supplier
+    from tosakit.inputs.data.datasets import DataSet
+    from tosakit.inputs.models.examples import Supplier
     from tosakit.runtime.abi.signature import TensorSpec
 
 
@@ -68,7 +68,7 @@ def _has(parser: argparse.ArgumentParser, dest: str) -> bool:
 
 def dataset(args: argparse.Namespace, *, labelled: bool = True) -> DataSet | None:
     """The same one however often it is asked for, since stdin can be read only once."""
-    from tosakit.inputs.datasets import DataSet
+    from tosakit.inputs.data.datasets import DataSet
 
     if getattr(args, "dataset", None) is None:
         return None
@@ -98,7 +98,7 @@ def paths_in(argument: str) -> list[str]:
 
 
 def read_inputs(args: argparse.Namespace, specs: Sequence[TensorSpec]) -> list[NDArray[Any]]:
-    from tosakit.inputs.array_files import InputReader
+    from tosakit.inputs.data.array_files import InputReader
 
     return InputReader(specs, args.normalize, args.quantize, _say, args.sample_rate).read(args.input)
 

@@ -12,7 +12,7 @@ from tosakit.cli import input_flags
 from tosakit.runtime.base.errors import MismatchError, UsageError
 
 if TYPE_CHECKING:
-    from tosakit.compiler.tosa.module import Module
+    from tosakit.compiler.tosa.core.module import Module
     from tosakit.passes.engine.catalog import Catalog
 
 

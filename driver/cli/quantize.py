@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.building.quantize import quantize_source
-    from tosakit.compiler.tosa.origin import short_name
+    from tosakit.compiler.tosa.core.origin import short_name
 
     flags.check_output(args.output, args.model, *filter(None, [args.dataset]))
     if not args.output.lower().endswith((".mlirbc", ".mlir", ".tosa")):

@@ -17,7 +17,7 @@ from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable, printable_lines, table
 
 if TYPE_CHECKING:
-    from tosakit.compiler.tosa.module import Module
+    from tosakit.compiler.tosa.core.module import Module
     from tosakit.pipeline.failures import Failure
 
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.compiler.backend.iree import invocation
-    from tosakit.compiler.tosa.saving import SUFFIXES
+    from tosakit.compiler.formats.saving import SUFFIXES
     from tosakit.pipeline.extract import computing_ops
     from tosakit.pipeline.failures import inputs_beside, save_case
     from tosakit.pipeline.reduce import reduce

@@ -17,7 +17,7 @@ from tosakit.runtime.base.terminal import printable
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from tosakit.inputs.datasets import DataSet
+    from tosakit.inputs.data.datasets import DataSet
     from tosakit.runtime.abi.signature import TensorSpec
     from tosakit.runtime.executable import Entry
 
@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tosakit.inputs.array_files import check_output_name, write_outputs
-    from tosakit.inputs.labels import read_labels
+    from tosakit.inputs.data.array_files import check_output_name, write_outputs
+    from tosakit.inputs.data.labels import read_labels
     from tosakit.runtime.executable import results_of
     from tosakit.runtime.sizes import open_inputs, sizes_of
 
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _run_many(args: argparse.Namespace, entry: Entry, dataset: DataSet, labels: Sequence[str] | None) -> None:
-    from tosakit.inputs.array_files import write_stacked
+    from tosakit.inputs.data.array_files import write_stacked
 
     streams = bool(labels) or args.json or not args.output
 
@@ -108,8 +108,8 @@ def _results(entry: Entry, dataset: DataSet) -> Iterator[tuple[str, Outputs]]:
 def _fields(
     specs: Sequence[TensorSpec], outputs: Outputs, labels: Sequence[str] | None, *, with_values: bool
 ) -> dict[str, Any]:
-    from tosakit.inputs.detections import detections
-    from tosakit.inputs.labels import best_guesses
+    from tosakit.inputs.data.detections import detections
+    from tosakit.inputs.data.labels import best_guesses
 
     rows = [
         spec.to_dict() | {"shape": array.shape, "values": array.tolist() if with_values else None}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tosakit.compiler.formats.conformance import Violation
-    from tosakit.compiler.tosa.module import Module
+    from tosakit.compiler.tosa.core.module import Module
 
 
 def warn_if_unprepared(module: Module, path: str, *, had_passes: bool = True) -> None:

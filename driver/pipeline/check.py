@@ -13,11 +13,13 @@ import numpy as np
 
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.backend.iree import invocation
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.rewriting import Hit
-from tosakit.compiler.tosa.traits import PRODUCTS
-from tosakit.inputs.datasets import DataSet
-from tosakit.inputs.examples import Arrays, supplier_of
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.rewriting import Hit
+from tosakit.compiler.tosa.core.traits import PRODUCTS
+from tosakit.inputs.data.datasets import DataSet
+from tosakit.inputs.models.examples import Arrays, supplier_of
+from tosakit.measuring.differences import Difference, difference
+from tosakit.measuring.timing import restarting
 from tosakit.passes import Pass
 from tosakit.passes.engine.base import describe, run_pass
 from tosakit.passes.engine.structure import structure_of
@@ -32,11 +34,9 @@ from tosakit.runtime.base.errors import (
     UnsupportedError,
     UsageError,
 )
-from tosakit.runtime.differences import Difference, difference
 from tosakit.runtime.executable import Executable, results_of
 from tosakit.runtime.samples import random_inputs
 from tosakit.runtime.sizes import open_inputs, sizes_of_first
-from tosakit.runtime.timing import restarting
 
 # Calls follow one another, so they exercise a model's state too. The larger inputs reach bounds such as ReLU6's.
 _SCALES_OF_FLOAT_INPUTS = (1, 1, 8)

@@ -11,12 +11,12 @@ import numpy as np
 
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.cut import behind, cut, from_constants, reads_of
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.origin import short_name
-from tosakit.compiler.tosa.traits import ACCESSES
-from tosakit.inputs.examples import Arrays
-from tosakit.inputs.sources import Source
+from tosakit.compiler.tosa.core.cut import behind, cut, from_constants, reads_of
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.compiler.tosa.core.traits import ACCESSES
+from tosakit.inputs.models.examples import Arrays
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable, results_of
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.tosa.module import Module
-from tosakit.inputs.array_files import write_outputs
-from tosakit.inputs.examples import Arrays
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.data.array_files import write_outputs
+from tosakit.inputs.models.examples import Arrays
 from tosakit.passes import Pass
 from tosakit.passes.engine.base import run_pass
 from tosakit.passes.engine.structure import structure_of

@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 
 _ELEMENTS_SHOWN = 16
 _VALUE_NAME = re.compile(r"%(?!arg\d)[\w.$-]+")

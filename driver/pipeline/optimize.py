@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike
 
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.passes import Pass
 from tosakit.passes.engine.base import Decline, count_ops, describe, is_built_in, run_pass
 from tosakit.passes.engine.catalog import Catalog

@@ -6,9 +6,9 @@ import contextlib
 from dataclasses import dataclass
 
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.types import Array, is_int48
-from tosakit.inputs.examples import Arrays
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.types import Array, is_int48
+from tosakit.inputs.models.examples import Arrays
 from tosakit.pipeline.extract import Part, computing_ops, values_of
 from tosakit.pipeline.failures import Failure
 from tosakit.runtime.base import progress

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.passes import Pass
 from tosakit.passes.engine.catalog import Catalog
 from tosakit.pipeline.ir_text import diff_lines, without_weights

@@ -10,7 +10,7 @@ from typing import Any
 
 from tosakit.compiler.cost.program import DispatchRow
 from tosakit.compiler.cost.rows import Row, grouped, total
-from tosakit.compiler.tosa.origin import short_name
+from tosakit.compiler.tosa.core.origin import short_name
 from tosakit.report import units
 from tosakit.report.document import Column, Fact
 

@@ -16,10 +16,10 @@ from typing import Any, NoReturn, Self
 from iree.compiler import ir
 
 from tosakit.compiler.tosa import Op, Origin
-from tosakit.compiler.tosa.editing import Declined, Pattern, definition_of, name_of
-from tosakit.compiler.tosa.graph import address_of
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.rewriting import Hit, Rewriter
+from tosakit.compiler.tosa.core.editing import Declined, Pattern, definition_of, name_of
+from tosakit.compiler.tosa.core.graph import address_of
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.rewriting import Hit, Rewriter
 from tosakit.runtime.base import errors
 from tosakit.runtime.base.errors import PassError, UnsupportedError, UsageError
 

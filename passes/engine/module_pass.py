@@ -10,11 +10,11 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.editing import definition_of, name_of
-from tosakit.compiler.tosa.graph import borrowed_handles
-from tosakit.compiler.tosa.module import new_context
-from tosakit.compiler.tosa.rewriting import Rewriter
-from tosakit.compiler.tosa.traits import TERMINATORS
+from tosakit.compiler.tosa.core.editing import definition_of, name_of
+from tosakit.compiler.tosa.core.graph import borrowed_handles
+from tosakit.compiler.tosa.core.module import new_context
+from tosakit.compiler.tosa.core.rewriting import Rewriter
+from tosakit.compiler.tosa.core.traits import TERMINATORS
 from tosakit.passes.engine.base import Pass, file_of, line_of, options_of, pattern_of, summarize
 from tosakit.passes.engine.rules import Rule
 from tosakit.runtime.base.errors import PassError, UsageError

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.emit import create
-from tosakit.compiler.tosa.traits import ACCESSES, CONSTANTS, CONTROL, EFFECTS, TERMINATORS
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.tosa.core.emit import create
+from tosakit.compiler.tosa.core.traits import ACCESSES, CONSTANTS, CONTROL, EFFECTS, TERMINATORS
+from tosakit.compiler.tosa.core.types import DType
 from tosakit.passes.engine.base import decline
 from tosakit.passes.engine.module_pass import rewrite
 from tosakit.runtime.base.errors import UsageError

@@ -10,9 +10,9 @@ from typing import Any
 from iree.compiler import ir
 
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.editing import Pattern, definition_of, name_of
-from tosakit.compiler.tosa.rewriting import Rewriter
-from tosakit.compiler.tosa.traits import CONSTANTS, TERMINATORS
+from tosakit.compiler.tosa.core.editing import Pattern, definition_of, name_of
+from tosakit.compiler.tosa.core.rewriting import Rewriter
+from tosakit.compiler.tosa.core.traits import CONSTANTS, TERMINATORS
 from tosakit.passes.engine.base import Pass, options_of, pattern_of
 from tosakit.runtime.base.errors import PassError
 

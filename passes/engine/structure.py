@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.notes import PREFIX
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.notes import PREFIX
 
 
 def structure_of(module: Module) -> int:

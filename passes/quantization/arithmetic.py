@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import only_user
 from tosakit.passes.quantization.grids import INT8, INT32, Array, Grid, Quantized, in_units, onto

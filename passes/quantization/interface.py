@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
-from tosakit.compiler.tosa import types
-from tosakit.compiler.tosa.module import Function
+from tosakit.compiler.tosa.core import types
+from tosakit.compiler.tosa.core.module import Function
 from tosakit.passes import Tensor
 from tosakit.passes.quantization.grids import Grid
 from tosakit.passes.quantization.pairs import Borders

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Op, Tensor
 from tosakit.passes.matching import only_user, other_operand, uniform_value
 from tosakit.passes.quantization.grids import Array, Grid, Quantized

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tosakit.compiler.tosa import compact
-from tosakit.compiler.tosa.traits import CONSTANTS, CONVOLUTIONS, ELEMENTWISE, REDUCTIONS, TERMINATORS, VIEWS
+from tosakit.compiler.tosa.core.traits import CONSTANTS, CONVOLUTIONS, ELEMENTWISE, REDUCTIONS, TERMINATORS, VIEWS
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Tensor
 from tosakit.passes.quantization.arithmetic import find_arithmetic, find_sum
 from tosakit.passes.quantization.layer import Layer, is_float, is_marked

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from iree.compiler import ir
 
-from tosakit.compiler.tosa.module import Function
+from tosakit.compiler.tosa.core.module import Function
 from tosakit.passes import Module, Tensor
 from tosakit.passes.quantization.grids import Array
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Tensor, decline, rewrite, tosa
 from tosakit.passes.matching import made_by, uniform_value
 from tosakit.passes.quantization.grids import (

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.tosa import compact
-from tosakit.compiler.tosa.traits import CONVOLUTIONS
+from tosakit.compiler.tosa.core.traits import CONVOLUTIONS
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import channel_values, other_operand
 from tosakit.passes.quantization.grids import INT8, Array, Grid, Quantized, onto

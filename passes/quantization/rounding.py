@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tosakit.compiler.tosa.compact import Weights
+from tosakit.compiler.tosa.patterns.compact import Weights
 from tosakit.passes.quantization.grids import INT8, Array
 
 _CHUNK = 60_000  # elements at a time, which stay in the cache. A power of two would collide in it

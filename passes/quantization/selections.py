@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.quantization.grids import INT16, INT32, Grid, Quantized, requantize, rescale
 from tosakit.passes.quantization.layer import Layer, is_float

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tosakit.compiler.tosa.formulas import softmax_ending_in
+from tosakit.compiler.tosa.ops.formulas import softmax_ending_in
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import made_by, uniform_value
 from tosakit.passes.quantization.grids import INT32, Array, Grid, Quantized, onto, rescale

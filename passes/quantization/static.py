@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass
 from tosakit.passes.quantization import equalization, interface, pairs, ranges
 from tosakit.passes.quantization.grids import INT8, INT16, DType, Grid

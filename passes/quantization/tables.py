@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.tosa.emit import evaluate
-from tosakit.compiler.tosa.traits import ELEMENTWISE
+from tosakit.compiler.tosa.core.emit import evaluate
+from tosakit.compiler.tosa.core.traits import ELEMENTWISE
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import only_user, uniform_value
 from tosakit.passes.quantization.arithmetic import LINEAR

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tosakit.compiler.tosa import compact
-from tosakit.compiler.tosa.traits import CONVOLUTIONS
+from tosakit.compiler.tosa.core.traits import CONVOLUTIONS
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass, rewrite, tosa
 from tosakit.passes.matching import is_constant, weights_of
 from tosakit.passes.quantization import rounding

@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 
-from tosakit.compiler.tosa.evaluate import EVALUATORS
+from tosakit.compiler.tosa.core.evaluate import EVALUATORS
 
 
 def interpret(module, *arrays):

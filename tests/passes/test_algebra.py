@@ -5,8 +5,8 @@ import pytest
 
 from tests.building import build, run
 from tests.passes.harness import declines, fires, floats, ints, ops_of, optimize
-from tosakit.compiler.tosa.emit import create
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.emit import create
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.passes import tosa
 
 F = np.array([0.0, -0.0, 1.5, -2.5, 7, np.inf, -np.inf, np.nan], np.float32)

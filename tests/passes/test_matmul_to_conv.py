@@ -3,7 +3,7 @@ import pytest
 
 from tests.building import build
 from tests.passes.harness import declines, fires, floats, ints, ops_of, optimize
-from tosakit.compiler.tosa.emit import create, shape_operand
+from tosakit.compiler.tosa.core.emit import create, shape_operand
 from tosakit.passes import tosa
 
 PASS = "matmul-to-conv2d"

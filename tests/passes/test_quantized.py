@@ -8,7 +8,7 @@ from tests.building import build
 from tests.passes.harness import floats, ints, ops_of
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.patterns import compact
 
 X = floats(1, 6, 6, 8)
 WEIGHTS = compact.Weights(ints(8, 3, 3, 8), np.abs(floats(8, 1, 1, 1)) / 1000 + np.float32(1e-4))

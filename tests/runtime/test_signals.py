@@ -9,7 +9,7 @@ import pytest
 import tosakit
 from tests import models
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
 
 INTERRUPTED = """

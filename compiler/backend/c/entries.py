@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from tosakit.compiler.backend.c.interface import BAD_MEMORY, FIRST_FAILURE, LACKS_FEATURE, NOT_INITIALISED, Interface
 from tosakit.compiler.backend.c.threads import Helpers
 from tosakit.compiler.cpu import Image
-from tosakit.compiler.cpu.codegen import crew, features
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE
-from tosakit.compiler.cpu.codegen.launcher import run_to_the_end
 from tosakit.compiler.cpu.codegen.value import BOOL, I8, I32, I64, Index, Pointer, Value
+from tosakit.compiler.cpu.layout import features, thread_pool
+from tosakit.compiler.cpu.layout.launcher import run_to_the_end
 from tosakit.runtime.abi import launch
 
 
@@ -34,7 +34,7 @@ class Entries:
         run.returns(run_to_the_end(Pointer(run, "%record", I64)))
         functions = {f"i64 @{self.run}(ptr %record)": run}
         if self._helpers:
-            serve.call(crew.SERVE, Pointer(serve, "%0", I8), Value(serve, "%1", I64), Value(serve, "%2", I64))
+            serve.call(thread_pool.SERVE, Pointer(serve, "%0", I8), Value(serve, "%1", I64), Value(serve, "%2", I64))
             functions[f"void @{self.serve}(ptr, i64, i64)"] = serve
         return functions
 

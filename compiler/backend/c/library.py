@@ -12,11 +12,11 @@ from tosakit.compiler.backend.c.archive import Member, write_archive
 from tosakit.compiler.backend.c.entries import Entries
 from tosakit.compiler.backend.c.interface import Interface, check_name
 from tosakit.compiler.backend.options import BuildOptions
-from tosakit.compiler.cpu.codegen import features
-from tosakit.compiler.cpu.codegen.library import Library
-from tosakit.compiler.cpu.codegen.native import BASELINES, Assembler
 from tosakit.compiler.cpu.codegen.pool import Pool
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.cpu.layout import features
+from tosakit.compiler.cpu.layout.library import Library
+from tosakit.compiler.cpu.llvm.native import BASELINES, Assembler
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tosakit.compiler.cpu.codegen.code import Code
-from tosakit.compiler.cpu.codegen.processor import acquire, update
 from tosakit.compiler.cpu.codegen.value import BOOL, I8, I32, I64, Pointer, Value
+from tosakit.compiler.cpu.layout.processor import acquire, update
 from tosakit.runtime.abi import mailbox
 
 # Positions of 64-bit words. Zeros are an unlocked mutex and a new condition variable in glibc, musl and Bionic.

@@ -10,14 +10,15 @@ from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.backend.iree import entries, exports, placeholder
-from tosakit.compiler.backend.legalize.checks import fail_unless
+from tosakit.compiler.backend.iree.legalize.checks import fail_unless
 from tosakit.compiler.cpu import Image
 from tosakit.compiler.cpu.codegen.value import I8, I32, I64
 from tosakit.compiler.cpu.fusion.steps import Check
 from tosakit.compiler.cpu.plan.memory import bytes_of
 from tosakit.compiler.cpu.plan.records import FunctionPlan, Launch
-from tosakit.compiler.tosa import Block, Op, Tensor, types
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa.core import types
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.launch import BIND, FIRST_TENSOR, POSITION, STATUS
 
 _WEIGHTS, _MEMORY = "__tosakit_weights", "__tosakit_memory"

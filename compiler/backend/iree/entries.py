@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tosakit.compiler.cpu import Image
-from tosakit.compiler.cpu.codegen import crew, processor
 from tosakit.compiler.cpu.codegen.code import Code
-from tosakit.compiler.cpu.codegen.launcher import RUN, run_to_the_end
 from tosakit.compiler.cpu.codegen.value import BOOL, I8, I32, I64, Pointer, Value
+from tosakit.compiler.cpu.layout import processor, thread_pool
+from tosakit.compiler.cpu.layout.launcher import RUN, run_to_the_end
 from tosakit.runtime.abi import launch, mailbox
 
 ENTER, ENTER_TOGETHER, SET_UP, BIND, COPY = (
@@ -54,7 +54,7 @@ def _enter_together(workers: int) -> Code:
     arrival = processor.update(header + launch.ARRIVALS, "add", 1)
     epoch, worker = arrival // workers, arrival % workers
     with code.when(worker > 0):
-        code.call(crew.SERVE, own, worker, epoch)
+        code.call(thread_pool.SERVE, own, worker, epoch)
     with code.when(worker.equals(0)):
         shared = (header + launch.SHARED_MAILBOX).load()
         processor.release(own + mailbox.CALLING, 1)
@@ -74,7 +74,8 @@ def _set_up(image: Image) -> Code:
 def _bind(image: Image) -> Code:
     code, record, _ = _begin()
     run, serve = (
-        code.address(Pointer(code, f"@{symbol}", I8)) for symbol in (RUN, crew.SERVE if image.plan.workers > 1 else RUN)
+        code.address(Pointer(code, f"@{symbol}", I8))
+        for symbol in (RUN, thread_pool.SERVE if image.plan.workers > 1 else RUN)
     )
     result = code.pointer((record + launch.FIRST_TENSOR).load(), I64)
     for position, address in enumerate([run, serve, (record + launch.WEIGHTS).load(), (record + launch.MEMORY).load()]):

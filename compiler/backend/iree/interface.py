@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from iree.compiler import ir
 
 from tosakit.compiler.tosa import Tensor, Variable
-from tosakit.compiler.tosa.module import Function, Module
+from tosakit.compiler.tosa.core.module import Function, Module
 
 
 def add_reset(module: Module, initial_values: Mapping[str, Tensor]) -> Function:

@@ -17,12 +17,12 @@ from pathlib import Path
 from iree.compiler.tools.binaries import find_tool
 
 from tosakit.compiler.backend.iree import placeholder
-from tosakit.compiler.cpu.codegen.native import Assembler
 from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.llvm.native import Assembler
 from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Origin
-from tosakit.compiler.tosa.attributes import unescape
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.attributes import unescape
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.base.errors import CompileError, FileError
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from tosakit.compiler.tosa import Block, Op
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 
 _HANDOVER = 35.0  # waking the workers, then the caller: once a call, and again for each loop condition
 _BARRIER = 1.0

@@ -8,14 +8,14 @@ from typing import Any
 from tosakit.compiler import cpu
 from tosakit.compiler.backend import planning
 from tosakit.compiler.backend.iree import emitter, entries, interface, invocation
+from tosakit.compiler.backend.iree.legalize import legalize
 from tosakit.compiler.backend.iree.parallelism import gains_from_threads
 from tosakit.compiler.backend.iree.targets import gpu_for
-from tosakit.compiler.backend.legalize import legalize
 from tosakit.compiler.backend.options import BuildOptions
-from tosakit.compiler.cpu.codegen.library import Library
 from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.layout.library import Library
 from tosakit.compiler.cpu.plan.planner import initial_values
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.manifest import Kernels, Manifest
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UsageError

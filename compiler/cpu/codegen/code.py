@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.value import BOOL, I64, Index, Pointer, Value, lesser, type_name
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.tosa.core.types import DType
 
 
 class Code:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen import functions
 from tosakit.compiler.cpu.codegen.value import BOOL, F16, F32, I32, I64, Value
-from tosakit.compiler.tosa.strict import Strict
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.tosa.core.strict import Strict
+from tosakit.compiler.tosa.core.types import DType
 
 Rule = Callable[..., Value]
 

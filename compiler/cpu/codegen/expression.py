@@ -15,11 +15,11 @@ from tosakit.compiler.cpu.codegen.tables import look_up
 from tosakit.compiler.cpu.codegen.value import F16, F32, F64, I16, I32, Index, Value
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.control import custom_options
-from tosakit.compiler.tosa.real import is_softmax_term, is_square_root
-from tosakit.compiler.tosa.rewriting import operator_of
-from tosakit.compiler.tosa.traits import ALIASES, PARAMETERS
-from tosakit.compiler.tosa.types import Array, DType, Shape, element_name
+from tosakit.compiler.tosa.core.rewriting import operator_of
+from tosakit.compiler.tosa.core.traits import ALIASES, PARAMETERS
+from tosakit.compiler.tosa.core.types import Array, DType, Shape, element_name
+from tosakit.compiler.tosa.ops.control import custom_options
+from tosakit.compiler.tosa.ops.real import is_softmax_term, is_square_root
 
 _ELEMENTS = {"i1", "i8", "i16", "i32", "i64", "f16", "f32", "f64"}
 # Other ops are widened to float32 before they get here.

@@ -14,7 +14,7 @@ from tosakit.compiler.cpu.codegen.value import I8, I64, Index, Pointer, Value
 from tosakit.compiler.cpu.codegen.views import View, dense_strides
 from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array, DType
+from tosakit.compiler.tosa.core.types import Array, DType
 
 CACHE_LINE = 64
 _SMALL_BYTES = 64 << 10

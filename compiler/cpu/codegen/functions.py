@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.value import F32, F64, I32, I64, Value
-from tosakit.compiler.tosa.real import scaled_inverse_pi
+from tosakit.compiler.tosa.ops.real import scaled_inverse_pi
 
 _EXP = (1, 1, 0.499999934, 0.166665206, 0.041668388, 0.0083687156, 0.00138145989)  # on ±ln(2)/2
 _TANH = (  # tanh(x)/x as a ratio of polynomials in x², on ±9

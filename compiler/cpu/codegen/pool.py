@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
-from tosakit.compiler.tosa.types import Array, DType
+from tosakit.compiler.tosa.core.types import Array, DType
 
 if TYPE_CHECKING:
     from tosakit.compiler.cpu.codegen.frame import Frame

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.value import I32, I64, Value
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 
 # The least and the greatest value, for the whole tensor or for each channel.
 Range = tuple[Any, Any]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.frame import Frame
 from tosakit.compiler.cpu.codegen.value import I8, I32, I64, Pointer, Value
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 
 _ROW = 16
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from tosakit.compiler.tosa.types import DType, element_name
+from tosakit.compiler.tosa.core.types import DType, element_name
 
 if TYPE_CHECKING:
     from tosakit.compiler.cpu.codegen.code import Code

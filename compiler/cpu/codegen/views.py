@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.traits import ALIASES
-from tosakit.compiler.tosa.types import Array, DType, Shape
+from tosakit.compiler.tosa.core.traits import ALIASES
+from tosakit.compiler.tosa.core.types import Array, DType, Shape
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

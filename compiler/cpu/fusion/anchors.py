@@ -24,7 +24,7 @@ from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.window import AveragePool, Depthwise, MaxPool
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa.core.types import Shape
 
 
 @dataclass(frozen=True)

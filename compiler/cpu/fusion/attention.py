@@ -13,10 +13,11 @@ from tosakit.compiler.cpu.codegen.expression import Expression, data_operands, i
 from tosakit.compiler.cpu.codegen.value import F32
 from tosakit.compiler.cpu.codegen.views import ALIASES, View
 from tosakit.compiler.cpu.kernels.attention import LEAST_KEYS, Operands
-from tosakit.compiler.tosa import Op, Tensor, compact
-from tosakit.compiler.tosa.formulas import softmax_ending_in
-from tosakit.compiler.tosa.graph import made_by
-from tosakit.compiler.tosa.types import Array, Shape
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core.graph import made_by
+from tosakit.compiler.tosa.core.types import Array, Shape
+from tosakit.compiler.tosa.ops.formulas import softmax_ending_in
+from tosakit.compiler.tosa.patterns import compact
 
 _MOST_STEPS = 8  # between the first product and the softmax
 _MOVES = (*ALIASES, "tosa.transpose")

@@ -9,8 +9,9 @@ from iree.compiler import ir
 
 from tosakit.compiler.cpu.fusion.steps import Check, Control, Flow, Jump, Label, Move, Step, Storage, in_line
 from tosakit.compiler.cpu.kernels.stage import Options
-from tosakit.compiler.tosa import Block, Op, Tensor, checks
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.ops import checks
 
 # The steps of a region, which end by moving what it yields to these tensors. None discards a value.
 Fuser: TypeAlias = Callable[[Block, Sequence[Tensor | None]], list[Step]]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from tosakit.compiler import tosa
 from tosakit.compiler.cpu.fusion.anchors import find_anchor
-from tosakit.compiler.tosa import Op, Tensor, compact, patches
-from tosakit.compiler.tosa.rewriting import Pattern
-from tosakit.compiler.tosa.traits import CONVOLUTIONS
+from tosakit.compiler.lowerings import patches
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core.rewriting import Pattern
+from tosakit.compiler.tosa.core.traits import CONVOLUTIONS
+from tosakit.compiler.tosa.patterns import compact
 
 _MOST_STORED_TERMS = 1 << 22
 

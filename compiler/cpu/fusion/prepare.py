@@ -13,10 +13,11 @@ from tosakit.compiler.cpu.codegen.views import is_view
 from tosakit.compiler.cpu.fusion.anchors import reads_compact
 from tosakit.compiler.cpu.fusion.fallback import FALLBACKS
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.tosa import Op, Tensor, compact, dynamic_range
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.phases import by_phases
-from tosakit.compiler.tosa.rewriting import Pattern, rewrite_all
+from tosakit.compiler.lowerings.transposed import by_phases
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.rewriting import Pattern, rewrite_all
+from tosakit.compiler.tosa.patterns import compact, dynamic_range
 
 _EXACT_DEPTH = 256  # times 255 × 255 is less than 2 ** 24
 _WIDE_CHANNELS = 16  # fewer fill the vectors only when all the phases of a stride share them

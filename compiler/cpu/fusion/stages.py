@@ -21,8 +21,8 @@ from tosakit.compiler.cpu.kernels.reduction import Reduction
 from tosakit.compiler.cpu.kernels.scatter import Scatter, ScatterReduce
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.tosa import Block, Op, Tensor
-from tosakit.compiler.tosa.rewriting import operator_of
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa.core.rewriting import operator_of
+from tosakit.compiler.tosa.core.types import Shape
 
 # Bounds the registers, the arguments and the compile time of one stage.
 _MAX_FUSED_OPS = 48

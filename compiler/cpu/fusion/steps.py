@@ -13,7 +13,7 @@ from tosakit.compiler.cpu.codegen.views import View, is_view
 from tosakit.compiler.cpu.kernels.elementwise import Map
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.tosa import Op, Tensor, Variable
-from tosakit.compiler.tosa.graph import ops_within
+from tosakit.compiler.tosa.core.graph import ops_within
 
 
 class Storage(Tensor):

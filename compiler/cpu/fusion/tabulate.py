@@ -12,10 +12,10 @@ from tosakit.compiler.cpu.codegen.elementwise import COSTS
 from tosakit.compiler.cpu.codegen.expression import data_operands, is_elementwise
 from tosakit.compiler.cpu.codegen.value import I8
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.evaluate import EVALUATORS
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.rewriting import Pattern, Rewriter
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.evaluate import EVALUATORS
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.rewriting import Pattern, Rewriter
+from tosakit.compiler.tosa.core.types import Array
 
 _EVERY_VALUE = np.arange(-128, 128).astype(I8)
 

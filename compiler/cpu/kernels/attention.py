@@ -19,7 +19,7 @@ from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, choose_dot, ranked_
 from tosakit.compiler.cpu.kernels.padded import PaddedAxis, unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa.core.types import Shape
 
 LEAST_KEYS = 16
 _HIDDEN = -1e30  # so far below any real score that its weight is exactly zero

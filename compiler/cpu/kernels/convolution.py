@@ -13,13 +13,13 @@ from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.nest import Nest
+from tosakit.compiler.cpu.kernels.panels import Expansion
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
-from tosakit.compiler.cpu.kernels.supply import Expansion
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.graph import made_by
+from tosakit.compiler.tosa.core.graph import made_by
 
 _CANDIDATE_TILES = 4
 _FEW_PIXELS = 4  # with so few, fetching the weights takes longer than multiplying by them

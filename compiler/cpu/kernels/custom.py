@@ -9,8 +9,8 @@ from tosakit.compiler.cpu.kernels.sorting import TopK
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.cpu.kernels.suppression import Suppression
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.control import custom_options
-from tosakit.compiler.tosa.rewriting import operator_of
+from tosakit.compiler.tosa.core.rewriting import operator_of
+from tosakit.compiler.tosa.ops.control import custom_options
 
 _STAGES: dict[str, Callable[..., Stage]] = {"tosakit.non_max_suppression": Suppression, "tosakit.top_k": TopK}
 

@@ -15,7 +15,7 @@ from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Stage
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa.core.types import Shape
 
 _ITEM_CYCLES = 4000
 

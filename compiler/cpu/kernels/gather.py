@@ -10,9 +10,9 @@ from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, I64, Index, Value, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.convolution import Convolution
+from tosakit.compiler.cpu.kernels.delta_table import as_staircase
 from tosakit.compiler.cpu.kernels.gemm import Dot
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.kernels.staircase import as_staircase
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa import Op, Tensor

@@ -13,7 +13,7 @@ from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.machine import Machine
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.tosa.core.types import DType
 
 _PAIR_INTRINSICS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
 # One running total loses the low bits of its later terms. A float sum of more terms is made of blocks.

@@ -18,9 +18,9 @@ from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Tile
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.padded import unless_padding
+from tosakit.compiler.cpu.kernels.panels import Slice, Supply
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.strips import Strips
-from tosakit.compiler.cpu.kernels.supply import Slice, Supply
 
 if TYPE_CHECKING:
     from tosakit.compiler.cpu.kernels.convolution import Convolution

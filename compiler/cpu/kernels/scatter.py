@@ -14,7 +14,7 @@ from tosakit.compiler.cpu.codegen.value import I64, Index, Value
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.control import custom_options
+from tosakit.compiler.tosa.ops.control import custom_options
 
 _COMBINERS: dict[str, Callable[[Value, Value], Value]] = {
     "replace": lambda _, update: update,

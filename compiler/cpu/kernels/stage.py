@@ -15,7 +15,7 @@ from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.padded import PaddedAxis
 from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa.core.types import Shape
 
 # The first and last row of an input that one output row reads. Either may lie outside the input.
 Rows: TypeAlias = Callable[[int], tuple[int, int]]

@@ -21,8 +21,8 @@ from tosakit.compiler.cpu.codegen.pool import Derived, Packing
 from tosakit.compiler.cpu.codegen.value import F32, I8, I32, I64, Index, Pointer, Value
 from tosakit.compiler.cpu.kernels.gemm import Dot
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.tosa import compact
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns import compact
 
 _NIBBLES = 8  # in the 32 bits of a lane
 _ALIASING_BYTES = 4096  # strips a multiple of this apart would compete for the same sets of the cache

@@ -9,7 +9,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.value import Value
 from tosakit.compiler.cpu.kernels.weights import Weights
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ import numpy as np
 from tosakit.compiler.cpu.codegen.rescale import Range
 from tosakit.compiler.cpu.codegen.value import F32, I8
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.tosa import Op, Tensor, compact
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns import compact
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ from tosakit.compiler.cpu.kernels.reduction import Reduction
 from tosakit.compiler.cpu.kernels.stage import Stage
 from tosakit.compiler.cpu.kernels.window import Window
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.module import Function
+from tosakit.compiler.tosa.core.module import Function
 from tosakit.runtime.abi.launch import MOST_PADDED_AXES
 
 # A view, and the stride of its base along which the reader ignores the padded rows, if there is one.

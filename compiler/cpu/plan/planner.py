@@ -18,10 +18,11 @@ from tosakit.compiler.cpu.plan.padding import mark_padded_rows
 from tosakit.compiler.cpu.plan.records import FunctionPlan, Instruction, Launch, Place, Plan, Region
 from tosakit.compiler.cpu.plan.schedule import Phase, schedule
 from tosakit.compiler.cpu.plan.tuning import Tuner
-from tosakit.compiler.tosa import Block, Op, Tensor, types
-from tosakit.compiler.tosa.frozen import frozen
-from tosakit.compiler.tosa.graph import ops_within
-from tosakit.compiler.tosa.module import Function, Module
+from tosakit.compiler.tosa import Block, Op, Tensor
+from tosakit.compiler.tosa.core import types
+from tosakit.compiler.tosa.core.frozen import frozen
+from tosakit.compiler.tosa.core.graph import ops_within
+from tosakit.compiler.tosa.core.module import Function, Module
 
 _MIN_PARALLEL_CYCLES = 30_000  # less does not pay for moving the data between cores
 

@@ -11,7 +11,7 @@ from tosakit.compiler.cpu.fusion.steps import Check, Control, Jump, Label
 from tosakit.compiler.cpu.kernels.stage import Options
 from tosakit.compiler.cpu.plan.schedule import Phase
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.module import Function
+from tosakit.compiler.tosa.core.module import Function
 
 Instruction: TypeAlias = Phase | Control
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen import llvm_worker
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
-from tosakit.compiler.cpu.codegen.library import definition
 from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
 from tosakit.compiler.cpu.kernels.stage import Program, Stage
+from tosakit.compiler.cpu.layout.library import definition
+from tosakit.compiler.cpu.llvm import worker
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.abi.launch import HEADER_BYTES
 
@@ -26,7 +26,7 @@ class Stopwatch:
     def __init__(self, stage: Stage, program: Program, rings: Mapping[Tensor, Ring], model_bytes: int) -> None:
         frame = stage.write(program, rings)
         text = "\n".join([*frame.code.declarations, f"define void @stage{definition(frame)}"])
-        self._engine = llvm_worker.loaded(text)
+        self._engine = worker.loaded(text)
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(frame.parameters) + 2))
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []

@@ -12,7 +12,7 @@ from tosakit.compiler.frontends.keras.converter import to_tflite
 from tosakit.compiler.frontends.keras.weights import lift, put_back, values_of
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.tosa import Origin
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
 
 

@@ -17,7 +17,7 @@ from tosakit.compiler.frameworks.keras.replay import dependent_on_inputs, replay
 from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable, operations
 from tosakit.compiler.frameworks.litert.reference import run_apart
 from tosakit.compiler.frontends.keras.converter import to_tflite
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime.base.errors import UnsupportedError
 from tosakit.runtime.samples import random_inputs
 

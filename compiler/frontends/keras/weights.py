@@ -17,9 +17,9 @@ from numpy.typing import ArrayLike
 from tosakit.compiler.frameworks.keras.reference import run_calls
 from tosakit.compiler.frameworks.keras.replay import dependent_on_inputs, replay
 from tosakit.compiler.frameworks.keras.tracing import Trace, is_stateful
-from tosakit.compiler.tosa.compact import Weights
-from tosakit.compiler.tosa.module import Function
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.module import Function
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns.compact import Weights
 
 _BYTES = ("int8", "uint8")
 

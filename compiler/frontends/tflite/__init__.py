@@ -14,7 +14,7 @@ from tosakit.compiler.frontends.tflite.custom import CustomOp, lowerings_with
 from tosakit.compiler.frontends.tflite.entry_points import EntryPoint, entry_points
 from tosakit.compiler.frontends.tflite.importer import Importer
 from tosakit.compiler.frontends.tflite.reader import read_model
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError, UsageError
 
 __all__ = ["CustomOp", "custom_op", "import_layers", "import_model"]

@@ -13,9 +13,10 @@ from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.litert.batches import Batch
-from tosakit.compiler.tosa import Op, Tensor, traits, types
-from tosakit.compiler.tosa.module import Function
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core import traits, types
+from tosakit.compiler.tosa.core.module import Function
+from tosakit.compiler.tosa.core.types import Shape
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import UnsupportedError
 

@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler.frontends.tflite.model import numpy_dtype
-from tosakit.compiler.tosa.types import Array, Shape
+from tosakit.compiler.tosa.core.types import Array, Shape
 from tosakit.runtime.base.errors import FileError
 
 _NARROW_BITS = {"int2": 2, "int4": 4, "uint4": 4, "bfloat16": 16, "float8_e4m3fn": 8, "float8_e5m2": 8}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tosakit.compiler.frontends.tflite.model import Model, SignatureDef, TensorInfo
-from tosakit.compiler.tosa.types import Shape
+from tosakit.compiler.tosa.core.types import Shape
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import UsageError
 

@@ -18,7 +18,7 @@ from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.structure import reachable
 from tosakit.compiler.frontends.tflite.values import Complex, Ragged, Resource, Value
 from tosakit.compiler.tosa import Origin, Tensor
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.tosa.types import Array, DType, Shape, signless
+from tosakit.compiler.tosa.core.types import Array, DType, Shape, signless
 from tosakit.runtime.base.errors import UnsupportedError
 
 # Inside the graph a uint8 is the int8 that is this much smaller, so that it keeps its order.

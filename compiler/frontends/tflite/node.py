@@ -16,7 +16,7 @@ from tosakit.compiler.frontends.tflite.op_options import Options
 from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.values import Dequantized, Operand, Ragged, Value
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
 

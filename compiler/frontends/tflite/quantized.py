@@ -20,7 +20,7 @@ from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization, 
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array, Shape
+from tosakit.compiler.tosa.core.types import Array, Shape
 from tosakit.runtime.base.errors import UnsupportedError
 
 ACTIVATION_RANGES = {

@@ -23,7 +23,7 @@ from tosakit.compiler.frontends.tflite.model import (
 )
 from tosakit.compiler.frontends.tflite.op_options import absent_options, default_options
 from tosakit.compiler.frontends.tflite.structure import check_structure
-from tosakit.compiler.tosa.types import Array, Shape
+from tosakit.compiler.tosa.core.types import Array, Shape
 from tosakit.runtime.base import limits, sniff
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 

@@ -9,7 +9,7 @@ import numpy as np
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.values import Resource, is_fixed
 from tosakit.compiler.tosa import Tensor, Variable
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base.errors import UnsupportedError
 
 

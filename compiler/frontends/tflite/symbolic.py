@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.evaluate import EVALUATORS
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.evaluate import EVALUATORS
+from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime.base.errors import FileError
 
 _MAX_DEPTH = 16

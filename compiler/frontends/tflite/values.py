@@ -12,8 +12,8 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization, TensorInfo
 from tosakit.compiler.frontends.tflite.symbolic import Sum
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.compact import Weights
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns.compact import Weights
 
 
 class Operand(Tensor):

@@ -11,9 +11,10 @@ from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization
 from tosakit.compiler.frontends.tflite.node import require
 from tosakit.compiler.frontends.tflite.quantized import dequantize, quantization_of
 from tosakit.compiler.frontends.tflite.values import Dequantized, Operand
-from tosakit.compiler.tosa import Tensor, dynamic_range
-from tosakit.compiler.tosa.compact import Weights
-from tosakit.compiler.tosa.types import Array, Shape
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.types import Array, Shape
+from tosakit.compiler.tosa.patterns import dynamic_range
+from tosakit.compiler.tosa.patterns.compact import Weights
 
 _IN_FOUR_BITS = {"int2": 0, "int4": 0, "uint4": 8}  # with what is taken off to make them signed
 

@@ -14,7 +14,7 @@ from tosakit.compiler.frameworks.torch.weightless import stand_in_examples, stan
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.frontends.torch.importer import import_programs
 from tosakit.compiler.frontends.torch.values import spec_of
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import UsageError
 

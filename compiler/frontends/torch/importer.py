@@ -14,7 +14,7 @@ from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
 from tosakit.compiler.frontends.torch.values import Traced, is_complex, spec_of, stored
 from tosakit.compiler.tosa import Origin, Variable
-from tosakit.compiler.tosa.module import Function, Module
+from tosakit.compiler.tosa.core.module import Function, Module
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 _PLACES_SHOWN = 3

@@ -31,8 +31,8 @@ from tosakit.compiler.frontends.torch.values import (
     torch_view,
     widened,
 )
-from tosakit.compiler.tosa import compact
-from tosakit.compiler.tosa.fourier import Complex
+from tosakit.compiler.lowerings.fourier import Complex
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 

@@ -13,7 +13,7 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.values import part_dtype, working_dtype
 from tosakit.compiler.tosa import Tensor, TensorLike
-from tosakit.compiler.tosa.types import DType, Shape
+from tosakit.compiler.tosa.core.types import DType, Shape
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import Tensor, compact
-from tosakit.compiler.tosa.fourier import Complex
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.lowerings.fourier import Complex
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.types import DType
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import UnsupportedError
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.report.document import Document
 from tosakit.report.graph.layers import Node, nodes_of
 from tosakit.report.graph.repeats import repeats_of

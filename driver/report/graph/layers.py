@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from tosakit.compiler.cost.arithmetic import multiply_adds
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.cut import from_constants, reads_of
-from tosakit.compiler.tosa.graph import ops_within
-from tosakit.compiler.tosa.module import Module
-from tosakit.compiler.tosa.origin import short_name
-from tosakit.compiler.tosa.traits import ALIASES, CONSTANTS
+from tosakit.compiler.tosa.core.cut import from_constants, reads_of
+from tosakit.compiler.tosa.core.graph import ops_within
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.origin import short_name
+from tosakit.compiler.tosa.core.traits import ALIASES, CONSTANTS
 
 
 @dataclass

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import real
-from tosakit.compiler.tosa.emit import emit
+from tosakit.compiler.tosa.core.emit import emit
+from tosakit.compiler.tosa.ops import real
 
 WIDE = np.longdouble
 INT32 = np.dtype(np.int32)

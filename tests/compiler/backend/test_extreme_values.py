@@ -16,7 +16,7 @@ from tests.environment import ROOT, require_tool
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.backend.c.library import compile_library
-from tosakit.compiler.tosa import traits
+from tosakit.compiler.tosa.core import traits
 from tosakit.runtime.base import host
 
 MANUAL = ROOT / "docs" / "numerics.md"

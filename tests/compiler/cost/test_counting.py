@@ -9,7 +9,8 @@ from tests.building import build
 from tests.environment import DIGITS
 from tosakit.compiler import tosa
 from tosakit.compiler.cost import arithmetic
-from tosakit.compiler.tosa import Origin, extensions
+from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.ops import extensions
 
 NEWER_THAN_TOSA_1_0 = ("argmin", "matmul_t", "row_gather", "_adaptive", "block_scaled", "_shape", "tosa.dim")
 

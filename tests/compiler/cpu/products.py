@@ -6,7 +6,7 @@ from tests.building import build, run
 from tests.compiler.cpu.kernels import test_attention as attention
 from tests.compiler.cpu.kernels.test_weights import assert_close, convolved, normal, stored
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import dynamic_range
+from tosakit.compiler.tosa.patterns import dynamic_range
 
 
 class Products:

@@ -4,7 +4,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Origin
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
 
 AWKWARD_NAME = 'tosa.add %0 "é" \\22 // {,}\n'

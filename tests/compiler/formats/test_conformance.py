@@ -15,10 +15,11 @@ from tosakit.cli import main
 from tosakit.compiler import tosa
 from tosakit.compiler.formats import profiles
 from tosakit.compiler.formats.conformance import check
-from tosakit.compiler.tosa import Origin, shapes
-from tosakit.compiler.tosa.emit import create, emit
-from tosakit.compiler.tosa.module import Module, new_context
-from tosakit.compiler.tosa.types import element_name
+from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.core import shapes
+from tosakit.compiler.tosa.core.emit import create, emit
+from tosakit.compiler.tosa.core.module import Module, new_context
+from tosakit.compiler.tosa.core.types import element_name
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import BuildError
 

@@ -11,8 +11,8 @@ from tests.compiler.formats.arm import reference_outputs, rejections
 from tests.environment import require_tool
 from tosakit.compiler.formats.conformance import check
 from tosakit.compiler.frameworks.litert.reference import LiteRTReference
+from tosakit.measuring.differences import difference
 from tosakit.runtime.base.errors import UnsupportedError
-from tosakit.runtime.differences import difference
 from tosakit.runtime.samples import random_inputs
 
 pytestmark = pytest.mark.slow

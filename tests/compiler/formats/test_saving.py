@@ -14,7 +14,7 @@ from tests.environment import require_tool
 from tosakit.compiler import tosa
 from tosakit.compiler.formats import parsing
 from tosakit.compiler.formats.bytecode import with_opaque_dialect
-from tosakit.compiler.tosa.saving import SUFFIXES, arm_tools, bytecode, stamp
+from tosakit.compiler.formats.saving import SUFFIXES, arm_tools, bytecode, stamp
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.versions import version_of
 

@@ -8,7 +8,7 @@ from tests.building import build, run
 from tests.passes.harness import floats, ints
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import compact, dynamic_range
+from tosakit.compiler.tosa.patterns import compact, dynamic_range
 
 SHAPE = (96, 128)
 FORMS = {

@@ -8,7 +8,7 @@ from tests.building import build
 from tests.passes.harness import floats, ints, ops_of
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.cut import cut
+from tosakit.compiler.tosa.core.cut import cut
 
 
 def named(module, name):

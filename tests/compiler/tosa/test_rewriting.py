@@ -5,7 +5,7 @@ import pytest
 
 from tests.building import build
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.rewriting import Pattern, rewrite_all
+from tosakit.compiler.tosa.core.rewriting import Pattern, rewrite_all
 from tosakit.runtime.base.errors import PassError, UnsupportedError
 
 X = np.zeros(4, np.float32)

@@ -9,7 +9,7 @@ from tests.building import build, run
 from tests.passes.harness import assert_agree, floats, ints
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.evaluate import EVALUATORS
+from tosakit.compiler.tosa.core.evaluate import EVALUATORS
 
 F, ROW, COLUMN = floats(2, 3, 4), floats(4), floats(3, 1)
 POSITIVE = abs(F) + 0.1

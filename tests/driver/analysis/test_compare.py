@@ -12,8 +12,8 @@ from tests.building import build
 from tests.environment import DIGITS
 from tosakit import cli
 from tosakit.compiler import tosa
+from tosakit.measuring.profiler import Trace
 from tosakit.passes import rule
-from tosakit.runtime.profiler import Trace
 
 WRONG_RULE = """
 from tosakit.passes import rule
@@ -77,7 +77,7 @@ def test_a_rule_that_changes_the_numbers_fails_the_command(tmp_path, capsys):
 
 
 def test_equal_programs_show_no_measurable_difference(monkeypatch):
-    from tosakit.runtime.timing import Timing
+    from tosakit.measuring.timing import Timing
 
     def interleave(calls, seconds):
         return [Timing((1.0, 1.1, 0.9), 3), Timing((1.1, 1.0, 0.9), 3)]

@@ -5,7 +5,7 @@ import pytest
 
 import tosakit
 from tests.commands import as_json
-from tosakit.compiler.tosa import checks
+from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.abi.signature import TensorSpec
 
 

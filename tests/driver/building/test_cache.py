@@ -17,7 +17,7 @@ from tosakit import compiler, passes, pipeline
 from tosakit.building import cache
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.backend.iree import invocation
-from tosakit.inputs.sources import Source
+from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import host
 
 pytestmark = pytest.mark.usefixtures("forget_lowerings")

@@ -13,8 +13,8 @@ from tests.passes.harness import floats
 from tests.passes.interpreter import interpret
 from tests.passes.quantization.quantizing import decibels, quantized
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import compact
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes.quantization.pairs import rounds_computed_floats
 from tosakit.runtime.abi.signature import TensorSpec
 

@@ -177,7 +177,7 @@ def test_an_unsupported_model_is_refused_by_name():
 
 
 def test_a_fault_of_ours_is_not_taken_for_a_mismatch(monkeypatch, capsys):
-    monkeypatch.setattr("tosakit.inputs.sources.Source.load", lambda _: 1 / 0)
+    monkeypatch.setattr("tosakit.inputs.models.sources.Source.load", lambda _: 1 / 0)
     assert main(["import", str(DIGITS)]) == 2
     assert "a fault in tosakit" in capsys.readouterr().err
 

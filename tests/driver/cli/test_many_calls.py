@@ -10,7 +10,7 @@ import pytest
 from tests import models
 from tests.commands import as_json, refusal, tosakit
 from tests.environment import DIGIT, DIGITS
-from tosakit.inputs.detections import detections
+from tosakit.inputs.data.detections import detections
 from tosakit.runtime.abi.signature import TensorSpec
 
 FRAMES = np.float32([[1, 2, 3], [1, 1, 1], [0, 0, 5]])

@@ -12,7 +12,7 @@ from PIL import Image
 
 import tosakit
 from tests.building import build
-from tosakit.inputs.datasets import DataSet
+from tosakit.inputs.data.datasets import DataSet
 from tosakit.runtime.abi.signature import Padding, Signature, TensorSpec
 
 X = np.arange(30, dtype=np.float32).reshape(5, 2, 3)

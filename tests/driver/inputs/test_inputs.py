@@ -12,8 +12,8 @@ from PIL import Image
 import tosakit
 from tests.commands import as_json, refusal
 from tests.environment import DIGIT, DIGITS, SAMPLES
-from tosakit.inputs.array_files import InputReader, write_outputs
-from tosakit.inputs.labels import best_guesses, read_labels
+from tosakit.inputs.data.array_files import InputReader, write_outputs
+from tosakit.inputs.data.labels import best_guesses, read_labels
 from tosakit.runtime.abi.signature import TensorSpec
 
 A, B = np.arange(6, dtype=np.float32).reshape(1, 2, 3), np.arange(4, dtype=np.int32)

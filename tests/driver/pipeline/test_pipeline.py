@@ -13,7 +13,7 @@ from tests.building import build
 from tests.environment import DIGITS, SAMPLES
 from tests.passes.harness import floats, ints, optimize
 from tosakit.cli import main
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.passes import rule, tosa
 from tosakit.pipeline.optimize import is_builtin
 from tosakit.pipeline.spec import DEFAULT_PIPELINE

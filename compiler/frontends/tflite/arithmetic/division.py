@@ -9,8 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import Tensor, real
-from tosakit.compiler.tosa.types import Array, DType
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.types import Array, DType
+from tosakit.compiler.tosa.ops import real
 
 _MANTISSA_BITS = 24
 

@@ -16,7 +16,7 @@ from tosakit.compiler.frontends.tflite.quantized import affine
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.frontends.tflite.weights import dense, float_weights
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime.base.errors import UnsupportedError
 
 _NORM_EPSILON = 1e-8

@@ -10,7 +10,7 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, multiply, round_half_away, saturate
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 
 _DIGIT_BITS = 14  # so that a few products of two digits add up within an int32
 _DIGIT_MASK = (1 << _DIGIT_BITS) - 1

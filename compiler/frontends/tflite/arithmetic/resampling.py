@@ -13,7 +13,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic.fixed_point import rounding_shift
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import centred, round_half_away
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 
 _UNIT_BITS = 10  # of LiteRT's integer sample positions
 _UNIT = 1 << _UNIT_BITS

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array, DType, is_int48
+from tosakit.compiler.tosa.core.types import Array, DType, is_int48
 from tosakit.runtime.base.errors import UnsupportedError
 
 Rounding = Literal["SINGLE_ROUND", "DOUBLE_ROUND"]

@@ -17,7 +17,7 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import (
     saturate,
 )
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array, DType
+from tosakit.compiler.tosa.core.types import Array, DType
 
 _LOGIT_BITS, _SUM_BITS = 5, 12  # integer bits
 

@@ -10,7 +10,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic.fixed_point import rounding_shift
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, centred, round_half_away
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array, DType
+from tosakit.compiler.tosa.core.types import Array, DType
 from tosakit.runtime.base.errors import UnsupportedError
 
 Formula = Callable[[Tensor], Tensor]

@@ -22,8 +22,9 @@ from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.weights import float_weights
-from tosakit.compiler.tosa import Tensor, real
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.ops import real
 
 _RELU_RANGES = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 

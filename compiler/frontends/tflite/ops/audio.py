@@ -8,8 +8,9 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.ops.spectral import spectrum
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.tosa import Tensor, real
-from tosakit.compiler.tosa.fourier import Complex
+from tosakit.compiler.lowerings.fourier import Complex
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import real
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 

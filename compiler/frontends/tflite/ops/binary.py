@@ -14,7 +14,8 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multipl
 from tosakit.compiler.frontends.tflite.node import Node, broadcast
 from tosakit.compiler.frontends.tflite.quantized import activate, affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.tosa import Tensor, real
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import real
 from tosakit.runtime.base.errors import UnsupportedError
 
 Binary = Callable[[Tensor, Tensor], Tensor]

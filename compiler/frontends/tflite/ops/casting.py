@@ -11,7 +11,8 @@ from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Complex, Operand, flip_unsigned
-from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import extensions
 from tosakit.runtime.base.errors import UnsupportedError
 
 

@@ -22,9 +22,10 @@ from tosakit.compiler.frontends.tflite.quantized import (
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.frontends.tflite.weights import dynamic_range_weights, float_weights, integer_weights
-from tosakit.compiler.tosa import Tensor, dynamic_range
-from tosakit.compiler.tosa.types import Array
-from tosakit.compiler.tosa.window import Padding
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.ops.window import Padding
+from tosakit.compiler.tosa.patterns import dynamic_range
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 # It takes the input, the weights, the bias and the two zero points, and returns the accumulator.

@@ -21,7 +21,8 @@ from tosakit.compiler.frontends.tflite.quantized import (
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.frontends.tflite.weights import dense, dynamic_range_weights, float_weights, integer_weights
-from tosakit.compiler.tosa import Tensor, dynamic_range
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.patterns import dynamic_range
 from tosakit.runtime.base.errors import UnsupportedError
 
 

@@ -8,7 +8,8 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
-from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import extensions
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 

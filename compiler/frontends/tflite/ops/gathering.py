@@ -11,8 +11,9 @@ from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
 from tosakit.compiler.frontends.tflite.weights import integer_weights
-from tosakit.compiler.tosa import Tensor, extensions
-from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.emit import normalize_axis
+from tosakit.compiler.tosa.ops import extensions
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 _CLAMPED = "an index out of range is clamped"

@@ -8,7 +8,7 @@ from tosakit.compiler.frontends.tflite.ops.slicing import splice
 from tosakit.compiler.frontends.tflite.quantized import concat_requantize
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.runtime.base.errors import UnsupportedError
 
 

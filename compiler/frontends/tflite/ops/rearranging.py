@@ -10,7 +10,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 

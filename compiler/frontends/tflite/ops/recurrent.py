@@ -16,8 +16,8 @@ from tosakit.compiler.frontends.tflite.quantized import activation_range, affine
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import is_fixed
 from tosakit.compiler.frontends.tflite.weights import dense, float_weights
+from tosakit.compiler.lowerings.scan import scan
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.scan import scan
 from tosakit.runtime.base.errors import UnsupportedError
 
 Step = Callable[..., Sequence[Tensor]]

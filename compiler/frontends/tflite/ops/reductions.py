@@ -11,9 +11,9 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, mul
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.lowerings.scan import scan
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.reduction import Reduction, normalize_axes
-from tosakit.compiler.tosa.scan import scan
+from tosakit.compiler.tosa.ops.reduction import Reduction, normalize_axes
 
 _SELECTING = {
     "REDUCE_ALL": tosa.reduce_all,

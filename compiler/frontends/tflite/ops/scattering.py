@@ -11,8 +11,9 @@ from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.ops.gathering import flat_positions
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
-from tosakit.compiler.tosa import Tensor, extensions
-from tosakit.compiler.tosa.extensions import Combiner
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.ops.extensions import Combiner
 
 _DROPPED = "an update out of range is dropped"
 _SEGMENT_COMBINERS: dict[str, Combiner] = {

@@ -13,7 +13,7 @@ from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.symbolic import Sum, sums
 from tosakit.compiler.frontends.tflite.values import Ragged
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.emit import normalize_axis
+from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 

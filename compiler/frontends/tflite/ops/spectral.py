@@ -5,7 +5,9 @@ from __future__ import annotations
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Complex
-from tosakit.compiler.tosa import Tensor, fourier, real
+from tosakit.compiler.lowerings import fourier
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import real
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 

@@ -15,8 +15,8 @@ from tosakit.compiler.frontends.tflite.ops.padding import pad_with, spread
 from tosakit.compiler.frontends.tflite.ops.scattering import scatter_at
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.extensions import Combiner
-from tosakit.compiler.tosa.reduction import Reduction
+from tosakit.compiler.tosa.ops.extensions import Combiner
+from tosakit.compiler.tosa.ops.reduction import Reduction
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import UnsupportedError
 

@@ -12,7 +12,8 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, cen
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.tosa import Tensor, real
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import real
 from tosakit.runtime.base.errors import UnsupportedError
 
 _RSQRT_BITS = 20

@@ -12,7 +12,7 @@ from tosakit.compiler.frontends.tflite.ops.convolution import MEDIAPIPE_SAME
 from tosakit.compiler.frontends.tflite.quantized import ACTIVATION_RANGES
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.window import Padding, fit_window
+from tosakit.compiler.tosa.ops.window import Padding, fit_window
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import UnsupportedError
 

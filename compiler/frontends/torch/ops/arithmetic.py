@@ -11,7 +11,8 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.frontends.torch.values import numpy_dtype, working_dtype
-from tosakit.compiler.tosa import Tensor, TensorLike, real
+from tosakit.compiler.tosa import Tensor, TensorLike
+from tosakit.compiler.tosa.ops import real
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 

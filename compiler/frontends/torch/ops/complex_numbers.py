@@ -8,8 +8,9 @@ from typing import Any
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers_complex
-from tosakit.compiler.tosa import Tensor, real
-from tosakit.compiler.tosa.fourier import Complex, fourier
+from tosakit.compiler.lowerings.fourier import Complex, fourier
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import real
 
 Operand = Complex | Tensor | complex
 

@@ -12,10 +12,11 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.layout import channels_first, channels_last
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, patches
-from tosakit.compiler.tosa.patches import Windows
-from tosakit.compiler.tosa.types import Array
-from tosakit.compiler.tosa.window import per_axis
+from tosakit.compiler.lowerings import patches
+from tosakit.compiler.lowerings.patches import Windows
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.ops.window import per_axis
 from tosakit.runtime.base.errors import UnsupportedError
 
 Sizes = Sequence[int]

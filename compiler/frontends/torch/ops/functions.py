@@ -8,7 +8,8 @@ from collections.abc import Callable
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.arithmetic import register_promoting
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, real
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import real
 
 
 def _sinh(x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import extensions
 from tosakit.runtime.base.errors import UnsupportedError
 
 

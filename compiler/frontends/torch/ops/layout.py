@@ -10,7 +10,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, patches
+from tosakit.compiler.lowerings import patches
+from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base.errors import UnsupportedError
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Op, Tensor, emit
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.core import emit
 from tosakit.runtime.base.errors import UnsupportedError
 
 

@@ -14,9 +14,11 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.convolution import Sizes, windows_of
 from tosakit.compiler.frontends.torch.ops.layout import channels_first, channels_last
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, patches, real
-from tosakit.compiler.tosa.patches import Windows
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.lowerings import patches
+from tosakit.compiler.lowerings.patches import Windows
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.ops import real
 
 
 def images(x: Tensor, rank: int) -> Tensor:

@@ -16,8 +16,10 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.frontends.torch.values import stored
-from tosakit.compiler.tosa import Op, Tensor, TensorLike, compact, real
-from tosakit.compiler.tosa.types import DType, Shape
+from tosakit.compiler.tosa import Op, Tensor, TensorLike
+from tosakit.compiler.tosa.core.types import DType, Shape
+from tosakit.compiler.tosa.ops import real
+from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.base.errors import UnsupportedError
 
 _PT2E = "quantized_decomposed::"

@@ -11,7 +11,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
-from tosakit.compiler.tosa import Tensor, extensions, real
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import extensions, real
 from tosakit.runtime.base.errors import UnsupportedError
 
 Axes = int | Sequence[int] | None

@@ -15,7 +15,7 @@ from tosakit.compiler.frontends.torch.ops.layout import channels_first, channels
 from tosakit.compiler.frontends.torch.ops.pooling import images, position_of_maximum
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.types import Array
+from tosakit.compiler.tosa.core.types import Array
 
 _MAX_RESIZE_NUMERATOR, _MAX_RESIZE_SHRINK, _MAX_RESIZE_GROWTH = 2048, 16, 256  # TOSA's limits
 _MAX_UNROLLED_TAPS = 4

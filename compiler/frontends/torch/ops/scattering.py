@@ -12,9 +12,11 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.indexing import Selection, covered, from_lanes, lanes
 from tosakit.compiler.frontends.torch.ops.layout import slice_scatter, strided_positions
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, TensorLike, extensions, patches
-from tosakit.compiler.tosa.extensions import Combiner
-from tosakit.compiler.tosa.types import DType
+from tosakit.compiler.lowerings import patches
+from tosakit.compiler.tosa import Tensor, TensorLike
+from tosakit.compiler.tosa.core.types import DType
+from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.ops.extensions import Combiner
 
 _COMBINERS: dict[str | None, Combiner] = {None: "replace", "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 

@@ -11,8 +11,11 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.torch.operators import past_the_context
 from tosakit.compiler.frontends.torch.ops.linear import linear
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, attention, checks, compact
-from tosakit.compiler.tosa.scan import scan
+from tosakit.compiler.lowerings import attention
+from tosakit.compiler.lowerings.scan import scan
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import checks
+from tosakit.compiler.tosa.patterns import compact
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:

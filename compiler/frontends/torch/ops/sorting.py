@@ -9,7 +9,8 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.reduction import numeric
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.tosa import Tensor, extensions
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.ops import extensions
 
 
 def _falling(x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from tests.compiler.cpu.networks import deep, single_layers
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
 from tests.environment import DIGIT, DIGITS, SAMPLES, eventually, require_tool
 from tosakit.compiler.cpu.codegen.elementwise import RULES
-from tosakit.compiler.tosa import checks
+from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.base import host
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]

@@ -13,7 +13,7 @@ from tests.building import build
 from tests.compiler.frontends.tflite.harness import assert_agree, rand
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
 
 

@@ -6,8 +6,8 @@ import pytest
 from tests.building import build, run
 from tests.compiler.cpu.stages import stage_names
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.emit import create, emit
-from tosakit.compiler.tosa.evaluate import EVALUATORS
+from tosakit.compiler.tosa.core.emit import create, emit
+from tosakit.compiler.tosa.core.evaluate import EVALUATORS
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UnsupportedError
 

@@ -12,7 +12,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cpu.codegen.elementwise import RULES
 from tosakit.compiler.cpu.fusion.steps import Label
-from tosakit.compiler.tosa import checks
+from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.executable import Executable
 
 X, WEIGHT = rand((1, 9, 12)), rand((12, 12)) / 4

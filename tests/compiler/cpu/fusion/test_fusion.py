@@ -10,7 +10,7 @@ from tests.compiler.frontends.tflite.harness import assert_agree, rand
 from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.tosa import extensions
+from tosakit.compiler.tosa.ops import extensions
 
 X = rand((2, 37, 50))
 

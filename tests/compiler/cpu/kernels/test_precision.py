@@ -8,7 +8,7 @@ from tests.compiler.cpu.kernels.test_weights import convolved, normal, stored
 from tosakit.compiler import tosa
 from tosakit.compiler.cpu.fusion.anchors import find_anchor
 from tosakit.compiler.cpu.kernels import winograd
-from tosakit.compiler.tosa.emit import emit
+from tosakit.compiler.tosa.core.emit import emit
 
 
 def test_long_sums_of_equal_terms_do_not_drift():

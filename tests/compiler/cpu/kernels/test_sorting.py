@@ -6,7 +6,7 @@ import pytest
 from tests.building import build, run
 from tests.compiler.cpu.stages import stage_names
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import extensions
+from tosakit.compiler.tosa.ops import extensions
 from tosakit.runtime.base.errors import BuildError
 
 SIZES = [

@@ -8,7 +8,7 @@ from tests.building import build, run
 from tests.compiler.cpu.stages import plan_of
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.tosa import compact, dynamic_range
+from tosakit.compiler.tosa.patterns import compact, dynamic_range
 from tosakit.runtime.base import host
 
 CODE_BYTES = 100_000

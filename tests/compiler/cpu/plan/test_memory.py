@@ -12,7 +12,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cpu.codegen.elementwise import RULES
 from tosakit.compiler.cpu.plan.accounting import work_of
-from tosakit.compiler.tosa.module import Module
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.executable import Executable, manifest_of
 

@@ -21,7 +21,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import tosakit
 from tests.compiler.frontends.tflite.harness import all_cases, graph_of
-from tosakit.compiler.tosa import module as tosa_module
+from tosakit.compiler.tosa.core import module as tosa_module
 
 MEMORY_CAP = 4 << 30
 SECONDS_FOR_ONE = 60

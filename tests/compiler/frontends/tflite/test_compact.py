@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from tests.compiler.frontends.tflite.harness import Case, Const, Graph, Input, Output, Suite, graph_of, load, rand
 from tests.compiler.frontends.tflite.test_recurrent import lstm
 from tests.compiler.frontends.tflite.test_structure import counted_loop
-from tosakit.compiler.tosa import compact
+from tosakit.compiler.tosa.patterns import compact
 
 X, SHAPE = rand((2, 32)), (32, 32)
 DENSE = schema.FullyConnectedOptionsT(asymmetricQuantizeInputs=True)

@@ -1,0 +1,1 @@
+"""Layers as functions of tensors, for every frontend. Nothing here imports a framework."""

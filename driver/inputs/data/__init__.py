@@ -1,0 +1,1 @@
+"""Data as users hand it over: arrays, images, audio and labels."""

@@ -1,0 +1,1 @@
+"""A model as users hand it over: its kind, its sizes and its example inputs."""

@@ -1,0 +1,135 @@
+"""Importing a model at several sizes, each as a static function of one module."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tosakit.compiler.tosa.core import merge
+from tosakit.compiler.tosa.core.module import Module
+from tosakit.inputs.models.axes import Axis, Dims, axes_of, described, shapes_at
+from tosakit.inputs.models.padding import declare_padding
+from tosakit.runtime.base.errors import UnsupportedError, UsageError
+
+if TYPE_CHECKING:
+    from tosakit.inputs.models.sources import Source
+
+_MOST_FUNCTIONS = 256
+_TOKEN_DIMS = {"input_ids": ("_", "seq")}  # of a language model with a context
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the user asked for: every combination of `sizes`, in their order."""
+
+    dims: Dims
+    sizes: Mapping[str, tuple[int, ...]]
+    pad: tuple[str, ...]
+
+    @classmethod
+    def of(cls, dims: Any, sizes: Any, pad: Any, context: int | None) -> Sizes | None:
+        if dims is not None and not isinstance(dims, Mapping):
+            raise UsageError(f'dims maps inputs to their axes, as in {{"ids": ("_", "seq")}}, not {dims!r}')
+        if not isinstance(pad, Iterable | None):
+            raise UsageError(f'pad lists the axes that may be padded, as in ["seq"], not {pad!r}')
+        pad = (pad,) if isinstance(pad, str) else tuple(dict.fromkeys(pad or ()))
+        if pad and context:
+            raise UsageError("padding would enter a language model's cache; leave pad out, and list a size of 1")
+        if sizes is None or (isinstance(sizes, Mapping) and not sizes):
+            if dims or pad:
+                raise UsageError('dims and pad need the sizes to compile, as in sizes={"seq": [16, 64]} or --sizes')
+            return None
+        listed = _checked(sizes)
+        if unknown := [name for name in pad if name not in listed]:
+            raise UsageError(f"cannot pad {unknown[0]!r}, which has no sizes; those that have are {list(listed)}")
+        return cls(dims or (_TOKEN_DIMS if context else {}), listed, pad)
+
+    def combinations(self) -> list[dict[str, int]]:
+        return [dict(zip(self.sizes, values, strict=True)) for values in itertools.product(*self.sizes.values())]
+
+
+def _checked(sizes: Any) -> dict[str, tuple[int, ...]]:
+    try:
+        listed = {
+            name: tuple(dict.fromkeys(map(operator.index, given if isinstance(given, Iterable) else [given])))
+            for name, given in sizes.items()
+        }
+    except (AttributeError, TypeError):
+        listed = {}
+    if not listed or not all(values and min(values) > 0 for values in listed.values()):
+        raise UsageError(f'sizes maps the names of axes to positive sizes, as in {{"seq": [16, 64]}}, not {sizes!r}')
+    if (count := math.prod(map(len, listed.values()))) > _MOST_FUNCTIONS:
+        raise UsageError(f"that makes {count} sizes, and the limit is {_MOST_FUNCTIONS}; list fewer, and pad between")
+    return listed
+
+
+def import_sizes(source: Source, request: Sizes) -> Module:
+    axes = _axes(source.at({}), request)
+    combinations = request.combinations()
+    shapes = [shapes_at(axes, sizes) for sizes in combinations]
+    if at_once := source.frontend.entry_point("import_sizes"):
+        module: Module = at_once(source.model, source.options, [{**source.options.input_shapes, **x} for x in shapes])
+        places = list(zip(module.functions, combinations, strict=True))
+    else:
+        module = _import_at(source, shapes[0], combinations[0])
+        places = [(function, combinations[0]) for function in module.functions]
+        for wanted, sizes in zip(shapes[1:], combinations[1:], strict=True):
+            places += [(function, sizes) for function in merge.absorb(module, _import_at(source, wanted, sizes))]
+    firsts: dict[str, str] = {}
+    for function, sizes in places:
+        if (first := firsts.setdefault(function.signature.name, function.symbol)) != function.symbol:
+            suffix = "".join(f"_{name}{size}" for name, size in sizes.items())
+            merge.rename(module, function, first + suffix)
+    if request.pad:
+        declare_padding(source, module, axes, request)
+    return module
+
+
+def first_shapes(source: Source, request: Sizes) -> dict[str, tuple[int, ...]]:
+    return shapes_at(_axes(source.at({}), request), request.combinations()[0])
+
+
+def _axes(plain: Source, request: Sizes) -> dict[str, list[Axis]]:
+    """A name that has no sizes keeps the size that the model has without them."""
+    dims = request.dims or plain.frontend.named_axes(plain.model)[0]
+    shapes = _plain_shapes(plain, dims, request)
+    axes = {name: axes_of(name, given, shapes) for name, given in dims.items()}
+    named = {axis.name for each in axes.values() for axis in each}
+    if unknown := [name for name in request.sizes if name not in named]:
+        raise UsageError(
+            f'no axis is called {unknown[0]!r}; name it in dims, as in {{"x": ("_", {unknown[0]!r})}} or '
+            f"--dims x=_,{unknown[0]}"
+        )
+    return {
+        name: [
+            x if not x.name or x.name in request.sizes else Axis("", 0, n)
+            for x, n in zip(each, shapes[name], strict=True)
+        ]
+        for name, each in axes.items()
+    }
+
+
+def _plain_shapes(plain: Source, dims: Dims, request: Sizes) -> Mapping[str, Sequence[int]]:
+    """The model is asked only if `dims` and `input_shapes` leave an axis open: it may have no shapes of its own."""
+    known = {
+        name: [1] * len(given)
+        for name, given in dims.items()
+        if isinstance(given, list | tuple) and all(isinstance(x, int) or str(x) in request.sizes for x in given)
+    }
+    known |= {"input_ids": [1, 1]} if plain.options.context else {}
+    if dims.keys() <= (shapes := {**known, **plain.options.input_shapes}).keys():
+        return shapes
+    if cheaply := plain.frontend.entry_point("input_specs"):
+        return {spec.name: spec.shape for spec in cheaply(plain.model, plain.options)}
+    return {spec.name: spec.shape for signature in plain.load().signatures[::-1] for spec in signature.inputs}
+
+
+def _import_at(source: Source, shapes: Mapping[str, Sequence[int]], sizes: Mapping[str, int]) -> Module:
+    try:
+        return source.at(shapes).load()
+    except (UnsupportedError, UsageError) as error:
+        raise type(error)(f"at {described(sizes)}: {error}") from error.__cause__

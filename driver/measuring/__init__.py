@@ -1,0 +1,1 @@
+"""Timing calls and comparing arrays. Nothing here needs the compiler."""
