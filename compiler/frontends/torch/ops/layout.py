@@ -20,14 +20,6 @@ def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * (axis % rank), key)
 
 
-def channels_last(x: Tensor) -> Tensor:
-    return tosa.move_axis(x, 1, -1)
-
-
-def channels_first(x: Tensor) -> Tensor:
-    return tosa.move_axis(x, -1, 1)
-
-
 @lowers("view.default", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "expand")
 @lowers("clone", "alias", "detach", "contiguous", "lift_fresh_copy")
 def same_elements(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:

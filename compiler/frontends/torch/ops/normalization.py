@@ -7,6 +7,7 @@ from typing import Any
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.lowerings import normalization
 from tosakit.compiler.tosa import Tensor
 
 
@@ -39,21 +40,10 @@ def layer_norm_with_statistics(call: Call, x: Tensor, shape: Sequence[int], *res
 def group_norm(
     call: Call, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, epsilon: float, _: bool
 ) -> Tensor:
-    y = tosa.layer_norm(x.reshape(x.shape[0], groups, -1), epsilon=epsilon).reshape(x.shape)
-    y = y if weight is None else y * _per_channel(weight, x)
-    return y if bias is None else y + _per_channel(bias, x)
+    return normalization.group_norm(x, groups, weight, bias, epsilon)
 
 
 @lowers("_native_batch_norm_legit_no_training")
-def batch_norm(
-    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *options: float
-) -> Tensor:
-    _momentum, epsilon = options
-    scale = tosa.rsqrt(variance + epsilon)
-    scale = scale if weight is None else scale * weight
-    shift = -(mean * scale) if bias is None else bias - mean * scale
-    return x * _per_channel(scale, x) + _per_channel(shift, x)
-
-
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(1, -1, *[1] * (x.rank - 2))
+def batch_norm(call: Call, *operands: Any) -> Tensor:
+    x, weight, bias, mean, variance, _momentum, epsilon = operands
+    return normalization.batch_norm(x, weight, bias, mean, variance, epsilon)
