@@ -166,3 +166,43 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     angle = tosa.select(far, angle + math.pi / 4, angle)
     angle = tosa.select(abs(y) > abs(x), math.pi / 2 - angle, angle)
     return negated_where(has_sign_bit(y), tosa.select(has_sign_bit(x), math.pi - angle, angle))
+
+
+def sinh(x: Tensor) -> Tensor:
+    grown = expm1(abs(x))
+    return negated_where(x < 0, (grown + tosa.select(grown > 1e18, 1, grown / (grown + 1))) * 0.5)
+
+
+def asinh(x: Tensor) -> Tensor:
+    size = abs(x)
+    moderate = log1p(size + size * size / (tosa.sqrt(size * size + 1) + 1))
+    return negated_where(x < 0, tosa.select(size > 1e9, tosa.log(size) + math.log(2), moderate))
+
+
+def acosh(x: Tensor) -> Tensor:
+    moderate = log1p(x - 1 + tosa.sqrt(x - 1) * tosa.sqrt(x + 1))
+    return tosa.select(x > 1e9, tosa.log(x) + math.log(2), moderate)
+
+
+def cosh(x: Tensor) -> Tensor:
+    return (tosa.exp(x) + tosa.exp(-x)) * 0.5
+
+
+def atanh(x: Tensor) -> Tensor:
+    return (log1p(x) - log1p(-x)) * 0.5
+
+
+def tan(x: Tensor) -> Tensor:
+    return negated_where(x < 0, tosa.sin(abs(x)) / tosa.cos(x))  # keeps small angles precise
+
+
+def asin(x: Tensor) -> Tensor:
+    return atan2(x, tosa.sqrt((1 - x) * (1 + x)))
+
+
+def acos(x: Tensor) -> Tensor:
+    return atan2(tosa.sqrt((1 - x) * (1 + x)), x)
+
+
+def atan(x: Tensor) -> Tensor:
+    return atan2(x, tosa.const(1, x.dtype))

@@ -12,22 +12,6 @@ from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.ops import real
 
 
-def _sinh(x: Tensor) -> Tensor:
-    grown = real.expm1(abs(x))
-    return real.negated_where(x < 0, (grown + tosa.select(grown > 1e18, 1, grown / (grown + 1))) * 0.5)
-
-
-def _asinh(x: Tensor) -> Tensor:
-    size = abs(x)
-    moderate = real.log1p(size + size * size / (tosa.sqrt(size * size + 1) + 1))
-    return real.negated_where(x < 0, tosa.select(size > 1e9, tosa.log(size) + math.log(2), moderate))
-
-
-def _acosh(x: Tensor) -> Tensor:
-    moderate = real.log1p(x - 1 + tosa.sqrt(x - 1) * tosa.sqrt(x + 1))
-    return tosa.select(x > 1e9, tosa.log(x) + math.log(2), moderate)
-
-
 def _erfc(x: Tensor) -> Tensor:
     """In the tail, `1 - erf(x)` has lost its digits, and Laplace's continued fraction is short."""
     start, terms = (2, 16) if x.dtype.itemsize <= 4 else (3, 40)
@@ -69,18 +53,18 @@ register_promoting(
         "erfc": _erfc,
         "sin": tosa.sin,
         "cos": tosa.cos,
-        "tan": lambda x: real.negated_where(x < 0, tosa.sin(abs(x)) / tosa.cos(x)),  # keeps small angles precise
-        "asin": lambda x: real.atan2(x, tosa.sqrt((1 - x) * (1 + x))),
-        "acos": lambda x: real.atan2(tosa.sqrt((1 - x) * (1 + x)), x),
-        "atan": lambda x: real.atan2(x, tosa.const(1, x.dtype)),
+        "tan": real.tan,
+        "asin": real.asin,
+        "acos": real.acos,
+        "atan": real.atan,
         "atan2": real.atan2,
         "angle": lambda x: tosa.select(real.is_nan(x), x, tosa.cast(x < 0, x.dtype) * math.pi),
-        "sinh": _sinh,
-        "cosh": lambda x: (tosa.exp(x) + tosa.exp(-x)) * 0.5,
+        "sinh": real.sinh,
+        "cosh": real.cosh,
         "tanh": tosa.tanh,
-        "asinh": _asinh,
-        "acosh": _acosh,
-        "atanh": lambda x: (real.log1p(x) - real.log1p(-x)) * 0.5,
+        "asinh": real.asinh,
+        "acosh": real.acosh,
+        "atanh": real.atanh,
         "sigmoid": tosa.sigmoid,
         "silu": lambda x: x * tosa.sigmoid(x),
         "hardsigmoid": _hardsigmoid,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.lowerings import patches
+from tosakit.compiler.lowerings import borders, patches
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -136,31 +136,14 @@ def constant_pad(call: Call, x: Tensor, amounts: Sequence[int], value: float) ->
     return tosa.pad(x, _padding(x.rank, amounts), value)
 
 
-def _pad_with(x: Tensor, amounts: Sequence[int], border: Callable[[Tensor, int, int, bool], Tensor]) -> Tensor:
-    """`border(x, axis, width, at_start)` makes what goes on one side. Negative amounts crop afterwards."""
-    padding = _padding(x.rank, amounts)
-    for axis, (before, after) in enumerate(padding):
-        head = [border(x, axis, before, True)] if before > 0 else []
-        tail = [border(x, axis, after, False)] if after > 0 else []
-        x = tosa.concat([*head, x, *tail], axis)
-    return tosa.pad(x, np.minimum(padding, 0).tolist())
-
-
 @lowers("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
 def reflection_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
-    def mirrored(x: Tensor, axis: int, width: int, at_start: bool) -> Tensor:
-        return tosa.reverse(tosa.narrow(x, axis, 1 if at_start else x.shape[axis] - 1 - width, width), axis)
-
-    return _pad_with(x, amounts, mirrored)
+    return borders.pad(x, _padding(x.rank, amounts), borders.mirrored)
 
 
 @lowers("replication_pad1d", "replication_pad2d", "replication_pad3d")
 def replication_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
-    def repeated(x: Tensor, axis: int, width: int, at_start: bool) -> Tensor:
-        edge = tosa.narrow(x, axis, 0 if at_start else x.shape[axis] - 1, 1)
-        return tosa.tile(edge, [width if i == axis else 1 for i in range(x.rank)])
-
-    return _pad_with(x, amounts, repeated)
+    return borders.pad(x, _padding(x.rank, amounts), borders.repeated)
 
 
 @lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
@@ -186,11 +169,8 @@ def overlap_add(call: Call, frames: Tensor, shape: Sequence[int], axis: int, siz
 
 @lowers("_pad_circular")
 def circular_pad(call: Call, x: Tensor, amounts: Sequence[int]) -> Tensor:
-    def wrapped(x: Tensor, axis: int, width: int, at_start: bool) -> Tensor:
-        return tosa.narrow(x, axis, x.shape[axis] - width if at_start else 0, width)
-
-    cropped = tosa.pad(x, np.minimum(_padding(x.rank, amounts), 0).tolist())
-    return _pad_with(cropped, [max(amount, 0) for amount in amounts], wrapped)
+    padding = _padding(x.rank, amounts)
+    return borders.pad(tosa.pad(x, np.minimum(padding, 0).tolist()), np.maximum(padding, 0).tolist(), borders.wrapped)
 
 
 @lowers("pad")

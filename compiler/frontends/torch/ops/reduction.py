@@ -11,6 +11,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
+from tosakit.compiler.lowerings.ordering import reversed_order, running
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.ops import extensions, real
 from tosakit.runtime.base.errors import UnsupportedError
@@ -71,10 +72,6 @@ def primitive_variance(call: Call, x: Tensor, axes: Axes, correction: float | No
     return _variance(x, axes, correction)[0]
 
 
-def _reversed_order(x: Tensor) -> Tensor:
-    return -x if x.dtype.kind == "f" else ~x
-
-
 @lowers("argmax")
 def argmax(call: Call, x: Tensor, axis: int | None, keep: bool) -> Tensor:
     return tosa.argmax(x.reshape(-1), 0) if axis is None or not x.rank else tosa.argmax(x, axis)
@@ -82,7 +79,7 @@ def argmax(call: Call, x: Tensor, axis: int | None, keep: bool) -> Tensor:
 
 @lowers("argmin")
 def argmin(call: Call, x: Tensor, axis: int | None, keep: bool) -> Tensor:
-    return argmax(call, _reversed_order(x), axis, keep)
+    return argmax(call, reversed_order(x), axis, keep)
 
 
 @lowers("max.dim")
@@ -100,26 +97,17 @@ def cumsum(call: Call, x: Tensor, axis: int, *, dtype: Any = None) -> Tensor:
     return extensions.cumsum(call.promote(x if x.rank else x[None]), axis)
 
 
-def _running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
-    """Every prefix's total, in a logarithmic number of steps."""
-    reach = 1
-    while x.rank and reach < (size := x.shape[axis]):
-        done, rest = tosa.split(x, [reach, size - reach], axis)
-        x, reach = tosa.concat([done, combine(tosa.narrow(x, axis, 0, size - reach), rest)], axis), reach * 2
-    return x
-
-
 @lowers("cumprod")
 def cumprod(call: Call, x: Tensor, axis: int, *, dtype: Any = None) -> Tensor:
-    return _running(tosa.mul, call.promote(x), axis)
+    return running(tosa.mul, call.promote(x), axis)
 
 
 def _running_extreme(combine: Callable[[Tensor, Tensor], Tensor], call: Call, x: Tensor, axis: int) -> list[Tensor]:
     """Of equal values torch takes the last."""
     x = x if x.rank else x[None]
-    values = _running(combine, x, axis)
+    values = running(combine, x, axis)
     positions = np.indices(x.shape, np.int32, sparse=True)[axis]
-    return [values, _running(tosa.maximum, tosa.select(tosa.equal(values, x) | real.is_nan(x), positions, 0), axis)]
+    return [values, running(tosa.maximum, tosa.select(tosa.equal(values, x) | real.is_nan(x), positions, 0), axis)]
 
 
 lowers("cummax")(partial(_running_extreme, tosa.maximum))

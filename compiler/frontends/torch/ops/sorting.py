@@ -9,30 +9,13 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.reduction import numeric
 from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.lowerings import ordering
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.ops import extensions
-
-
-def _falling(x: Tensor) -> Tensor:
-    """Integers that fall where `x` rises. No float is below -inf, which a NaN has to be."""
-    if x.dtype.kind != "f":
-        return ~x
-    bits = extensions.bitcast(x, f"i{x.dtype.itemsize}")
-    limits = np.iinfo(bits.dtype)
-    return tosa.select(tosa.equal(x, x), tosa.select(bits < 0, bits & limits.max, -bits), limits.min)
 
 
 @lowers("topk")
 def top_k(call: Call, x: Tensor, count: int, axis: int, largest: bool, ordered: bool = True) -> list[Tensor]:
-    """Equal elements keep their order, and NaN is the largest."""
-    rows = tosa.move_axis(numeric(x if x.rank else x[None]), axis, -1)
-    if largest:
-        values, positions = extensions.top_k(rows, count)
-    else:
-        _, positions = extensions.top_k(_falling(rows), count)
-        picked = tosa.gather(rows.reshape(-1, rows.shape[-1], 1), positions.reshape(-1, count))
-        values = picked.reshape(positions.shape)
-    return [tosa.move_axis(result, -1, axis) for result in (values, positions)]
+    return ordering.top_k(numeric(x if x.rank else x[None]), count, axis, largest)
 
 
 @lowers("sort.default")
