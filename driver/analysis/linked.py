@@ -80,6 +80,7 @@ class LinkedLibrary:
             raise UnsupportedError(f"the library needs a CPU with {', '.join(self._interface.features)}")
         if status:
             failures = dict(enumerate(self._interface.failures, codes.FIRST_FAILURE))
+            failures[codes.NEEDS_RESET] = "an earlier call failed, so the state is lost; call reset()"
             raise RunError(failures.get(status, f"the library returned {status}"))
 
     def _read(self, size: int) -> bytes:

@@ -19,7 +19,9 @@ from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import Error
 
 _CALLS_WITH_STATE = 3
-_MOST_SAMPLES = 4096  # of one output
+_PERIOD = 1021  # a larger input repeats so many elements; with a prime, neighbouring rows still differ
+_MOST_SAMPLES, _FEWEST_SAMPLES = 4096, 64  # of one output
+_SAMPLES_IN_ALL = 16384
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,16 @@ class _Expected:
 
 @dataclass(frozen=True)
 class _Call:
-    inputs: Sequence[Array]
+    patterns: Sequence[Array]
     outputs: list[_Expected]
 
 
 def self_test(source: Source, interface: Interface) -> str | None:
     """None, with a warning, for a model that its framework cannot run."""
     signature = interface.signatures[0]
-    inputs = seeded_calls(source, signature, _CALLS_WITH_STATE if interface.stateful else 1)
+    seeded = seeded_calls(source, signature, _CALLS_WITH_STATE if interface.stateful else 1)
+    inputs = [[np.resize(_pattern(x), x.shape) for x in arrays] for arrays in seeded]
+    samples = min(max(_SAMPLES_IN_ALL // max(len(inputs) * len(signature.outputs), 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
 
     def question(run: Reference) -> Answers:
         return {(call, at): np.array(y) for call, arrays in enumerate(inputs) for at, y in enumerate(run(*arrays))}
@@ -48,8 +52,9 @@ def self_test(source: Source, interface: Interface) -> str | None:
             is_resized = source.sizes and source.frontend.reference
             sized = source.at({spec.name: spec.shape for spec in signature.inputs}) if is_resized else source
             oracle = Oracle(sized, None, None, question)
+            outputs = range(len(signature.outputs))
             calls = [
-                _Call(arrays, [_expected(oracle, (call, at)) for at in range(len(signature.outputs))])
+                _Call([*map(_pattern, arrays)], [_expected(oracle, (call, at), samples) for at in outputs])
                 for call, arrays in enumerate(inputs)
             ]
     except Error as error:
@@ -58,10 +63,16 @@ def self_test(source: Source, interface: Interface) -> str | None:
     return sources.render("selftest", interface, calls=calls, reference=oracle.name)
 
 
-def _expected(oracle: Oracle, key: tuple[int, int]) -> _Expected:
+def _pattern(array: Array) -> Array:
+    """Wide integers keep their rows whole, since each column of a list of indices has a range of its own."""
+    row = array.shape[-1] if array.ndim and array.dtype.kind in "iu" and array.itemsize > 2 else 1
+    return array.reshape(-1)[: _PERIOD // row * row or _PERIOD]
+
+
+def _expected(oracle: Oracle, key: tuple[int, int], samples: int) -> _Expected:
     """A stride that shares no factor with the size visits every channel."""
     values = oracle.answers[key].reshape(-1)
-    stride = -(-values.size // _MOST_SAMPLES)
+    stride = -(-values.size // samples)
     while np.gcd(stride, values.size) > 1:
         stride += 1
     return _Expected(values[::stride].astype(np.float64).tolist(), stride, oracle.allowance(key))

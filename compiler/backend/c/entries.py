@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 
-from tosakit.compiler.backend.c.interface import BAD_MEMORY, FIRST_FAILURE, LACKS_FEATURE, NOT_INITIALISED, Interface
+from tosakit.compiler.backend.c import interface as codes
+from tosakit.compiler.backend.c.interface import Interface
 from tosakit.compiler.backend.c.threads import Helpers
 from tosakit.compiler.cpu import Image
 from tosakit.compiler.cpu.codegen.code import Code
@@ -59,13 +60,13 @@ class Entries:
             functions |= self._helpers.functions()
             lines += self._helpers.variables()
         lines += sorted(set().union(*(code.declarations for code in functions.values())))
-        return "\n".join([*lines, *(f"define {head} nounwind {code}" for head, code in functions.items())])
+        return "\n".join([*lines, *(f"define {head} #0 {code}" for head, code in functions.items())])
 
     def _init(self) -> Code:
         code = Code()
-        memory, status = Pointer(code, "%memory", I64), code.variable(code.constant(BAD_MEMORY, I32))
+        memory, status = Pointer(code, "%memory", I64), code.variable(code.constant(codes.BAD_MEMORY, I32))
         with code.when(_is_usable(memory)):
-            status.store(code.constant(LACKS_FEATURE, I32))
+            status.store(code.constant(codes.LACKS_FEATURE, I32))
             memory.store(code.constant(0, I64, launch.HEADER_BYTES // 8))
             with code.when(features.are_present(code, self._interface.features)):
                 status.store(self._run(memory, self._image.setup, [], 0))
@@ -75,12 +76,17 @@ class Entries:
 
     def _invoke(self, start: int, tensors: list[str], workers: int) -> Code:
         code = Code()
-        memory, status = Pointer(code, "%memory", I64), code.variable(code.constant(BAD_MEMORY, I32))
+        memory, status = Pointer(code, "%memory", I64), code.variable(code.constant(codes.BAD_MEMORY, I32))
         with code.when(_is_usable(memory)):
-            status.store(code.constant(NOT_INITIALISED, I32))
+            word = memory.load()
+            status.store(word.equals(~self._seal).select(code.constant(codes.NEEDS_RESET, I32), codes.NOT_INITIALISED))
             helpers = self._helpers.awake(code) if self._helpers and workers > 1 else nullcontext(0)
-            with code.when(memory.load().equals(self._seal)), helpers as mailbox:
+            with code.when(word.equals(self._seal)), helpers as mailbox:
+                if self._interface.stateful:  # a call that fails, or never returns, leaves the state half written
+                    memory.store(code.index(~self._seal))
                 status.store(self._run(memory, start, tensors, mailbox))
+                with code.when(status.load().equals(0)):
+                    memory.store(code.index(self._seal))
         code.returns(status.load())
         return code
 
@@ -94,7 +100,7 @@ class Entries:
         for word, value in words.items():
             (record + word).store(code.index(value))
         status = code.external(self.run, record, returns=I64)
-        return (status < 0).select(FIRST_FAILURE - 1 - status, 0).convert(I32)
+        return (status < 0).select(codes.FIRST_FAILURE - 1 - status, 0).convert(I32)
 
 
 def _is_usable(memory: Pointer) -> Value:

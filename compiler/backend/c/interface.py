@@ -11,7 +11,7 @@ from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import FileError, UsageError
 
 # What the functions return. A check of the model's own that fails has a number from `FIRST_FAILURE` on.
-LACKS_FEATURE, BAD_MEMORY, NOT_INITIALISED, FIRST_FAILURE = 1, 2, 3, 16
+LACKS_FEATURE, BAD_MEMORY, NOT_INITIALISED, NEEDS_RESET, FIRST_FAILURE = 1, 2, 3, 4, 16
 
 _FORMAT = 1
 MARK = b"tosakit library\0"

@@ -10,6 +10,7 @@ from tosakit.compiler import cpu
 from tosakit.compiler.backend import planning
 from tosakit.compiler.backend.c.archive import Member, write_archive
 from tosakit.compiler.backend.c.entries import Entries
+from tosakit.compiler.backend.c.hardening import hardened
 from tosakit.compiler.backend.c.interface import Interface, check_name
 from tosakit.compiler.backend.options import BuildOptions
 from tosakit.compiler.cpu.codegen.pool import Pool
@@ -48,7 +49,11 @@ def compile_library(
     _check_all_is_ours(plan)
     machine = plan.options.machine
     with Assembler(machine) as assembler:
-        image = cpu.Image(plan, Library(machine, f"{name}.", assembler.add))
+
+        def assemble(text: str, *, for_any_cpu: bool = False) -> None:
+            assembler.add(hardened(text, machine.architecture), for_any_cpu=for_any_cpu)
+
+        image = cpu.Image(plan, Library(machine, f"{name}.", assemble))
         if image.weights.size > _MOST_WEIGHT_BYTES:
             raise UnsupportedError("a C library holds at most 1.9 GB of weights; quantize the model, or emit a .vmfb")
         facts = machine.architecture, features.usable(machine), plan.workers, image.memory_bytes, tuple(image.failures)
@@ -57,8 +62,8 @@ def compile_library(
         entries = Entries(interface, image, seal=zlib.crc32(description, image.weights.size) | 1 << 32)
         image.finish(entries.into_kernels())
         for text in (entries.assembly(), f"@{about} = hidden constant {_bytes(description)}"):
-            assembler.add(text, for_any_cpu=True)
-        assembler.add(_room_for(entries.weights, image.weights))
+            assemble(text, for_any_cpu=True)
+        assemble(_room_for(entries.weights, image.weights))
         *objects, room = assembler.objects()
     if dump:
         planning.dump_legalized(dump, module)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +18,10 @@ from tests.commands import as_json, refusal
 from tests.compiler.cpu.networks import deep, single_layers
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
 from tests.environment import DIGIT, DIGITS, SAMPLES, eventually, require_tool
+from tosakit.compiler.backend.c import interface as codes
 from tosakit.compiler.cpu.codegen.elementwise import RULES
 from tosakit.compiler.tosa.ops import checks
+from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import host
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -177,6 +180,79 @@ def test_instances_run_at_once_and_the_threads_can_be_shut_down():
             list(pool.map(calls, [1, -1, 1]))
         library.net_shutdown()
         eventually(lambda: not helpers & threads())  # noqa: B023
+
+
+def test_a_forked_child_starts_threads_of_its_own():
+    emit(models.convolutions(), "net", "--threads", 3, "--no-self-test")
+    Path("main.c").write_text(
+        r"""#include <stdlib.h>
+        #include <string.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        #include "net.h"
+        static float x[NET_INPUT0_COUNT], y[NET_OUTPUT0_COUNT], again[NET_OUTPUT0_COUNT];
+        int main(void) {
+          void *memory = aligned_alloc(64, NET_MEMORY_BYTES);
+          for (int i = 0; i < NET_INPUT0_COUNT; i++) x[i] = i % 7;
+          int status = net_init(memory) || net_invoke(memory, x, y);
+          usleep(100000); /* the helpers fall asleep, on a condition variable that the child inherits */
+          if (!fork()) {
+            alarm(20);
+            for (int call = 0; call < 3; call++, usleep(50000)) status |= net_invoke(memory, x, again);
+            net_shutdown();
+            _exit(status || memcmp(y, again, sizeof y));
+          }
+          wait(&status);
+          return status != 0;
+        }"""
+    )
+    succeeds(link("main.c"))
+
+
+@pytest.mark.parametrize(
+    ("target", "tools", "note", "landing_pads"),
+    [
+        ("x86-64-v2", "", "IBT, SHSTK", {"endbr64"}),
+        ("aarch64", "aarch64-linux-gnu-", "BTI, PAC", {"bti", "paciasp"}),
+    ],
+)
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="it reads x86-64 with the system's tools")
+def test_every_object_has_the_note_of_branch_protection_and_every_entry_a_landing_pad(
+    target, tools, note, landing_pads
+):
+    emit(models.convolutions(), "net", "--target", target, "--threads", 2, "--no-self-test")
+    succeeds(f"{tools}ld", "-r", "--whole-archive", "out/libnet.a", "-o", "all.o")
+    assert note in succeeds(f"{tools}readelf", "-n", "all.o")
+    listing = succeeds(f"{tools}objdump", "-d", "--no-show-raw-insn", "all.o")
+    first = dict(re.findall(r"<(net_\w+|help|after_fork|tosakit_work)>:\n\s*\w+:\s+(\w+)", listing))
+    assert len(first) == 7 and set(first.values()) <= landing_pads
+
+
+def test_the_self_test_of_a_large_image_is_small_and_passes():
+    graph = Graph()
+    graph.returns(graph.op("ABS", [graph.tensor(Input(models.uniform(1, 360, 640, 3)))]))
+    emit(graph.to_bytes(), "net", "--threads", 1)
+    assert Path("out/net_selftest.c").stat().st_size < 200_000
+    assert "net matches" in succeeds(link("out/net_selftest.c"))
+
+
+def test_after_a_failed_check_an_instance_with_state_refuses_calls_until_it_is_reset():
+    module = tosakit.Module()
+    total = module.variable("total", np.int32([0]))
+    with module.function("main", [TensorSpec("x", (1,), np.dtype("int32"))]) as function:
+        total.write(summed := total.read() + function.arguments[0])
+        function.returns([checks.require(summed < 10, summed, "the layer 'count' is full")])
+
+    def call(number):
+        x = np.int32([number])
+        return library.net_invoke(*map(pointer, (memory, x, y))), y.item()
+
+    emit(module, "net", "--no-self-test")
+    library, y = loaded(), np.int32([0])
+    memory = instance(library)
+    assert [call(4), call(7)[0], call(-5)[0]] == [(0, 4), codes.FIRST_FAILURE, codes.NEEDS_RESET]
+    assert library.net_init(pointer(memory)) == 0 and call(3) == (0, 3)
+    assert "the layer 'count' is full" in Path("out/net.h").read_text()
 
 
 def test_two_models_with_state_signatures_and_checks_link_into_one_cxx_program():

@@ -1,0 +1,27 @@
+"""Landing pads and signed returns, with the notes that say so.
+
+A linker keeps these protections for a program only if every object in it has them. Older CPUs skip the instructions.
+"""
+
+from __future__ import annotations
+
+# Flags of the module, which become the note, and attributes of its functions.
+_PROTECTIONS = {
+    "x86_64": (("cf-protection-branch", "cf-protection-return"), ""),
+    "aarch64": (
+        ("branch-target-enforcement", "sign-return-address", "guarded-control-stack"),
+        '"branch-target-enforcement" "guarded-control-stack" "sign-return-address"="non-leaf" '
+        '"sign-return-address-key"="a_key"',
+    ),
+}
+_LEAST_WINS = 8  # how LLVM merges a flag of two modules
+
+
+def hardened(text: str, architecture: str) -> str:
+    """For LLVM IR whose functions all have the attributes `#0`."""
+    flags, attributes = _PROTECTIONS.get(architecture, ((), ""))
+    lines = [f'!{number} = !{{i32 {_LEAST_WINS}, !"{flag}", i32 1}}' for number, flag in enumerate(flags)]
+    listed = ", ".join(f"!{number}" for number in range(len(flags)))
+    return "\n".join(
+        [text, f"attributes #0 = {{nounwind {attributes}}}", f"!llvm.module.flags = !{{{listed}}}", *lines]
+    )
