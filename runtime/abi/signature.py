@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tosakit.runtime.abi.metadata import Metadata
 from tosakit.runtime.base.errors import FileError, UsageError
 
 PADDING_ATTRIBUTE = "tosakit.padding"  # of a function in TOSA: its `Padding`s as JSON
@@ -29,6 +30,7 @@ class TensorSpec:
     dtype: np.dtype[Any]
     scale: float | None = None
     zero_point: int = 0
+    metadata: Metadata = field(default=Metadata(), kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
@@ -51,7 +53,12 @@ class TensorSpec:
         return np.asarray((np.asarray(values, np.float64) - self.zero_point) * self._known_scale(), np.float32)
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"dtype": self.dtype.name}
+        fields = {key: value for key, value in vars(self).items() if key != "metadata"}
+        return fields | {"dtype": self.dtype.name} | ({"metadata": self.metadata.to_json()} if self.metadata else {})
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> TensorSpec:
+        return cls(**{**fields, "metadata": Metadata.from_json(fields.get("metadata"))})
 
     def _known_scale(self) -> float:
         if not self.scale or self.dtype.kind not in "iu":
@@ -92,7 +99,7 @@ class Signature:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Signature:
-        inputs, outputs = (tuple(TensorSpec(**spec) for spec in fields[side]) for side in ("inputs", "outputs"))
+        inputs, outputs = (tuple(map(TensorSpec.from_dict, fields[side])) for side in ("inputs", "outputs"))
         padding = padding_from_json(json.dumps(fields.get("padding", ())))
         return cls(fields["function"], fields["name"], inputs, outputs, padding)
 

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from tosakit.compiler.tosa import Block, Op, Origin, Tensor, Variable
 from tosakit.compiler.tosa.core import types
 from tosakit.compiler.tosa.core.types import Array
+from tosakit.runtime.abi.metadata import METADATA_ATTRIBUTE, Metadata
 from tosakit.runtime.abi.signature import PADDING_ATTRIBUTE, Signature, TensorSpec, padding_from_json
 from tosakit.runtime.base.errors import BuildError
 
@@ -78,7 +79,8 @@ class Function(Block):
             name = fields.get("tosakit.name") or fields.get("ml_program.identifier") or f"{stem}_{position}"
             dtype = np.dtype(f"u{tensor.dtype.itemsize}") if fields.get("tosakit.unsigned") else tensor.dtype
             scale, zero_point = fields.get("tosakit.scale"), fields.get("tosakit.zero_point") or 0
-            specs.append(TensorSpec(name, tensor.shape, dtype, scale, zero_point))
+            metadata = Metadata.from_json(fields.get(METADATA_ATTRIBUTE))
+            specs.append(TensorSpec(name, tensor.shape, dtype, scale, zero_point, metadata=metadata))
         return tuple(specs)
 
 
@@ -90,6 +92,8 @@ def _spec_attributes(specs: Sequence[TensorSpec]) -> ir.Attribute:
         if spec.scale is not None:
             entries["tosakit.scale"] = ir.FloatAttr.get_f64(spec.scale)
             entries["tosakit.zero_point"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), spec.zero_point)
+        if spec.metadata:
+            entries[METADATA_ATTRIBUTE] = ir.StringAttr.get(spec.metadata.to_json())
         return entries
 
     return ir.ArrayAttr.get([ir.DictAttr.get(fields(spec)) for spec in specs])
