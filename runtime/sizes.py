@@ -1,9 +1,9 @@
-"""A signature that was compiled at several sizes: picking one by the arguments' shapes, padding, and cutting back."""
+"""A signature whose shapes vary: picking a size by the arguments, padding them to it, and cutting the outputs back."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.runtime import arguments
-from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.abi.signature import Length, Padding, Signature, TensorSpec
 from tosakit.runtime.base.errors import UsageError
 
 Array: TypeAlias = NDArray[Any]
@@ -20,38 +20,46 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 EntryMaker: TypeAlias = Callable[[Signature, tuple[int, ...]], Callable[..., Any]]
 
 _MOST_LISTED = 12
+_MOST_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
 class Fit:
-    """The size that takes some arguments, and their own length along each axis that has to be padded."""
+    """The size that takes some arguments, and their own length along each named axis that may be shorter."""
 
     signature: Signature
     lengths: Mapping[str, int]
 
     @property
     def padded_rows(self) -> tuple[int, ...]:
-        inputs, paddings = self.signature.inputs, self.signature.padding
-        sizes = {name: inputs[position].shape[axis] for name, ((position, axis), *_), _ in paddings}
-        return tuple(size - self.lengths.get(name, size) for name, size in sizes.items())
+        """What the kernels of a module of format 2 are told."""
+        signature = self.signature
+        return tuple(signature.accepted(axis)[-1] - self.lengths[axis.name] for axis in signature.padding)
 
     def padded(self, arrays: Sequence[Array]) -> list[Array]:
-        if not self.lengths:
-            return list(arrays)
-        larger = [
-            np.full(spec.shape, spec.zero_point if spec.scale else 0, spec.dtype) for spec in self.signature.inputs
-        ]
-        for target, array in zip(larger, arrays, strict=True):
-            target[tuple(map(slice, array.shape))] = array
-        return larger
+        """The arguments of `signature.plain`."""
+        given = (np.array([self.lengths[length.name]], np.int32) for length in self.signature.lengths)
+        return [*map(_grown, arrays, self.signature.inputs), *given]
 
-    def cut(self, outputs: Sequence[Array]) -> list[Array]:
-        outputs = list(outputs)
-        for padding in self.signature.padding:
-            for position, axis in padding.outputs if padding.name in self.lengths else ():
-                kept = (slice(None),) * axis + (slice(self.lengths[padding.name]),)
-                outputs[position] = np.ascontiguousarray(outputs[position][kept])
+    def cut(self, results: Sequence[Array]) -> list[Array]:
+        """The outputs at their true size, from the results of `signature.plain`."""
+        signature = self.signature
+        count = len(results) - len(signature.cuts)
+        sizes = {place: self.lengths[axis.name] for axis in signature.padding for place in axis.outputs}
+        sizes.update(zip(signature.cuts, (size.item() for size in results[count:]), strict=True))
+        outputs = []
+        for position, y in enumerate(results[:count]):
+            shape = tuple(sizes.get((position, axis), size) for axis, size in enumerate(y.shape))
+            outputs.append(y if shape == y.shape else y[tuple(map(slice, shape))].copy())
         return outputs
+
+
+def _grown(array: Array, spec: TensorSpec) -> Array:
+    if array.shape == spec.shape:
+        return array
+    larger = np.full(spec.shape, spec.zero_point, spec.dtype) if spec.zero_point else np.zeros(spec.shape, spec.dtype)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
 
 
 class Chooser:
@@ -64,24 +72,62 @@ class Chooser:
     @classmethod
     def of(cls, sizes: Sequence[Signature], entry: EntryMaker) -> Chooser | None:
         """None where there is nothing to choose."""
-        return cls(sizes, entry) if len(sizes) > 1 or sizes[0].padding else None
+        return cls(sizes, entry) if len(sizes) > 1 or sizes[0].varies else None
 
     def __call__(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
         first = self._sizes[0]
-        values = arguments.in_order(first.inputs, positional, named, first.name)
-        pairs = list(zip(values, first.inputs, strict=True))
-        shapes = tuple(arguments.as_array(value, f"the input {spec.name!r}").shape for value, spec in pairs)
-        if shapes not in self._chosen:
+        arrays = []
+        for x, spec in zip(arguments.in_order(first.inputs, positional, named, first.name), first.inputs, strict=True):
+            if type(x) is not np.ndarray or x.dtype != spec.dtype:
+                x = arguments.conform(x, replace(spec, shape=arguments.as_array(x, f"the input {spec.name!r}").shape))
+            arrays.append(x)
+        outputs = in_pieces(self._sizes, arrays, self._call, self._chosen)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _call(self, arrays: Sequence[Array]) -> list[Array]:
+        shapes = tuple(x.shape for x in arrays)
+        if not (chosen := self._chosen.get(shapes)):
             fit = pick(self._sizes, shapes)
-            self._chosen[shapes] = fit, self._make_entry(replace(fit.signature, padding=()), fit.padded_rows)
-        fit, entry = self._chosen[shapes]
-        if not fit.lengths:
-            return entry(*values)
-        arrays = [
-            arguments.conform(x, replace(spec, shape=shape)) for (x, spec), shape in zip(pairs, shapes, strict=True)
-        ]
+            if len(self._chosen) >= _MOST_REMEMBERED:
+                self._chosen.clear()
+            chosen = self._chosen[shapes] = fit, self._make_entry(fit.signature.plain, fit.padded_rows)
+        fit, entry = chosen
         results = entry(*fit.padded(arrays))
-        return tuple(fit.cut(results)) if isinstance(results, tuple) else fit.cut([results])[0]
+        return fit.cut(results if isinstance(results, tuple) else [results])
+
+
+def in_pieces(
+    sizes: Sequence[Signature],
+    arrays: Sequence[Array],
+    call: Callable[[Sequence[Array]], list[Array]],
+    fitting: Container[Shapes] = (),
+) -> list[Array]:
+    """`call(arrays)`, or a call for each run of items where there are more than any size takes."""
+    shapes = tuple(x.shape for x in arrays)
+    if shapes in fitting or find(sizes, shapes) or not (found := _split(sizes, shapes)):
+        return call(arrays)
+    length, most = found
+    position, axis = length.inputs[0]
+    pieces = []
+    for start in range(0, shapes[position][axis], most):
+        piece = list(arrays)
+        for at, along in length.inputs:
+            piece[at] = piece[at][(slice(None),) * along + (slice(start, start + most),)]
+        pieces.append(call(piece))
+    return [np.concatenate(parts, axis) for parts, axis in zip(zip(*pieces, strict=True), length.split, strict=True)]
+
+
+def _split(sizes: Sequence[Signature], shapes: Shapes) -> tuple[Length, int] | None:
+    """An axis of independent items that alone keeps a size from fitting, and how many of them that size takes."""
+    for signature in sorted(sizes, key=elements, reverse=True):
+        for length in (length for length in signature.lengths if length.split and _has_ranks(signature, shapes)):
+            most, fewer = signature.accepted(length)[-1], list(map(list, shapes))
+            count, *others = {shapes[position][axis] for position, axis in length.inputs}
+            for position, axis in length.inputs:
+                fewer[position][axis] = most
+            if count > most and not others and _fit(signature, tuple(map(tuple, fewer))):
+                return length, most
+    return None
 
 
 def by_name(signatures: Iterable[Signature]) -> dict[str, list[Signature]]:
@@ -108,7 +154,7 @@ class OpenSpec(TensorSpec):
 
 
 def open_inputs(sizes: Sequence[Signature]) -> Sequence[TensorSpec]:
-    if len(sizes) == 1 and not sizes[0].padding:
+    if len(sizes) == 1 and not named_axes(sizes[0]):
         return sizes[0].inputs
     return [OpenSpec(**vars(spec)) for spec in sizes[0].inputs]
 
@@ -140,20 +186,39 @@ def described(sizes: Sequence[Signature]) -> str:
     shown = sizes if len(sizes) <= _MOST_LISTED else [*sizes[: _MOST_LISTED - 1], sizes[-1]]
     text = " or ".join("; ".join(map(str, signature.inputs)) or "no inputs" for signature in shown)
     text += f" ({len(sizes)} sizes in all)" * (len(shown) < len(sizes))
-    names = " or ".join(repr(padding.name) for padding in sizes[0].padding)
-    return text + f", and pads a smaller {names} that is the same in every input" * bool(names)
+    largest = max(sizes, key=elements)
+    ranges = [(axis.name, largest.accepted(axis)) for axis in named_axes(largest)]
+    shorter = [f"{name!r} from {r[0]} to {r[-1]}" + f" in steps of {r.step}" * (r.step > 1) for name, r in ranges]
+    return text + f", or any {' and any '.join(shorter)} that is the same in every input" * bool(shorter)
+
+
+def named_axes(signature: Signature) -> list[Length | Padding]:
+    """Those along which a call may be shorter."""
+    return [*signature.lengths, *signature.padding]
+
+
+def shortened(signature: Signature, lengths: Mapping[str, int]) -> Signature:
+    """The signature with the inputs of a call at these lengths."""
+    shapes = [list(spec.shape) for spec in signature.inputs]
+    for named in named_axes(signature):
+        for position, axis in named.inputs:
+            shapes[position][axis] = lengths[named.name]
+    specs = zip(signature.inputs, shapes, strict=True)
+    return replace(signature, inputs=tuple(replace(spec, shape=tuple(shape)) for spec, shape in specs))
+
+
+def _has_ranks(signature: Signature, shapes: Shapes) -> bool:
+    return [len(shape) for shape in shapes] == [len(spec.shape) for spec in signature.inputs]
 
 
 def _fit(signature: Signature, shapes: Shapes) -> Fit | None:
-    if [len(shape) for shape in shapes] != [len(spec.shape) for spec in signature.inputs]:
+    if not _has_ranks(signature, shapes):
         return None
     grown, lengths = list(map(list, shapes)), {}
-    for padding in signature.padding:
-        length, *others = {shapes[position][axis] for position, axis in padding.inputs}
-        for position, axis in padding.inputs:
-            full = grown[position][axis] = signature.inputs[position].shape[axis]
-            if others or not 0 < length <= full:
-                return None
-            if length < full:
-                lengths[padding.name] = length
+    for named in named_axes(signature):
+        lengths[named.name], *others = {shapes[position][axis] for position, axis in named.inputs}
+        if others or lengths[named.name] not in signature.accepted(named):
+            return None
+        for position, axis in named.inputs:
+            grown[position][axis] = signature.inputs[position].shape[axis]
     return Fit(signature, lengths) if grown == [list(spec.shape) for spec in signature.inputs] else None

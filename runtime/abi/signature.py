@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tosakit.runtime.abi.metadata import Metadata
-from tosakit.runtime.base.errors import FileError, UsageError
+from tosakit.runtime.base.errors import UsageError
 
-PADDING_ATTRIBUTE = "tosakit.padding"  # of a function in TOSA: its `Padding`s as JSON
+# Of a function in TOSA, as JSON: its `Padding`s; its `lengths` and `cuts`.
+PADDING_ATTRIBUTE, LENGTHS_ATTRIBUTE = "tosakit.padding", "tosakit.lengths"
+
+Place: TypeAlias = tuple[int, int]  # a tensor's position among the inputs or the outputs, and one of its axes
 
 
 def type_name(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
@@ -66,29 +68,30 @@ class TensorSpec:
         return self.scale
 
 
-class Padding(NamedTuple):
-    """A named axis along which zeros are harmless, and where it lies: pairs of a tensor's position and its axis."""
+class Length(NamedTuple):
+    """A named axis along which a call may be shorter than its `inputs`. The function takes its true size."""
 
     name: str
-    inputs: tuple[tuple[int, int], ...]
-    outputs: tuple[tuple[int, int], ...]
+    inputs: tuple[Place, ...]
+    least: int = 1
+    step: int = 1  # between the sizes that it takes
+    split: tuple[int, ...] = ()  # where no item affects another, the axis of each output that they lie along
 
 
-def padding_from_json(text: str) -> tuple[Padding, ...]:
-    def places(pairs: Iterable[Any]) -> tuple[tuple[int, int], ...]:
-        return tuple((int(position), int(axis)) for position, axis in pairs)
+class Padding(NamedTuple):
+    """What modules of format 2 have in place of a `Length`: an axis to fill with zeros, and the outputs to cut back."""
 
-    try:
-        return tuple(Padding(str(name), places(inputs), places(outputs)) for name, inputs, outputs in json.loads(text))
-    except (TypeError, ValueError):
-        raise FileError("the model's record of the axes that may be padded is damaged; import it again") from None
+    name: str
+    inputs: tuple[Place, ...]
+    outputs: tuple[Place, ...]
 
 
 @dataclass(frozen=True)
 class Signature:
     """An exported function. `function` is its symbol in the module, `name` what the source model calls it.
 
-    Functions that share a name are one model at several sizes.
+    Functions that share a name are one model at several sizes. After its inputs the function takes an `int32[1]` for
+    each of `lengths`, and after its outputs it returns one for each of `cuts`, the axes whose size varies.
     """
 
     function: str
@@ -96,15 +99,63 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     padding: tuple[Padding, ...] = ()
+    lengths: tuple[Length, ...] = ()
+    cuts: tuple[Place, ...] = ()
+
+    @property
+    def varies(self) -> bool:
+        """Whether an input or an output can be smaller than its shape."""
+        return bool(self.padding or self.lengths or self.cuts)
+
+    @property
+    def plain(self) -> Signature:
+        """The function as it is called, with the lengths as tensors like the others."""
+        given = [f"{length.name}_length" for length in self.lengths]
+        returned = [f"{self.outputs[position].name}_length_{axis}" for position, axis in self.cuts]
+        inputs, outputs = _with_lengths(self.inputs, given), _with_lengths(self.outputs, returned)
+        return Signature(self.function, self.name, inputs, outputs)
+
+    def accepted(self, length: Length | Padding) -> range:
+        position, axis = length.inputs[0]
+        least, step = (length.least, length.step) if isinstance(length, Length) else (1, 1)
+        return range(least, self.inputs[position].shape[axis] + 1, step)
+
+    def varying(self, fields: Mapping[str, Any]) -> Signature:
+        """With the `padding`, `lengths` and `cuts` that `to_dict` wrote, which must lie within its tensors."""
+
+        def places(pairs: Iterable[Any], specs: Sequence[TensorSpec]) -> tuple[Place, ...]:
+            found = tuple((int(position), int(axis)) for position, axis in pairs)
+            if not all(0 <= at < len(specs) and 0 <= axis < len(specs[at].shape) for at, axis in found):
+                raise ValueError("a length is of an axis that the function does not have")
+            return found
+
+        padding = tuple(
+            Padding(str(name), places(inputs, self.inputs), places(outputs, self.outputs))
+            for name, inputs, outputs in fields.get("padding", ())
+        )
+        lengths = tuple(
+            Length(str(name), places(inputs, self.inputs), int(least), int(step), tuple(map(int, split)))
+            for name, inputs, least, step, split in fields.get("lengths", ())
+        )
+        if not all(length.inputs and self.accepted(length) and length.least > 0 for length in lengths):
+            raise ValueError("a length can have no value")
+        places((place for length in lengths for place in enumerate(length.split)), self.outputs)
+        return replace(self, padding=padding, lengths=lengths, cuts=places(fields.get("cuts", ()), self.outputs))
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Signature:
         inputs, outputs = (tuple(map(TensorSpec.from_dict, fields[side])) for side in ("inputs", "outputs"))
-        padding = padding_from_json(json.dumps(fields.get("padding", ())))
-        return cls(fields["function"], fields["name"], inputs, outputs, padding)
+        return cls(fields["function"], fields["name"], inputs, outputs).varying(fields)
 
     def to_dict(self) -> dict[str, Any]:
         sides = {side: [spec.to_dict() for spec in getattr(self, side)] for side in ("inputs", "outputs")}
-        return (
-            {"function": self.function, "name": self.name} | sides | ({"padding": self.padding} if self.padding else {})
-        )
+        varying = {key: value for key in ("padding", "lengths", "cuts") if (value := getattr(self, key))}
+        return {"function": self.function, "name": self.name} | sides | varying
+
+
+def _with_lengths(specs: tuple[TensorSpec, ...], names: Iterable[str]) -> tuple[TensorSpec, ...]:
+    for name in names:
+        while any(spec.name == name for spec in specs):
+            name += "_"
+        specs += (TensorSpec(name, (1,), np.dtype(np.int32)),)
+    return specs

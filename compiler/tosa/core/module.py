@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +17,8 @@ from tosakit.compiler.tosa import Block, Op, Origin, Tensor, Variable
 from tosakit.compiler.tosa.core import types
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime.abi.metadata import METADATA_ATTRIBUTE, Metadata
-from tosakit.runtime.abi.signature import PADDING_ATTRIBUTE, Signature, TensorSpec, padding_from_json
-from tosakit.runtime.base.errors import BuildError
+from tosakit.runtime.abi.signature import LENGTHS_ATTRIBUTE, PADDING_ATTRIBUTE, Signature, TensorSpec
+from tosakit.runtime.base.errors import BuildError, FileError
 
 
 def new_context() -> ir.Context:
@@ -51,8 +52,16 @@ class Function(Block):
         attributes = self.operation.attributes
         name = attributes["tosakit.name"].value if "tosakit.name" in attributes else self.symbol
         inputs = self._specs("arg_attrs", "input", self.arguments)
-        padding = padding_from_json(attributes[PADDING_ATTRIBUTE].value) if PADDING_ATTRIBUTE in attributes else ()
-        return Signature(self.symbol, name, inputs, self._specs("res_attrs", "output", self.results), padding)
+        outputs = self._specs("res_attrs", "output", self.results)
+        try:
+            fields = json.loads(attributes[LENGTHS_ATTRIBUTE].value) if LENGTHS_ATTRIBUTE in attributes else {}
+            if PADDING_ATTRIBUTE in attributes:
+                fields["padding"] = json.loads(attributes[PADDING_ATTRIBUTE].value)
+            inputs = inputs[: len(inputs) - len(fields.get("lengths", ()))]
+            outputs = outputs[: len(outputs) - len(fields.get("cuts", ()))]
+            return Signature(self.symbol, name, inputs, outputs).varying(fields)
+        except (AttributeError, TypeError, ValueError):
+            raise FileError("the model's record of its lengths is damaged; import it again") from None
 
     def returns(self, results: Sequence[Tensor], specs: Sequence[TensorSpec] | None = None) -> None:
         """End a function under construction. `specs` name the results and give their outer dtypes."""
@@ -64,11 +73,15 @@ class Function(Block):
             self.operation.attributes["res_attrs"] = _spec_attributes(specs)
 
     def describe(self, signature: Signature) -> None:
-        """Take the names, outer dtypes and quantization of `signature`."""
+        """Take the names, outer dtypes, quantization and lengths of `signature`."""
+        attributes, plain = self.operation.attributes, signature.plain
         with self.operation.context:
-            self.operation.attributes["tosakit.name"] = ir.StringAttr.get(signature.name)
-            self.operation.attributes["arg_attrs"] = _spec_attributes(signature.inputs)
-            self.operation.attributes["res_attrs"] = _spec_attributes(signature.outputs)
+            attributes["tosakit.name"] = ir.StringAttr.get(signature.name)
+            attributes["arg_attrs"] = _spec_attributes(plain.inputs)
+            attributes["res_attrs"] = _spec_attributes(plain.outputs)
+            if signature.lengths or signature.cuts:
+                fields = {"lengths": signature.lengths, "cuts": signature.cuts}
+                attributes[LENGTHS_ATTRIBUTE] = ir.StringAttr.get(json.dumps(fields))
 
     def _specs(self, key: str, stem: str, tensors: Sequence[Tensor]) -> tuple[TensorSpec, ...]:
         attributes = self.operation.attributes

@@ -40,7 +40,9 @@ def test_every_length_is_served_by_a_saved_module(padded, backend, tmp_path):
     for length in range(1, 9):
         x = uniform(1, length, 256, seed=length)
         np.testing.assert_allclose(model(x=x) if length % 2 else model(x), x @ WEIGHT.T + 1, atol=1e-4, strict=True)
-    with pytest.raises(tosakit.Error, match=r"takes x\[1, 9, 256\].*\[1, 4, 256\] or .*\[1, 8, 256\], and pads"):
+    with pytest.raises(
+        tosakit.Error, match=r"takes x\[1, 9, 256\].*\[1, 4, 256\] or .*\[1, 8, 256\], or any .seq. from 1 to 8"
+    ):
         model(uniform(1, 9, 256))
 
 
