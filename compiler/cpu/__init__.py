@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
+from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.compiler.cpu.fusion.control import forward_constants
 from tosakit.compiler.cpu.fusion.prepare import prepare
 from tosakit.compiler.cpu.fusion.tabulate import tabulate
-from tosakit.compiler.cpu.image import Image
 from tosakit.compiler.cpu.kernels.stage import Options
-from tosakit.compiler.cpu.machine import TARGETS, Machine, machine_for
+from tosakit.compiler.cpu.lowered import LoweredModule
 from tosakit.compiler.cpu.plan.planner import make_plan
 from tosakit.compiler.cpu.plan.records import Plan
 from tosakit.compiler.cpu.plan.tuning import Tuner
+from tosakit.compiler.cpu.targets import TARGETS, target_for
 from tosakit.compiler.tosa.core.module import Module
 
-__all__ = ["TARGETS", "Image", "Machine", "Options", "Plan", "machine_for", "plan"]
+__all__ = ["TARGETS", "LoweredModule", "Options", "Plan", "Target", "plan", "target_for"]
 
 
 def plan(module: Module, options: Options, tune_seconds: float = 0.0) -> Plan:
@@ -25,3 +26,7 @@ def plan(module: Module, options: Options, tune_seconds: float = 0.0) -> Plan:
         prepare(module)
         tabulate(module)
         return make_plan(module, options, Tuner(tune_seconds) if tune_seconds else None)
+
+
+Image = LoweredModule  # these go once the emitters have the new names
+machine_for = target_for

@@ -22,9 +22,10 @@ from tosakit.compiler.tosa.core.types import DType
 class Code:
     """The body of one function."""
 
-    def __init__(self, *, architecture: str = "", converts_halves: bool = False) -> None:
-        self.architecture = architecture
+    def __init__(self, index_type: DType = I64, *, converts_halves: bool = False, prefetches: bool = True) -> None:
+        self.index_type = index_type
         self.converts_halves = converts_halves  # whether the CPU has instructions between float16 and float32
+        self.prefetches = prefetches
         self.declarations: set[str] = set()
         self._lines = ["entry:"]
         self._block = "%entry"
@@ -72,7 +73,8 @@ class Code:
         return Value(self, literal, dtype).broadcast(lanes)
 
     def index(self, index: Index) -> Value:
-        return index if isinstance(index, Value) else self.constant(index, I64)
+        """Any integer, in the type that loops and addresses count in."""
+        return index.convert(self.index_type) if isinstance(index, Value) else self.constant(index, self.index_type)
 
     def vector(self, scalars: Sequence[Value]) -> Value:
         if len(scalars) == 1:
@@ -174,7 +176,7 @@ class Code:
             return
         carried = [] if carrying is None else carrying
         initial = [self.index(start), *carried]
-        initial_names, limit = [value.name for value in initial], Value(self, self.index(stop).name, I64)
+        initial_names, limit = [value.name for value in initial], Value(self, self.index(stop).name, self.index_type)
         index, *current = (Value(self, self.fresh(), value.dtype, value.lanes) for value in initial)
         before, header, body, after = self._block, self.fresh(), self.fresh(), self.fresh()
         self.line(f"br label {header}")

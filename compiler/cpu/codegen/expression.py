@@ -285,8 +285,7 @@ class Evaluator:
 
         x = operands[0].broadcast(lanes).convert(I32, unsigned=attrs["input_unsigned"])
         x = x - attrs["input_zp"] if attrs["input_zp"] else x
-        y: Value = attrs["rescale"].emit(x, attrs["x_range"], per_channel)
-        return y.convert(node.dtype)
+        return frame.target.rescale(attrs["rescale"], x, attrs["x_range"], per_channel).convert(node.dtype)
 
 
 def reshaped(view: View, shape: Sequence[int]) -> View:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen.code import Code
-from tosakit.compiler.cpu.codegen.pool import Derived, Packing
+from tosakit.compiler.cpu.codegen.constants import Packing
+from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.compiler.cpu.codegen.value import I8, I64, Index, Pointer, Value
 from tosakit.compiler.cpu.codegen.views import View, dense_strides
-from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.types import Array, DType
 
@@ -36,17 +35,33 @@ class Ring:
     row_size: int
 
 
-class Blob:
-    """Arrays laid end to end, each on a cache line."""
+@dataclass(frozen=True)
+class Derived:
+    """A faster form of `stored`, which no file holds. `emit` writes the code that fills it as the module loads."""
 
-    def __init__(self) -> None:
+    stored: Packing
+    layout: Hashable
+    size: int
+    dtype: DType
+    emit: Callable[[Frame, Pointer, Pointer], None]  # from the stored weights, to these
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Blob:
+    """Arrays laid end to end, each at a multiple of `alignment`."""
+
+    def __init__(self, alignment: int) -> None:
+        self.alignment = alignment
         self.parts: list[tuple[int, Array]] = []
         self.size = 0
 
     def add(self, array: Array) -> int:
         """Returns the array's offset in bytes."""
         self.parts.append((self.size, array))
-        self.size += round_up(array.nbytes, CACHE_LINE)
+        self.size += round_up(array.nbytes, self.alignment)
         return self.parts[-1][0]
 
     def drain(self) -> Array:
@@ -61,11 +76,10 @@ class Blob:
 class Frame:
     """A kernel's function takes its constants, its scratch, a pointer for each tensor and each packing, and a range."""
 
-    def __init__(self, machine: Machine, tensors: Sequence[Tensor], rings: Mapping[Tensor, Ring]) -> None:
-        self.machine = machine
-        converts_halves = machine.architecture == "aarch64" or "f16c" in machine.features
-        self.code = Code(architecture=machine.architecture, converts_halves=converts_halves)
-        self.constants = Blob()
+    def __init__(self, target: Target, tensors: Sequence[Tensor], rings: Mapping[Tensor, Ring]) -> None:
+        self.target = target
+        self.code = target.new_code()
+        self.constants = Blob(target.alignment)
         self.packings: list[Packing | Derived | None] = []  # None is the header
         self.scratch_bytes = 0
         self._rings = rings
@@ -94,9 +108,9 @@ class Frame:
         return self.packed(None)
 
     def scratch(self, size: int, dtype: DType) -> Pointer:
-        """Memory of this thread's own, with a cache line to spare after it."""
+        """Memory of this thread's own, with a vector or more to spare after it."""
         pointer = Pointer(self.code, "%scratch", I8, self.scratch_bytes).cast(dtype)
-        self.scratch_bytes += round_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE
+        self.scratch_bytes += round_up(size * dtype.itemsize, self.target.alignment) + self.target.alignment
         return pointer
 
     def copy_of(self, array: Array) -> Pointer:
@@ -126,7 +140,7 @@ class Frame:
 
     def is_far(self, view: View) -> bool:
         """Whether its elements are likely to be outside the core's own caches."""
-        return view.base not in self._rings and view.base.size * view.dtype.itemsize > self.machine.l2_bytes // 2
+        return view.base not in self._rings and view.base.size * view.dtype.itemsize > self.target.l2_bytes // 2
 
     def load(self, view: View, position: Sequence[Index], lanes: int) -> Value:
         """`lanes` elements along the last axis."""

@@ -146,7 +146,7 @@ def sine(x: Value, shift: float = 0) -> Value:
     code, wide = x.code, x.convert(F64)
     turns = [_half_turns(wide, shift, 2)]
     is_huge = x.call("fabs") > _MODERATE_ANGLE
-    for _ in code.loop(0, is_huge.any().convert(I64), carrying=turns):
+    for _ in code.loop(0, is_huge.any(), carrying=turns):
         turns[0] = is_huge.select(_half_turns(wide, shift, 7), turns[0])
     t = (turns[0].call("fabs") > 0.5).select(wide.like(1).call("copysign", turns[0]) - turns[0], turns[0])
     y = (t * _polynomial(t * t, _SINE)).convert(F32)
@@ -161,7 +161,7 @@ def remainder(a: Value, b: Value) -> Value:
     gap = (size.bitcast(integer) >> limits.nmant) - (step.bitcast(integer) >> limits.nmant)
     gap = is_defined.select(gap.at_least(0), 0)
     state = [size, (step.bitcast(integer) + (gap << limits.nmant)).bitcast(a.dtype)]
-    for _ in a.code.loop(0, gap.fold(Value.at_least).convert(I64) + 1, carrying=state):
+    for _ in a.code.loop(0, a.code.index(gap.fold(Value.at_least)) + 1, carrying=state):
         rest, multiple = state
         state[:] = [(rest >= multiple).select(rest - multiple, rest), (multiple * 0.5).at_least(step)]
     return is_defined.select(state[0].call("copysign", a), math.nan)

@@ -17,6 +17,8 @@ from tosakit.compiler.tosa.core.types import Array
 
 # The least and the greatest value, for the whole tensor or for each channel.
 Range = tuple[Any, Any]
+PerChannel = Callable[[Array], Value]  # loads the current channels of an array
+_Product = Callable[[Value, Value], Value]
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,9 @@ class Rescale:
     def _nudged(self) -> Array:
         return np.asarray(self.double_round & (self.shift > 31))
 
-    def emit(self, x: Value, x_range: Range, per_channel: Callable[[Array], Value]) -> Value:
-        """`per_channel` loads the current channels of an array."""
+    def emit(self, x: Value, x_range: Range, per_channel: PerChannel, high_product: _Product) -> Value:
         least, most = self.exact(x_range[0]), self.exact(x_range[1])
-        y = self._emit_narrow(x, x_range, per_channel)
+        y = self._emit_narrow(x, x_range, per_channel, high_product)
         if y is None:
             y = self._emit_wide(x, per_channel)
         # Narrow results always get both bounds, which LLVM turns into saturating packs.
@@ -53,7 +54,7 @@ class Rescale:
             y = y.at_least(self.low).at_most(self.high)
         return y.convert(I32)
 
-    def _emit_narrow(self, x: Value, x_range: Range, per_channel: Callable[[Array], Value]) -> Value | None:
+    def _emit_narrow(self, x: Value, x_range: Range, per_channel: PerChannel, high_product: _Product) -> Value | None:
         def int32(array: Any) -> Value:
             return per_channel(np.asarray(array).astype(np.int32))
 
@@ -73,7 +74,7 @@ class Rescale:
             return None
         nudge = self._nudged & ~dead
         shifted = x << int32(up) if up.any() else x
-        y = _high_product(shifted, int32(np.where(dead, 0, self.multiplier)))
+        y = high_product(shifted, int32(np.where(dead, 0, self.multiplier)))
         if nudge.any() and self.low < self.zero_point and np.min(x_range[0]) < 0:
             sign = (x >> 31) | 1
             y += sign if np.all(nudge | dead) else sign & int32(-1 * nudge)
@@ -83,23 +84,9 @@ class Rescale:
             return (y + int32(addend + (self.zero_point << down))) >> int32(down)
         return ((y + int32(addend)) >> int32(down)) + self.zero_point
 
-    def _emit_wide(self, x: Value, per_channel: Callable[[Array], Value]) -> Value:
+    def _emit_wide(self, x: Value, per_channel: PerChannel) -> Value:
         wide = x.convert(I64)
         y = wide * per_channel(self.multiplier.astype(np.int32)).convert(I64) + per_channel(1 << (self.shift - 1))
         if self._nudged.any():
             y += (wide >> 63 & per_channel(self._nudged * -(1 << 31))) + per_channel(self._nudged * (1 << 30))
         return (y >> per_channel(self.shift)) + self.zero_point
-
-
-def _high_product(a: Value, b: Value) -> Value:
-    """x86 multiplies the even lanes. LLVM 22 finds that by itself only if it has hoisted neither factor from a loop."""
-    b, lanes = b.broadcast(a.lanes), a.lanes
-    if a.code.architecture != "x86_64" or lanes not in (4, 8, 16, 32):
-        return ((a.convert(I64) * b.convert(I64)) >> 32).convert(I32)
-
-    def of_even_lanes(a: Value, b: Value) -> Value:
-        return ((a.bitcast(I64) << 32 >> 32) * (b.bitcast(I64) << 32 >> 32)).bitcast(I32)
-
-    odd = [lane | 1 for lane in range(lanes)]
-    halves = [lane + 1 if lane % 2 == 0 else lanes + lane for lane in range(lanes)]
-    return of_even_lanes(a, b).shuffle(halves, of_even_lanes(a.shuffle(odd), b.shuffle(odd)))

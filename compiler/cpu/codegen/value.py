@@ -80,7 +80,8 @@ class Value:
         return Value(self.code, self._name, self.dtype, self.lanes, term)
 
     def _is_index(self, other: Operand) -> bool:
-        return all(x.type == "i64" if isinstance(x, Value) else isinstance(x, int) for x in (self, other))
+        kind = _ELEMENTS[self.code.index_type]
+        return all(x.type == kind if isinstance(x, Value) else isinstance(x, int) for x in (self, other))
 
     def __add__(self, other: Operand) -> Value:
         if not self._is_index(other):
@@ -263,6 +264,11 @@ def lesser(a: Index, b: Index) -> Index:
     return b.at_most(a) if isinstance(b, Value) else min(a, b)
 
 
+def clamped(position: Value, size: int) -> Value:
+    """An index that is safe for an axis of this size."""
+    return position.code.index(position.convert(I64).at_least(0).at_most(size - 1))
+
+
 def share(part: Index, parts: int, total: int) -> tuple[Index, Index]:
     """The range of one of `parts` nearly equal parts."""
     if total % parts == 0:
@@ -281,7 +287,7 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
 
 @dataclass(frozen=True)
 class Pointer:
-    """An address of `dtype` elements. Adding to it counts in elements; `offset` is in bytes."""
+    """An address of `dtype` elements, and aligned for one. Adding to it counts in elements; `offset` is in bytes."""
 
     code: Code
     base: str
@@ -310,7 +316,7 @@ class Pointer:
             return self.cast(I8).load(lanes, stride).convert(BOOL)
         if stride != 1 and lanes > 1:
             return self.load() if stride == 0 else self.code.vector([(self + i * stride).load() for i in range(lanes)])
-        text = f"load {type_name(self.dtype, lanes)}, {self}, align 1"
+        text = f"load {type_name(self.dtype, lanes)}, {self}, align {self.dtype.itemsize}"
         return Value(self.code, self.code.define(text, pure=False), self.dtype, lanes)
 
     def store(self, value: Value, stride: int = 1) -> None:
@@ -319,9 +325,11 @@ class Pointer:
                 (self + lane * stride).store(value.lane(lane))
             return
         value = value.convert(I8) if value.dtype.kind == "b" else value
-        self.code.line(f"store {value}, {self}, align 1")
+        self.code.line(f"store {value}, {self}, align {self.dtype.itemsize}")
 
     def prefetch(self) -> None:
         """Into the second-level cache. The address need not be valid."""
+        if not self.code.prefetches:
+            return
         self.code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.code.line(f"call void @llvm.prefetch.p0({self}, i32 0, i32 2, i32 1)")

@@ -15,7 +15,7 @@ from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node,
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.value import BOOL, F32, I32, Index, Pointer, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, choose_dot, ranked_tiles, widened
+from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, ranked_tiles, widened
 from tosakit.compiler.cpu.kernels.padded import PaddedAxis, unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
@@ -54,20 +54,20 @@ class Attention(Stage):
         self.scores, self.operands = operands.scores, operands
         self.count, self.channels = self.queries.shape[1], self.values.shape[2]
         self.depth, self.length = self.keys.shape[1:]
-        self.vectors = 2 if self.count >= 2 * self.machine.lanes else 1
-        self.rows = min(self.count, self.vectors * self.machine.lanes)
+        self.vectors = 2 if self.count >= 2 * self.target.lanes else 1
+        self.rows = min(self.count, self.vectors * self.target.lanes)
         self.grid = self.domain[0], ceil_div(self.count, self.rows)
-        self.step = max(self.machine.lanes, _KEYS_AT_ONCE)
+        self.step = max(self.target.lanes, _KEYS_AT_ONCE)
         self.row_size = round_up(self.length, 2 * CACHE_LINE // 4) + CACHE_LINE // 4
-        self.dot = choose_dot(self.machine, F32)
-        self.tile = ranked_tiles(self.machine, self.dot, self.rows, self.channels)[0]
+        self.dot = self.target.dot(F32)
+        self.tile = ranked_tiles(self.target, self.dot, self.rows, self.channels)[0]
 
     def sources(self) -> list[tuple[View, Rows | None]]:
         masks = [reshaped(view, self.scores.shape) for view in self.scores.views]
         return [(view, None) for view in (self.queries, self.keys, self.values, *masks)]
 
     def program(self) -> Program:
-        softmax = self.rows * (15 + self.scores.cost / 2) / self.machine.lanes
+        softmax = self.rows * (15 + self.scores.cost / 2) / self.target.lanes
         per_key = 0.6 * self.depth * self.vectors + softmax + self.tile.cycles(self.rows, self.channels)
         items = self.grid[0] * self.grid[1]
         return Program(items, items * self.length * per_key, self._emit)
@@ -121,9 +121,9 @@ class Attention(Stage):
 
     def _multiply_by_keys(self, frame: Frame, head: Index, first: Index, extent: Index, products: Pointer) -> None:
         """The lanes run along the queries, so that keys of any layout are read in place."""
-        code, lanes = frame.code, frame.machine.lanes
+        code, lanes = frame.code, frame.target.lanes
         keys, values, panel = frame.placed(self.keys), frame.placed(self.values), self._query_panel(frame, head, first)
-        tile = Tile(frame.machine, self.dot, self.step // self.vectors, self.vectors)
+        tile = Tile(frame.target, self.dot, self.step // self.vectors, self.vectors)
         columns, by_key = Columns.at(panel, lanes, tile.panel, lanes), frame.scratch(self.step * tile.panel, F32)
         for start in code.loop(0, extent, self.step):
             key = lesser(start, self.length - self.step) if self.length % self.step else start
@@ -144,7 +144,7 @@ class Attention(Stage):
 
     def _query_panel(self, frame: Frame, head: Index, first: Index) -> Pointer:
         """`[depth, vectors]`. Lanes beyond the last row repeat it."""
-        code, lanes, queries = frame.code, frame.machine.lanes, frame.placed(self.queries)
+        code, lanes, queries = frame.code, frame.target.lanes, frame.placed(self.queries)
         panel, present = frame.scratch(self.depth * self.vectors * lanes, F32), min(self.rows, lanes)
         for row in code.loop(0, self.rows, lanes):
             for step, count in code.overlapping_spans(self.depth, lanes):
@@ -165,7 +165,7 @@ class Attention(Stage):
         self, frame: Frame, scores: Evaluator, place: list[Index], extent: Index, products: Pointer, weights: Pointer
     ) -> Value:
         """Of one row's scores, less their greatest. Returns their sum."""
-        code, lanes = frame.code, frame.machine.lanes
+        code, lanes = frame.code, frame.target.lanes
         greatest, total = [code.constant(-np.inf, F32, lanes)], [code.constant(0, F32, lanes)]
         if self.length % lanes:
             (weights + self.length).store(greatest[0])
@@ -185,13 +185,13 @@ class Attention(Stage):
         return total[0].fold(Value.__add__)
 
     def _are_real(self, frame: Frame, keys: PaddedAxis, first: Index) -> Value:
-        lanes = frame.machine.lanes
+        lanes = frame.target.lanes
         return frame.constant(np.arange(lanes, dtype=I32)).load(lanes) < (keys.real_rows(frame) - first).convert(I32)
 
     def _multiply_by_values(
         self, frame: Frame, head: Index, first: Index, extent: Index, weights: Pointer, factors: Pointer
     ) -> None:
-        code, tile, lanes, channels = frame.code, self.tile, frame.machine.lanes, self.channels
+        code, tile, lanes, channels = frame.code, self.tile, frame.target.lanes, self.channels
         values, sums = frame.placed(self.values), frame.scratch(tile.rows * tile.panel, F32)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         transposes = self.operands.transposes_result

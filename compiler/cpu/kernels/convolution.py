@@ -10,7 +10,7 @@ from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
 from tosakit.compiler.cpu.codegen.value import F32, I8
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import Tile, choose_dot, ranked_tiles
+from tosakit.compiler.cpu.kernels.gemm import Tile, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.nest import Nest
 from tosakit.compiler.cpu.kernels.panels import Expansion
@@ -37,8 +37,8 @@ class Convolution(Stage):
         else:
             self.y, self.x = window_axes(op, weights.shape[1:3])
         self.scales_sums = integers is not None
-        self.dot = choose_dot(self.machine, self.source.dtype, weights.fit_int8)
-        strips = Strips(weights, self.machine.lanes, self.dot)
+        self.dot = self.target.dot(self.source.dtype, weights.fit_int8)
+        strips = Strips(weights, self.target.lanes, self.dot)
         self.expansion = self._expansion(strips)
         if self.expansion == Expansion.IN_REGISTERS and not strips.is_plain:
             held = (weights.bits == 4) + (weights.zero_points is not None)
@@ -51,7 +51,7 @@ class Convolution(Stage):
     def _expansion(self, strips: Strips) -> Expansion:
         if strips.is_plain or self.options.small or math.prod(self.domain[:3]) <= _FEW_PIXELS:
             return Expansion.IN_REGISTERS
-        is_large = strips.expanded.nbytes > self.machine.l2_bytes // 2
+        is_large = strips.expanded.nbytes > self.target.l2_bytes // 2
         return Expansion.BY_PANELS if is_large or self.scales_sums else Expansion.ON_LOADING
 
     def sources(self) -> list[tuple[View, Rows | None]]:
@@ -65,7 +65,7 @@ class Convolution(Stage):
 
     def candidates(self, *, by_rows: bool) -> list[Program]:
         if by_rows:
-            tiles = ranked_tiles(self.machine, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
+            tiles = ranked_tiles(self.target, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
             return [Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
         programs = [nest.program() for nest in self.nests()]
         if self.may_transform:
@@ -78,12 +78,12 @@ class Convolution(Stage):
         flat = source.reshape((1, 1, pixels, source.shape[3])) if y.is_pointwise and x.is_pointwise else None
         if flat and self.fits((1, 1, pixels, self.domain[3])):
             source, y, x = flat, Axis(1, 1), Axis(pixels, pixels)
-        tiles = ranked_tiles(self.machine, self.dot, x.outputs, self.domain[3])[:_CANDIDATE_TILES]
+        tiles = ranked_tiles(self.target, self.dot, x.outputs, self.domain[3])[:_CANDIDATE_TILES]
         return [self._blocked(source, y, x, tile) for tile in tiles]
 
     def _blocked(self, source: View, y: Axis, x: Axis, tile: Tile) -> Nest:
         """A block of inputs should stay in cache while all the weights pass over it."""
-        cache, threads = self.machine.l2_bytes, self.options.threads
+        cache, threads = self.target.l2_bytes, self.options.threads
         pixel_bytes = source.shape[3] * self.dot.dtype.itemsize * y.stride * x.stride
         if self.weight_bytes <= cache // 8 and self.expansion != Expansion.BY_PANELS:
             block = max((16 << 10) // (pixel_bytes + self.domain[3] * self.output.dtype.itemsize), 4 * tile.rows)

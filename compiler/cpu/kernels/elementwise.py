@@ -45,8 +45,8 @@ class Map(Stage):
 
     def _cycles(self, domain: Shape) -> float:
         gathers = sum(view.strides[-1] not in (0, 1) for view, _ in self.reads)
-        vectors = math.prod(domain[:-1]) * ceil_div(domain[-1], self.machine.lanes)
-        return vectors * (1 + len(self.reads) + self.expression.cost / 2 + gathers * self.machine.lanes)
+        vectors = math.prod(domain[:-1]) * ceil_div(domain[-1], self.target.lanes)
+        return vectors * (1 + len(self.reads) + self.expression.cost / 2 + gathers * self.target.lanes)
 
     def program(self) -> Program:
         domain = [1, 1, *self.domain]
@@ -76,7 +76,7 @@ class Map(Stage):
         first = lesser(column_block * columns, written[-1] - columns)
         narrowest = min(node.dtype.itemsize for node in self.expression.nodes)
         is_gather = any(view.strides[-1] not in (0, 1) for view, _ in self.reads)
-        width = frame.machine.lanes * (
+        width = frame.target.lanes * (
             1 if is_gather or narrowest >= 4 else 2 if self.expression.cost else 4 // narrowest
         )
         if columns < width:
@@ -121,7 +121,7 @@ class _RowValues:
                 (kept + column).store(value)
             return value
 
-        width = min(self._frame.machine.lanes * (1 if keeps else 2), self._columns)
+        width = min(self._frame.target.lanes * (1 if keeps else 2), self._columns)
         whole = self._columns - self._columns % width
         if node.name == "tosa.reduce_sum" and node.dtype.kind == "f" and whole > SHORT_SUM * width:
             zeros = [code.constant(0, node.dtype, width)]

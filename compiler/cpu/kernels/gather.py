@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import F32, I64, Index, Value, share, unravel
+from tosakit.compiler.cpu.codegen.target import Dot
+from tosakit.compiler.cpu.codegen.value import F32, Index, Value, clamped, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.convolution import Convolution
-from tosakit.compiler.cpu.kernels.delta_table import as_staircase
-from tosakit.compiler.cpu.kernels.gemm import Dot
+from tosakit.compiler.cpu.kernels.delta_table import as_deltas
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weights import Weights
@@ -39,7 +39,7 @@ class Gather(Stage):
         return [(self.positions, None)] if self.strips else [(self.table, None), (self.positions, None)]
 
     def program(self) -> Program:
-        vectors = math.prod(self.domain[:2]) * ceil_div(self.domain[2], self.machine.lanes)
+        vectors = math.prod(self.domain[:2]) * ceil_div(self.domain[2], self.target.lanes)
         return Program(self.domain[0] * self.blocks, vectors * (4 + self.expression.cost / 2), self._emit)
 
     def _reader(self, frame: Frame) -> Callable[[Index, Index, Index, int], Value]:
@@ -52,19 +52,19 @@ class Gather(Stage):
             by_row = frame.copy_of(scales)
             return lambda _, row, *span: stored.read_along(row, *span) * (by_row + row).load().convert(F32)
         array = None if self.options.small else self.table.constant
-        if array is not None and (staircase := as_staircase(array)):
-            start, (_, rows, columns) = frame.packed(staircase), array.shape
+        if array is not None and (deltas := as_deltas(array)):
+            start, (_, rows, columns) = frame.packed(deltas), array.shape
             return lambda batch, row, column, count: (start + (batch * rows + row) * columns + column).load(count)
         table = frame.placed(self.table)
         return lambda batch, row, column, count: frame.load(table, (batch, row, column), count).broadcast(count)
 
     def _emit(self, frame: Frame, item: Index) -> None:
         code, positions, read = frame.code, frame.placed(self.positions), self._reader(frame)
-        columns, lanes = self.domain[2], frame.machine.lanes
+        columns, lanes = self.domain[2], frame.target.lanes
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         batch, block = unravel(item, (self.domain[0], self.blocks))
         for row in code.loop(*share(block, self.blocks, self.domain[1])):
-            position = frame.load(positions, (batch, row), 1).convert(I64).at_least(0).at_most(self.table.shape[1] - 1)
+            position = clamped(frame.load(positions, (batch, row), 1), self.table.shape[1])
             spans = (
                 code.spans(columns, self.strips.count_along(lanes))
                 if self.strips
@@ -79,4 +79,4 @@ def tie_embeddings(stages: Sequence[Stage]) -> None:
     for gather in (stage for stage in stages if isinstance(stage, Gather)):
         for stage in stages:
             if gather.weights and isinstance(stage, Convolution) and stage.weights.can_serve(gather.weights):
-                gather.strips, gather.weight_bytes = Strips(stage.weights, stage.machine.lanes, stage.dot), 0
+                gather.strips, gather.weight_bytes = Strips(stage.weights, stage.target.lanes, stage.dot), 0

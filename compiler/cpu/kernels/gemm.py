@@ -10,63 +10,14 @@ from itertools import product
 
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser
+from tosakit.compiler.cpu.codegen.target import Dot, Target
+from tosakit.compiler.cpu.codegen.value import F32, I8, I32, Index, Pointer, Value, lesser
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.machine import Machine
-from tosakit.compiler.tosa.core.types import DType
 
-_PAIR_INTRINSICS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
 # One running total loses the low bits of its later terms. A float sum of more terms is made of blocks.
 LONG_SUM = 2048
 _BLOCK_STEPS = 512
 _PACE_BITS = 6
-
-
-@dataclass(frozen=True)
-class Dot:
-    """How one lane multiplies `group` inputs by as many weights, both of `dtype`, and adds them up."""
-
-    dtype: DType
-    group: int = 1
-    intrinsic: str | None = None
-    input_bias: int = 0  # added to the inputs, for instructions that take them unsigned
-    spare_registers: int = 0
-    registers_per_vector: int = 0  # that expanding the weights holds
-
-    @property
-    def step_cost(self) -> float:
-        """Against a float step."""
-        return 1.25 if self.group == 2 else self.group / 1.5 if self.group > 1 else 1
-
-    @property
-    def accumulator(self) -> DType:
-        return F32 if self.dtype == F32 else I32
-
-    def step(self, total: Value, inputs: Value, weights: Value) -> Value:
-        code = total.code
-        if self.intrinsic is None:
-            if self.dtype == F32:
-                return inputs.multiply_add(weights, total)
-            products = inputs.convert(I32, unsigned=bool(self.input_bias)) * weights.convert(I32)
-            return sum((products.shuffle(range(i, products.lanes, self.group)) for i in range(self.group)), total)
-        if self.group == 2:
-            return total + code.intrinsic(self.intrinsic, [inputs, weights], I32, total.lanes)
-        # Only the first factor may be unsigned on x86, and only the second a single lane on Arm.
-        factors = (inputs, weights) if self.input_bias else (weights, inputs)
-        return code.intrinsic(self.intrinsic, [total, *factors], I32, total.lanes)
-
-
-def choose_dot(machine: Machine, dtype: DType, weights_fit_int8: bool = True) -> Dot:
-    """Weights with a zero point need nine bits, which rules out the int8 instructions."""
-    if dtype == F32:
-        return Dot(F32, spare_registers=machine.architecture == "x86_64" and "fma" not in machine.features)
-    if weights_fit_int8 and "dotprod" in machine.features:
-        return Dot(I8, 4, "aarch64.neon.sdot")
-    if weights_fit_int8 and "avx512vnni" in machine.features:
-        return Dot(I8, 4, "x86.avx512.vpdpbusd.512", input_bias=128)
-    if machine.architecture == "x86_64":
-        return Dot(I16, 2, _PAIR_INTRINSICS[machine.lanes], spare_registers=1)
-    return Dot(I16)
 
 
 @dataclass(frozen=True)
@@ -88,7 +39,7 @@ class Columns:
     @classmethod
     def of(cls, frame: Frame, view: View, corner: tuple[Index, Index, Index], count: int) -> Columns:
         """`count` columns of a batch of matrices, where they are."""
-        (batch, row, column), lanes = corner, frame.machine.lanes
+        (batch, row, column), lanes = corner, frame.target.lanes
 
         def read(vector: int, step: Index) -> Value:
             width = min(lanes, count - vector * lanes)
@@ -125,7 +76,7 @@ class Prefetch:
 class Tile:
     """`rows` pixels by `vectors` vectors of output channels, all held in registers."""
 
-    machine: Machine
+    target: Target
     dot: Dot
     rows: int
     vectors: int
@@ -135,17 +86,17 @@ class Tile:
 
     @property
     def panel(self) -> int:
-        return self.vectors * self.machine.lanes
+        return self.vectors * self.target.lanes
 
     def cycles(self, pixels: int, channels: int) -> float:
         """For one step along the depth of a whole product."""
-        panels, rest = divmod(ceil_div(channels, self.machine.lanes), self.vectors)
+        panels, rest = divmod(ceil_div(channels, self.target.lanes), self.vectors)
         return ceil_div(pixels, self.rows) * (panels * self._step_cycles(self.vectors) + self._step_cycles(rest))
 
     def _step_cycles(self, vectors: int) -> float:
         loads, products = self.rows + vectors, self.rows * vectors
-        latency = 2 if self.dot.group == 2 else 4.5
-        return max(products / 2, loads / 2, 0.8 * self.rows, latency) + 0.08 * loads + 0.05 * vectors if vectors else 0
+        slowest = max(products / 2, loads / 2, 0.8 * self.rows, self.dot.latency)
+        return slowest + 0.08 * loads + 0.05 * vectors if vectors else 0
 
     def starts(self, code: Code, first: Index, stop: Index, pixels: int) -> Iterator[tuple[Index, Index]]:
         """Each tile's number and first pixel. The last tile overlaps its neighbour, so one size serves."""
@@ -185,7 +136,7 @@ class Tile:
             return
         vectors = len(totals) // len(inputs)
         for first, count in code.spans(steps, columns.block or _block_of(steps), totals):
-            sums = [code.constant(0, self.dot.accumulator, self.machine.lanes)] * len(totals)
+            sums = [code.constant(0, self.dot.accumulator, self.target.lanes)] * len(totals)
             self._add_steps(sums, inputs, columns, first, count, stride, prefetch)
             factors = [columns.scale(vector, first) for vector in range(vectors)] if columns.scale else None
             for i, part in enumerate(sums):
@@ -203,10 +154,9 @@ class Tile:
         stride: int,
         prefetch: Prefetch | None,
     ) -> None:
-        code, dot, lanes = inputs[0].code, self.dot, self.machine.lanes
+        code, dot, lanes = inputs[0].code, self.dot, self.target.lanes
         vectors = len(totals) // len(inputs)
-        # Arm multiplies by one lane of a register, so a single load brings the inputs of four steps.
-        by_lane = self.machine.architecture == "aarch64" and stride == 1
+        by_lane = self.target.multiplies_by_lane and stride == 1
         # A full tile hides the cost of its loop, and less code compiles sooner.
         unroll = max(4 if by_lane or len(totals) < 8 else 2 if prefetch else 1, columns.unroll)
         # The operands of the shorter side stay in registers while those of the longer pass by.
@@ -231,8 +181,8 @@ class Tile:
 
     def _spread(self, inputs: Pointer) -> Value:
         if self.dot.group == 1:
-            return inputs.load().broadcast(self.machine.lanes)
-        return inputs.cast(I32).load().broadcast(self.machine.lanes).bitcast(self.dot.dtype)
+            return inputs.load().broadcast(self.target.lanes)
+        return inputs.load(self.dot.group).bitcast(I32).broadcast(self.target.lanes).bitcast(self.dot.dtype)
 
 
 def _block_of(steps: int) -> int:
@@ -244,13 +194,13 @@ def _block_of(steps: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def ranked_tiles(machine: Machine, dot: Dot, pixels: int, channels: int) -> list[Tile]:
+def ranked_tiles(target: Target, dot: Dot, pixels: int, channels: int) -> list[Tile]:
     """Every tile that fits the registers, the fastest by estimate first."""
     tiles = []
     for rows in range(1, min(pixels, 12) + 1):
-        for vectors in range(1, min(ceil_div(channels, machine.lanes), 8) + 1):
-            operands = rows + 2 * vectors if machine.architecture == "aarch64" else min(rows, vectors) + 1
+        for vectors in range(1, min(ceil_div(channels, target.lanes), 8) + 1):
+            operands = rows + 2 * vectors if target.multiplies_by_lane else min(rows, vectors) + 1
             spare = dot.spare_registers + vectors * dot.registers_per_vector
-            if rows * vectors + operands + spare <= machine.registers and (rows == 1 or vectors <= 4):
-                tiles.append(Tile(machine, dot, rows, vectors))
+            if rows * vectors + operands + spare <= target.registers and (rows == 1 or vectors <= 4):
+                tiles.append(Tile(target, dot, rows, vectors))
     return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))

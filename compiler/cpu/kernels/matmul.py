@@ -8,7 +8,7 @@ from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, Index, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, choose_dot, ranked_tiles
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, ranked_tiles
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
@@ -21,7 +21,7 @@ class Matmul(Stage):
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
         super().__init__(ops, result, expression, options)
         self.left, self.right = (View.of(operand) for operand in ops[0].operands[:2])
-        self.tile = ranked_tiles(self.machine, choose_dot(self.machine, F32), *self.domain[1:])[0]
+        self.tile = ranked_tiles(self.target, self.target.dot(F32), *self.domain[1:])[0]
         self.panels = ceil_div(self.domain[2], self.tile.panel)
 
     def sources(self) -> list[tuple[View, Rows | None]]:
@@ -33,7 +33,7 @@ class Matmul(Stage):
         return Program(batch * self.panels, cycles, self._emit)
 
     def _emit(self, frame: Frame, item: Index) -> None:
-        code, tile, lanes = frame.code, self.tile, frame.machine.lanes
+        code, tile, lanes = frame.code, self.tile, frame.target.lanes
         (batches, rows, columns), depth = self.domain, self.left.shape[2]
         left, right = frame.placed(self.left), frame.placed(self.right)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)

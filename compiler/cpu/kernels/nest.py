@@ -61,7 +61,7 @@ class Nest:
         self.runs_per_row = 1 if is_dense and self.x.dilation == 1 else self.x.taps
         self.run = self.depth * self.x.taps // self.runs_per_row
         self.runs = self.y.taps * self.runs_per_row
-        self.strips = Strips(self.stage.weights, self.tile.machine.lanes, self.tile.dot, self.runs)
+        self.strips = Strips(self.stage.weights, self.tile.target.lanes, self.tile.dot, self.runs)
         self.slices = self._slice_count()
         self.run //= self.slices
         self.block_pixels = min(ceil_div(self.tiles, self.tile_blocks) * self.tile.rows, self.x.outputs)
@@ -71,15 +71,15 @@ class Nest:
         if self.tiles * self.y.outputs == 1:
             return 1
         panel_bytes = self.stage.weights.depth * self.tile.dot.dtype.itemsize * self.tile.panel
-        least = ceil_div(panel_bytes, self.stage.machine.l2_bytes // _SLICES_IN_CACHE)
+        least = ceil_div(panel_bytes, self.stage.target.l2_bytes // _SLICES_IN_CACHE)
         weights = self.stage.weights
         unit = 4 if weights.block == weights.depth or self.runs > 1 else math.lcm(4, weights.block)
         counts = (count for count in range(least, 4 * least) if self.run % (unit * count) == 0)
         return next(counts, 1) if least > 1 else 1
 
     def program(self) -> Program:
-        steps = self.strips.steps * self.tile.dot.step_cost
-        vectors = self.x.outputs * ceil_div(self.channels, self.stage.machine.lanes)
+        steps = self.strips.steps * self.tile.dot.cost
+        vectors = self.x.outputs * ceil_div(self.channels, self.stage.target.lanes)
         row_cycles = steps * self.tile.cycles(self.x.outputs, self.channels) + vectors * (
             2 + self.stage.expression.cost / 2
         )
@@ -95,7 +95,7 @@ class Nest:
         return (rows - 1) * self.y.stride + self.y.taps, columns
 
     def emit(self, frame: Frame, item: Index) -> None:
-        code, stage, tile, lanes = frame.code, self.stage, self.tile, frame.machine.lanes
+        code, stage, tile, lanes = frame.code, self.stage, self.tile, frame.target.lanes
         image, row_block, tile_block, group = unravel(item, self.shape)
         rows, tiles = share(row_block, self.row_blocks, self.y.outputs), share(tile_block, self.tile_blocks, self.tiles)
         first_pixel = lesser(tiles[0] * tile.rows, self.x.outputs - self.block_pixels)
@@ -209,7 +209,7 @@ class Nest:
                 )
 
     def _stage_rows(self, frame: Frame, source: View, image: Index, first_row: Index, first_pixel: Index) -> Pointer:
-        code, dot, depth, lanes = frame.code, self.tile.dot, self.depth, frame.machine.lanes
+        code, dot, depth, lanes = frame.code, self.tile.dot, self.depth, frame.target.lanes
         rows, columns = self._staged_shape
         staged = frame.scratch(rows * columns * depth, dot.dtype)
         width = 4 * lanes // dot.dtype.itemsize

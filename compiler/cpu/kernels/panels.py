@@ -32,7 +32,7 @@ class Supply:
     """`tiles` tiles pass over each slice of a panel."""
 
     def __init__(self, frame: Frame, nest: Nest, tiles: int) -> None:
-        self.nest, self.tiles, self.lanes = nest, tiles, frame.machine.lanes
+        self.nest, self.tiles, self.lanes = nest, tiles, frame.target.lanes
         strips, expansion = nest.strips, nest.stage.expansion
         self.reader = strips.derived(frame) if expansion == Expansion.ON_LOADING else strips.stored(frame)
         self.run_steps = strips.steps // nest.runs // nest.slices
@@ -107,7 +107,7 @@ class Slice:
     def prefetch(self, turn: Index, run: Index) -> Prefetch | None:
         """Large weights come from memory, so the tiles take turns to fetch the next panel, or its next slice."""
         supply, nest, reader = self.supply, self.supply.nest, self.supply.reader
-        strips, cache = reader.strips, nest.stage.machine.l2_bytes
+        strips, cache = reader.strips, nest.stage.target.l2_bytes
         if supply.tiles == 1 and nest.stage.has_cached_weights:  # it would only compete with the loads
             return None
         least_bytes = cache // 2 if supply.tiles > 1 else _LEAST_STREAMED_BYTES

@@ -33,7 +33,7 @@ class Reduction(Stage):
         self.name = self.kind.removeprefix("tosa.")
         self.outer, self.count, self.inner = operand.shape
         self.domain = (self.outer, 1, self.inner)
-        self.width = min(4 * self.machine.lanes if operand.cost < 10 else self.machine.lanes, self.inner)
+        self.width = min(4 * self.target.lanes if operand.cost < 10 else self.target.lanes, self.inner)
         self.rows = min(self.outer, _ROWS_PER_ITEM if self.count * self.inner < 256 else 1)
 
     def sources(self) -> list[tuple[View, Rows | None]]:
@@ -41,7 +41,7 @@ class Reduction(Stage):
 
     def program(self) -> Program:
         items = ceil_div(self.outer, self.rows) * ceil_div(self.inner, self.width)
-        vectors = self.outer * self.count * ceil_div(self.inner, self.machine.lanes)
+        vectors = self.outer * self.count * ceil_div(self.inner, self.target.lanes)
         return Program(items, vectors * (1.5 + self.operand.cost / 2), self._emit)
 
     def _emit(self, frame: Frame, item: Index) -> None:

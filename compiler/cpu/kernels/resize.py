@@ -9,7 +9,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import I32, I64, Index, Value, unravel
+from tosakit.compiler.cpu.codegen.value import I32, Index, Value, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
@@ -32,7 +32,7 @@ class _Samples:
 
     def at(self, frame: Frame, output: Index) -> tuple[list[Value], list[Value]]:
         inputs, weights = frame.constant(self.inputs) + output * 2, frame.constant(self.weights) + output * 2
-        return [(inputs + i).load().convert(I64) for i in (0, 1)], [(weights + i).load() for i in (0, 1)]
+        return [frame.code.index((inputs + i).load()) for i in (0, 1)], [(weights + i).load() for i in (0, 1)]
 
 
 class Resize(Stage):
@@ -50,14 +50,14 @@ class Resize(Stage):
         return [(self.source, lambda row: (int(self.y.inputs[row, 0]), int(self.y.inputs[row, 1])))]
 
     def program(self) -> Program:
-        vectors = math.prod(self.domain[:3]) * ceil_div(self.domain[3], self.machine.lanes)
+        vectors = math.prod(self.domain[:3]) * ceil_div(self.domain[3], self.target.lanes)
         return Program(math.prod(self.domain[:2]), vectors * (3 + self.expression.cost / 2), self._emit)
 
     def row_program(self) -> Program | None:
         return self.program() if self.is_image else None
 
     def _emit(self, frame: Frame, item: Index) -> None:
-        code, lanes, channels, dtype = frame.code, frame.machine.lanes, self.domain[3], self.y.weights.dtype
+        code, lanes, channels, dtype = frame.code, frame.target.lanes, self.domain[3], self.y.weights.dtype
         image, row = unravel(item, self.domain[:2])
         source = self.source
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tosakit.compiler.cpu.codegen.elementwise import maximum, minimum
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression
 from tosakit.compiler.cpu.codegen.frame import Frame
-from tosakit.compiler.cpu.codegen.value import I64, Index, Value
+from tosakit.compiler.cpu.codegen.value import I64, Index, Value, clamped
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op
@@ -39,13 +39,13 @@ class Scatter(Stage):
         return [(self.positions, None)]
 
     def program(self) -> Program:
-        return Program(self.domain[0], math.prod(self.domain) / self.machine.lanes * 2, self._emit)
+        return Program(self.domain[0], math.prod(self.domain) / self.target.lanes * 2, self._emit)
 
     def _emit(self, frame: Frame, batch: Index) -> None:
         updates, positions = Evaluator(frame, self.expression, self.domain, None), frame.placed(self.positions)
         for row in frame.code.loop(0, self.domain[1]):
-            position = frame.load(positions, (batch, row), 1).convert(I64).at_least(0).at_most(self.output.shape[1] - 1)
-            for column, lanes in frame.code.overlapping_spans(self.domain[2], frame.machine.lanes):
+            position = clamped(frame.load(positions, (batch, row), 1), self.output.shape[1])
+            for column, lanes in frame.code.overlapping_spans(self.domain[2], frame.target.lanes):
                 value = updates.evaluate(self.expression.root, (batch, row, column), lanes, {})
                 frame.store(self.destination, (batch, position, column), value.broadcast(lanes))
 
@@ -67,7 +67,7 @@ class ScatterReduce(Scatter):
         for row in frame.code.loop(0, self.domain[0]):
             position = frame.load(positions, (row,), 1).convert(I64)
             with frame.code.when(position.within(self.output.shape[0])):
-                for column, lanes in frame.code.spans(self.domain[1], frame.machine.lanes):
+                for column, lanes in frame.code.spans(self.domain[1], frame.target.lanes):
                     update = updates.evaluate(self.expression.root, (row, column), lanes, {}).broadcast(lanes)
                     old = frame.load(self.destination, (position, column), lanes).broadcast(lanes)
                     frame.store(self.destination, (position, column), self._combine(old, update))

@@ -61,7 +61,7 @@ class TopK(Stage):
         for column in frame.code.loop(0, self.count):
             position = (order + column).load()
             frame.store(View.whole(self.positions), (row, column), position)
-            frame.store(self.destination, (row, column), frame.load(source, (row, position.convert(I64)), 1))
+            frame.store(self.destination, (row, column), frame.load(source, (row, frame.code.index(position)), 1))
 
     def _entries(self, frame: Frame, count: int) -> _Entries:
         return _Entries(frame.scratch(count, np.dtype(f"i{self.source.dtype.itemsize}")), frame.scratch(count, I32))
@@ -72,7 +72,7 @@ class TopK(Stage):
         for done in code.loop(0, count):
             column = count - 1 - done
             _sink(code, heap, (keys(column, 1), code.index(column).convert(I32)), column, count, count)
-        for start, lanes in code.spans(self.size - count, 2 * frame.machine.lanes):
+        for start, lanes in code.spans(self.size - count, 2 * frame.target.lanes):
             with code.when((keys(start + count, lanes) > heap.keys.load()).any()):
                 for column in code.loop(start + count, start + count + lanes):
                     key = keys(column, 1)
@@ -94,9 +94,9 @@ class TopK(Stage):
             source, target = (number & 1) * size, (number + 1 & 1) * size
 
             def start_of(key: Value, number: Value = number) -> Pointer:
-                return starts + (key.convert(I64) >> number * 8 & (_DIGITS - 1))
+                return starts + code.index(key.convert(I64) >> (number * 8).convert(I64) & (_DIGITS - 1))
 
-            for digit, lanes in code.spans(_DIGITS, frame.machine.lanes):
+            for digit, lanes in code.spans(_DIGITS, frame.target.lanes):
                 (starts + digit).store(code.constant(0, I32, lanes))
             for column in code.loop(0, size):
                 counter = start_of((entries.keys + source + column).load())
@@ -110,7 +110,7 @@ class TopK(Stage):
                 entry = entries[source + column]
                 place = (start := start_of(entry[0])).load()
                 start.store(place + 1)
-                entries[target + place.convert(I64)] = entry
+                entries[target + code.index(place)] = entry
         return entries.positions + passes % 2 * size
 
 

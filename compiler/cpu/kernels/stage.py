@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import Frame, Ring
-from tosakit.compiler.cpu.codegen.value import I64, Index, Value
+from tosakit.compiler.cpu.codegen.target import Target
+from tosakit.compiler.cpu.codegen.value import Index, Value
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.padded import PaddedAxis
-from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.core.types import Shape
 
@@ -27,10 +27,15 @@ def same_row(row: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Options:
-    machine: Machine
+    target: Target
     threads: int = 1
     winograd: bool = True
     small: bool = False  # memory matters more than speed: derive no weights, and keep scratch small
+
+    @property
+    def machine(self) -> Target:
+        """Goes once the C emitter says `target`."""
+        return self.target
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Stage(ABC):
         self.ops = list(ops)
         self.expression = expression
         self.options = options
-        self.machine = options.machine
+        self.target = options.target
         self.domain: Shape = expression.shape
         self.destination = View.whole(result)
 
@@ -72,8 +77,9 @@ class Stage(ABC):
         return []
 
     def write(self, program: Program, rings: Mapping[Tensor, Ring]) -> Frame:
-        frame = Frame(self.machine, self.tensors, rings)
-        for item in frame.code.loop(Value(frame.code, "%first", I64), Value(frame.code, "%stop", I64)):
+        frame = Frame(self.target, self.tensors, rings)
+        first, stop = (Value(frame.code, name, self.target.index_type) for name in ("%first", "%stop"))
+        for item in frame.code.loop(first, stop):
             program.emit(frame, item)
         return frame
 

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.pool import Derived, Packing
-from tosakit.compiler.cpu.codegen.value import F32, I8, I32, I64, Index, Pointer, Value
-from tosakit.compiler.cpu.kernels.gemm import Dot
+from tosakit.compiler.cpu.codegen.constants import Packing
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Derived, Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.target import Dot
+from tosakit.compiler.cpu.codegen.value import F32, I8, I32, Index, Pointer, Value
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.compiler.tosa.patterns import compact
@@ -85,12 +85,11 @@ class Strips:
     @cached_property
     def _offsets(self) -> tuple[int, int, int]:
         weights = self.weights
-        scales, zero_points = (
-            0 if part is None else self.width * part[0].nbytes for part in (weights.scales, weights.zero_points)
-        )
+        parts = weights.scales, weights.zero_points
+        scales, zero_points = (0 if part is None else round_up(self.width * part[0].nbytes, 4) for part in parts)
         row_bytes = self.width * self.dot.group * self.steps_per_load * weights.bits // 8
         values = round_up(scales + zero_points, min(row_bytes, CACHE_LINE))
-        return scales, values, _spaced(values + ceil_div(self.steps, self.steps_per_load) * row_bytes)
+        return scales, values, _spaced(round_up(values + ceil_div(self.steps, self.steps_per_load) * row_bytes, 4))
 
     @property
     def stride(self) -> int:
@@ -165,7 +164,7 @@ class Strips:
         )
 
     def _expand(self, frame: Frame, stored: Pointer, target: Pointer) -> None:
-        code, reader, lanes = frame.code, self.general_reader(frame, stored), frame.machine.lanes
+        code, reader, lanes = frame.code, self.general_reader(frame, stored), frame.target.lanes
         count, steps, stride = at_run_time(frame, (self.count, self.steps, self.expanded.stride))
         for strip in code.loop(0, count):
             for step in code.loop(0, steps):
@@ -253,7 +252,7 @@ class Reader:
 
 
 def at_run_time(frame: Frame, numbers: Sequence[Index]) -> list[Value]:
-    table = frame.constant(np.array(numbers, I64))
+    table = frame.constant(np.array(numbers, frame.code.index_type))
     return [(table + position).load() for position in range(len(numbers))]
 
 

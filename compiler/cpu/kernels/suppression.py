@@ -9,7 +9,7 @@ from tosakit.compiler.cpu.codegen import functions
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.expression import Expression
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
-from tosakit.compiler.cpu.codegen.value import F32, I32, I64, Index, Pointer, Value
+from tosakit.compiler.cpu.codegen.value import F32, I32, Index, Pointer, Value
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
@@ -36,11 +36,11 @@ class Suppression(Stage):
         return [(view, None) for view in self.operands]
 
     def program(self) -> Program:
-        vectors = ceil_div(self.boxes, self.machine.lanes)
+        vectors = ceil_div(self.boxes, self.target.lanes)
         return Program(1, vectors * (4 * self.classes + self.output.size * (30 if self.is_soft else 15)), self._emit)
 
     def _emit(self, frame: Frame, _: Index) -> None:
-        code, lanes, size = frame.code, frame.machine.lanes, self.boxes
+        code, lanes, size = frame.code, frame.target.lanes, self.boxes
         boxes, given_scores, *numbers = map(frame.placed, self.operands)
         threshold, decay = (frame.load(view, (0,), 1) for view in numbers)
         corners = [frame.scratch(size, F32) for _ in range(4)]
@@ -93,7 +93,7 @@ def _first_equal(code: Code, values: Pointer, size: int, lanes: int, wanted: Val
         place = code.index(start).at_most(size - width)
         found = (values + place).load(width).equals(wanted)
         first[0] = first[0].at_most(found.select(offsets + place.convert(I32), size))
-    return first[0].fold(Value.at_most).convert(I64)
+    return code.index(first[0].fold(Value.at_most))
 
 
 def _intersection_over_union(a: Sequence[Value], b: Sequence[Value]) -> Value:

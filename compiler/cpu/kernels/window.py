@@ -15,9 +15,9 @@ from tosakit.compiler.cpu.codegen.elementwise import maximum
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.sums import long_sum
+from tosakit.compiler.cpu.codegen.target import Dot
 from tosakit.compiler.cpu.codegen.value import F32, I32, I64, Index, Pointer, Value, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import Dot
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
@@ -74,7 +74,7 @@ class Window(Stage):
         return [(self.source, self.y.reach)]
 
     def program(self) -> Program:
-        vectors = math.prod(self.domain[:3]) * ceil_div(self.domain[3], self.machine.lanes)
+        vectors = math.prod(self.domain[:3]) * ceil_div(self.domain[3], self.target.lanes)
         cycles = vectors * (0.7 * self.y.taps * self.x.taps + 1 + self.expression.cost / 2)
         return Program(math.prod(self.domain[:2]), cycles, self._emit)
 
@@ -87,7 +87,7 @@ class Window(Stage):
         source = self.source
         if y.dilation > 1 and frame.is_far(source) and not in_order:  # rows that share their inputs come together
             rows = np.argsort(np.arange(y.outputs) % y.dilation, kind="stable")
-            row = (frame.constant(rows) + row).load()
+            row = (frame.constant(rows.astype(code.index_type)) + row).load()
         following = row + (1 if in_order else y.dilation)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         padding = self._padding(frame, row) if y.is_padded else None
@@ -96,7 +96,7 @@ class Window(Stage):
         spilled = frame.scratch(0 if is_inline else x.outputs * channels, seed)
 
         for pixel, count, static_pixel in self._pixel_tiles(frame):
-            for channel, lanes in code.overlapping_spans(channels, frame.machine.lanes):
+            for channel, lanes in code.overlapping_spans(channels, frame.target.lanes):
                 self._prefetch(frame, (image, following, pixel * channels + channel * count), count * lanes)
                 tile = _Tile(image, row, pixel, static_pixel, channel, padding, combiners)
                 totals = [self._initial(frame, channel, lanes)] * count
@@ -108,7 +108,7 @@ class Window(Stage):
                     else:
                         (spilled + (pixel + p) * channels + channel).store(value)
         if not is_inline:
-            for channel, lanes in code.overlapping_spans(channels, frame.machine.lanes * (1 if seed == F32 else 2)):
+            for channel, lanes in code.overlapping_spans(channels, frame.target.lanes * (1 if seed == F32 else 2)):
                 for pixel in code.loop(0, x.outputs):
                     epilogue.finish((image, row, pixel, channel), (spilled + pixel * channels + channel).load(lanes))
 
@@ -182,7 +182,7 @@ class Window(Stage):
     def _pixel_tiles(self, frame: Frame) -> Iterator[tuple[Index, int, int]]:
         """Each tile's first pixel and size, and a pixel whose tile meets the padding in the same way."""
         x = self.x
-        most = min(max(frame.machine.registers - min(x.taps, 7) - 4, 4), 8)
+        most = min(max(frame.target.registers - min(x.taps, 7) - 4, 4), 8)
         count = ceil_div(x.outputs, ceil_div(x.outputs, most))
         starts = range(0, x.outputs, count)
         inner = [s for s in starts if s + count <= x.outputs and (x.taps > _UNROLLED_TAPS or _is_inside(x, s, count))]
@@ -209,7 +209,7 @@ class Depthwise(Window):
         self.bias = weights.folded_bias()
         self.dtype = F32 if self.is_float or weights.largest_sum <= 1 << 24 else I32
         # One strip holds all the channels, so a vector can start at any of them.
-        self.strips = Strips(weights, round_up(self.domain[3], self.machine.lanes), Dot(self.dtype))
+        self.strips = Strips(weights, round_up(self.domain[3], self.target.lanes), Dot(self.dtype))
         self.weight_bytes = (self.strips if options.small else self.strips.expanded).nbytes
 
     def _initial(self, frame: Frame, channel: Index, lanes: int) -> Value:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import Evaluator
-from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.pool import Derived
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Derived, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile, ranked_tiles
 from tosakit.compiler.cpu.kernels.stage import Program
@@ -27,7 +26,7 @@ def winograd_programs(stage: Convolution) -> list[Program]:
     """Instructions that multiply int8 directly gain as much as the transforms, which need int16."""
     depth, dot = stage.source.shape[3], stage.dot
     suits = all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in (stage.y, stage.x))
-    if not suits or dot.dtype == I8 or depth < 4 * stage.machine.lanes // dot.dtype.itemsize or depth % dot.group:
+    if not suits or dot.dtype == I8 or depth < 4 * stage.target.lanes // dot.dtype.itemsize or depth % dot.group:
         return []
     return [_Winograd(stage, transform).program() for transform in TRANSFORMS if transform.suits(stage.weights)]
 
@@ -41,10 +40,10 @@ class _Winograd:
 
     def __post_init__(self) -> None:
         stage = self.stage
-        machine, threads = stage.machine, stage.options.threads
+        target, threads = stage.target, stage.options.threads
         self.source, self.y, self.x, self.size = stage.source, stage.y, stage.x, self.transform.size
         self.dot = stage.dot
-        self.strips = Strips(stage.weights, machine.lanes, self.dot)
+        self.strips = Strips(stage.weights, target.lanes, self.dot)
         self.span = self.size + 2
         self.planes = self.span**2
         self.depth, self.channels = self.source.shape[3], stage.domain[3]
@@ -53,24 +52,24 @@ class _Winograd:
         self.patches = int(np.prod(self.grid))
         patch_bytes = self.dot.dtype.itemsize * self.planes * self.depth
         self.weight_bytes = patch_bytes * self.channels
-        fitting = min(machine.l2_bytes // 3 // patch_bytes, 48)
-        blocks = max(round(self.patches / max(fitting, 48 if self.weight_bytes > machine.l2_bytes * 2 else 12)), 1)
-        self.groups = threads if blocks < threads and self.channels >= 4 * threads * machine.lanes else 1
+        fitting = min(target.l2_bytes // 3 // patch_bytes, 48)
+        blocks = max(round(self.patches / max(fitting, 48 if self.weight_bytes > target.l2_bytes * 2 else 12)), 1)
+        self.groups = threads if blocks < threads and self.channels >= 4 * threads * target.lanes else 1
         blocks = round_up(blocks, threads // self.groups)
         self.block, self.tile = min(self._blockings(blocks), key=lambda choice: self._product_cycles(*choice))
         self.blocks = ceil_div(self.patches, self.block)
 
     def _blockings(self, blocks: int) -> list[tuple[int, Tile]]:
         least = ceil_div(self.patches, blocks)
-        tiles = ranked_tiles(self.stage.machine, self.dot, least, self.channels)
+        tiles = ranked_tiles(self.stage.target, self.dot, least, self.channels)
         return [(min(round_up(least, tile.rows), self.patches), tile) for tile in tiles]
 
     def _product_cycles(self, block: int, tile: Tile) -> float:
-        steps = self.steps * self.dot.step_cost + 3
+        steps = self.steps * self.dot.cost + 3
         return ceil_div(self.patches, block) * self.planes * steps * tile.cycles(block, self.channels)
 
     def program(self) -> Program:
-        stage, lanes = self.stage, self.stage.machine.lanes
+        stage, lanes = self.stage, self.stage.target.lanes
         transforms = self.patches * self.planes * 4 * (self.steps * self.groups + self.channels) / lanes
         epilogue = np.prod(stage.domain) / lanes * stage.expression.cost / 2
         # Memory is slow, and shared by all threads.
@@ -83,7 +82,7 @@ class _Winograd:
 
     def _transform_weights(self, frame: Frame, stored: Pointer, target: Pointer) -> None:
         """Into `[planes, strips, steps]` vectors."""
-        code, lanes, matrix = frame.code, frame.machine.lanes, self.transform.filter_matrix
+        code, lanes, matrix = frame.code, frame.target.lanes, self.transform.filter_matrix
         reader, factors = self.strips.general_reader(frame, stored), frame.constant(matrix.astype(self.dot.dtype))
         strips, steps = at_run_time(frame, (self.strips.count, self.steps))
 
@@ -101,7 +100,7 @@ class _Winograd:
                         (target + place * (lanes * self.dot.group)).store(combined(column, halfway))
 
     def emit(self, frame: Frame, item: Index) -> None:
-        code, stage, tile, dot, lanes = frame.code, self.stage, self.tile, self.dot, frame.machine.lanes
+        code, stage, tile, dot, lanes = frame.code, self.stage, self.tile, self.dot, frame.target.lanes
         block, group = unravel(item, (self.blocks, self.groups))
         first = lesser(block * self.block, self.patches - self.block)
         inputs = _Planes.of(frame, self.planes, self.block, self.depth, dot.dtype)
@@ -143,7 +142,7 @@ class _Winograd:
 
     def _transform_inputs(self, frame: Frame, patch: Index, halfway: Pointer, target: _Planes, place: Index) -> None:
         code, span, depth, dtype = frame.code, self.span, self.depth, self.dot.dtype
-        lanes = 4 * frame.machine.lanes // dtype.itemsize
+        lanes = 4 * frame.target.lanes // dtype.itemsize
         for column in code.loop(0, span):
             pixels = [self._pixel(frame, patch, row, column) for row in range(span)]
             for channel, _ in code.overlapping_spans(depth, lanes):
@@ -157,9 +156,9 @@ class _Winograd:
                     (target.at(row * span + column, place) + channel).store(value)
 
     def _multiply(self, inputs: _Planes, weights: Pointer, vectors: int, products: _Planes) -> None:
-        code, tile, lanes = weights.code, self.tile, self.stage.machine.lanes
+        code, tile, lanes = weights.code, self.tile, self.stage.target.lanes
         strip, size, tiles = lanes * self.depth, lanes * self.dot.group, ceil_div(self.block, tile.rows)
-        plane_size, is_large = self.strips.count * strip, self.weight_bytes > self.stage.machine.l2_bytes // 2
+        plane_size, is_large = self.strips.count * strip, self.weight_bytes > self.stage.target.l2_bytes // 2
         for plane in code.loop(0, self.planes):
             columns = Columns.at(weights + plane * plane_size, size, size, strip)
             is_last = code.index(plane) >= self.planes - 1
@@ -208,7 +207,7 @@ class _Winograd:
             (sums + output * self.tile.panel).store(total[0])
 
     def _finish(self, epilogue: Evaluator, patch: Index, channel: Index, count: int, sums: Pointer) -> None:
-        code, width = sums.code, self.stage.machine.lanes * (1 if self.stage.weights.is_float else 2)
+        code, width = sums.code, self.stage.target.lanes * (1 if self.stage.weights.is_float else 2)
         image, patch_y, patch_x = unravel(patch, self.grid)
         top, left = patch_y * self.size, patch_x * self.size
         for row in code.loop(0, lesser(self.size, self.y.outputs - top)):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
+from llvmlite import binding as llvm
+
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.frame import Frame
-from tosakit.compiler.cpu.layout.features import cpu_name
+from tosakit.compiler.cpu.codegen.target import Target
+from tosakit.compiler.cpu.codegen.value import type_name
 from tosakit.compiler.cpu.layout.launcher import Callee
-from tosakit.compiler.cpu.machine import Machine
 
 _ATTRIBUTES = 'noinline nounwind "no-builtins"'  # or copy loops become calls to a slow memcpy
 _BATCH_CHARACTERS = 100_000  # about a tenth of a second of LLVM's time
@@ -17,17 +19,19 @@ _BATCH_CHARACTERS = 100_000  # about a tenth of a second of LLVM's time
 def definition(frame: Frame, attributes: str = _ATTRIBUTES) -> str:
     """A stage's function, from just after its name."""
     pointers = "".join(f"ptr noalias {pointer}, " for pointer in frame.parameters)
-    return f"({pointers}i64 %first, i64 %stop) {attributes} {frame.code}"
+    index = type_name(frame.code.index_type, 1)
+    return f"({pointers}{index} %first, {index} %stop) {attributes} {frame.code}"
 
 
 class Library:
     """Each of `texts` goes to `compile` as soon as it is complete. Symbols start with `prefix`."""
 
-    def __init__(self, machine: Machine, prefix: str = "", compile: Callable[[str], object] = len) -> None:
+    def __init__(self, target: Target, prefix: str = "", compile: Callable[[str], object] = len) -> None:
         self.callees: list[Callee] = []
         self.texts: list[str] = []
         self.symbols: list[list[str]] = []  # of each text, for other texts to call
-        self._attributes = f'attributes #0 = {{{_ATTRIBUTES} "tune-cpu"="{cpu_name(machine)}"}}'
+        cpu = llvm.get_host_cpu_name() if target.cpu == "host" else target.cpu
+        self._attributes = f'attributes #0 = {{{_ATTRIBUTES} "tune-cpu"="{cpu}"}}'
         self._prefix, self._compile = prefix, compile
         self._numbers: dict[str, int] = {}
         self._batch: dict[str, str] = {}

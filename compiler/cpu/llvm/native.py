@@ -13,15 +13,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
-from tosakit.compiler.cpu.layout import features
-from tosakit.compiler.cpu.machine import Machine
+from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import CompileError
 
-BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
-
+BASELINES = ("x86_64", "aarch64")  # goes once the C emitter asks the `Target`
 _WORKER = Path(__file__).with_name("worker.py")
-_RESERVED = {"aarch64": ["reserve-x18"]}  # Android and macOS have their own use for it
 _MOST_WORKERS = 8
 _CAUSE_LENGTH = 300
 
@@ -29,17 +26,19 @@ _CAUSE_LENGTH = 300
 class Assembler(contextlib.AbstractContextManager["Assembler"]):
     """LLVM's crashes and its memory are not ours. Leaving the context ends the workers."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, target: Target) -> None:
+        self._target = target
         self._threads = ThreadPoolExecutor(min(host.thread_count(None), _MOST_WORKERS), "tosakit LLVM")
         self._workers: dict[int, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
         self._objects: list[Future[bytes]] = []
 
     def add(self, text: str, *, for_any_cpu: bool = False) -> None:
-        architecture = self._machine.architecture
-        wanted = [] if for_any_cpu else features.usable(self._machine)
-        flags = ",".join(f"+{name}" for name in (*wanted, *_RESERVED.get(architecture, ())))
-        self._objects.append(self._threads.submit(self._ask, (text, architecture, BASELINES[architecture], flags)))
+        target = self._target
+        features = (*(() if for_any_cpu else target.checked_features), *target.assumed_features)
+        flags = ",".join(name if name.startswith("-") else f"+{name}" for name in features)
+        relocation = "pic" if target.is_position_independent else "static"
+        request = text, target.triple, target.baseline_cpu, flags, target.abi, relocation
+        self._objects.append(self._threads.submit(self._ask, request))
 
     def objects(self) -> list[bytes]:
         """Waits for one for each text, in order."""

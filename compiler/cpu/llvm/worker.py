@@ -13,10 +13,9 @@ import sys
 from llvmlite import binding as llvm
 
 
-def object_of(text: str, architecture: str, cpu: str, features: str) -> bytes:
-    """Position-independent ELF."""
-    target = llvm.Target.from_triple(f"{architecture}-unknown-linux-gnu")
-    machine = target.create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="small")
+def object_of(text: str, triple: str, cpu: str, features: str, abi: str, relocation: str) -> bytes:
+    target = llvm.Target.from_triple(triple)
+    machine = target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel="small", abiname=abi)
     return bytes(machine.emit_object(_optimized(text, machine)))
 
 

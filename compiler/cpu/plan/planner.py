@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -39,6 +40,7 @@ def initial_values(module: Module) -> dict[str, Tensor]:
 
 
 def make_plan(module: Module, options: Options, tuner: Tuner | None = None) -> Plan:
+    options = options if options.target.has_threads else replace(options, threads=1)
     initial = initial_values(module)
     variables: dict[str, Tensor] = {name: Storage(x) for name, x in initial.items() if is_supported(x) and x.size}
     while True:
@@ -117,7 +119,7 @@ class _Planner:
         """The steps know the `inputs` as `sources`, and the `outputs` as `targets`."""
         every_stage = [step for step in steps if isinstance(step, Stage)]
         uses = Counter(x for stage in every_stage for x in {*stage.tensors})
-        fits_cache = sum(stage.weight_bytes for stage in every_stage) <= self._options.machine.last_cache_bytes
+        fits_cache = sum(stage.weight_bytes for stage in every_stage) <= self._options.target.last_cache_bytes
         for stage in every_stage:
             stage.has_cached_weights = fits_cache
         program: list[Instruction] = []

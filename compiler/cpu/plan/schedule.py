@@ -25,14 +25,14 @@ _BALANCED_TASK_CYCLES = 60_000  # longer shares are cut up, so that an early thr
 _CYCLES_PER_UNCACHED_BYTE = 0.1
 
 # A stage's place in its phase, and a range of its items.
-Step = tuple[int, int, int]
+Span = tuple[int, int, int]
 
 
 @dataclass(eq=False)
 class Phase:
     stages: list[Stage]
     programs: list[Program]
-    tasks: list[list[Step]]
+    tasks: list[list[Span]]
     rings: dict[Tensor, Ring] = field(default_factory=dict)
 
     @property
@@ -102,7 +102,7 @@ def _bytes(view: View) -> int:
 def _traffic_cycles(views: Sequence[View], options: Options) -> float:
     """Tensors that do not fit the cache together go out to the next level, and come back from it."""
     size = sum(map(_bytes, views))
-    return size * _CYCLES_PER_UNCACHED_BYTE * min(size / options.threads / options.machine.l2_bytes, 1) ** 2
+    return size * _CYCLES_PER_UNCACHED_BYTE * min(size / options.threads / options.target.l2_bytes, 1) ** 2
 
 
 def _cycles_alone(stage: Stage, program: Program, options: Options) -> float:
@@ -196,7 +196,7 @@ class _Chain:
             if rows
         )
         held = in_flight + sum(stage.weight_bytes for stage in self._stages)
-        missed = min(max(held / options.machine.l2_bytes - 0.6, 0), 1)
+        missed = min(max(held / options.target.l2_bytes - 0.6, 0), 1)
         refetched = missed * held * max(map(len, ranges)) * _CYCLES_PER_UNCACHED_BYTE
         return (
             work
@@ -208,13 +208,13 @@ class _Chain:
     def phase(self) -> Phase:
         count = self._task_count()
         depths = dict.fromkeys(self._ringed, 1)
-        tasks = [self._steps(self._ranges(task, count), depths) for task in range(count)]
+        tasks = [self._spans(self._ranges(task, count), depths) for task in range(count)]
         rings = {tensor: Ring(depths[tensor], self._row_sizes[tensor]) for tensor in self._writers if tensor in depths}
         return Phase(self._stages, self._programs, [task for task in tasks if task], rings)
 
-    def _steps(self, ranges: list[range], depths: dict[Tensor, int]) -> list[Step]:
+    def _spans(self, ranges: list[range], depths: dict[Tensor, int]) -> list[Span]:
         """Compute each row just before it is needed, and note how many rows each ring must hold."""
-        steps: list[Step] = []
+        spans: list[Span] = []
         upcoming = [rows.start for rows in ranges]
         readers = {
             tensor: [(i, link) for i, links in enumerate(self._links) for link in links if link.tensor == tensor]
@@ -230,8 +230,8 @@ class _Chain:
                 for reader, link in readers.get(output, ()):
                     if upcoming[reader] < ranges[reader].stop:
                         depths[output] = max(depths[output], row - link.needed(upcoming[reader])[0] + 1)
-                is_continued = steps and steps[-1][::2] == (position, row)
-                steps.append((position, steps.pop()[1] if is_continued else row, row + 1))
+                is_continued = spans and spans[-1][::2] == (position, row)
+                spans.append((position, spans.pop()[1] if is_continued else row, row + 1))
                 upcoming[position] += 1
 
         ends = [i for i, stage in reversed(list(enumerate(self._stages))) if stage.output not in self._ringed]
@@ -239,7 +239,7 @@ class _Chain:
         for beat in range(1, beats + 1):
             for position in ends:
                 advance(position, ranges[position].start + len(ranges[position]) * beat // beats)
-        return steps
+        return spans
 
 
 def _hull(a: range, b: range) -> range:

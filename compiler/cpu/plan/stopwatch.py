@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
-from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
+from tosakit.compiler.cpu.codegen.constants import ConstantPool, Packing
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Derived, Ring, round_up
 from tosakit.compiler.cpu.kernels.stage import Program, Stage
 from tosakit.compiler.cpu.layout.library import definition
 from tosakit.compiler.cpu.llvm import worker
@@ -30,7 +30,7 @@ class Stopwatch:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (len(frame.parameters) + 2))
         self._function, self._items = signature(self._engine.get_function_address("stage")), program.items
         self._memory: list[np.ndarray] = []
-        constants, pool, written = frame.constants.drain(), Pool(), io.BytesIO()
+        constants, pool, written = frame.constants.drain(), ConstantPool(), io.BytesIO()
         self._offsets = [pool.place(each if isinstance(each, Packing) else _zeros_for(each)) for each in frame.packings]
         pool.write(written)
         weights = np.frombuffer(written.getbuffer(), np.uint8)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +15,6 @@ from tests.compiler.cpu.stages import plan_of
 from tests.environment import require_tool, unavailable
 from tosakit.compiler import cpu
 from tosakit.compiler.backend import compile_module
-from tosakit.compiler.cpu.kernels import convolution
-from tosakit.compiler.cpu.kernels.gemm import choose_dot
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UsageError
 
@@ -23,8 +23,13 @@ def network_of(dtype):
     return Products() if dtype == "compact" else single_layers(dtype, "targets", 6)
 
 
-def runs_here(machine):
-    return machine.architecture == host.architecture() and all(map(host.features().get, machine.features))
+def check_on_this_cpu(network, monkeypatch, **facts):
+    monkeypatch.setitem(cpu.TARGETS, "other", dataclasses.replace(cpu.target_for("host"), name="other", **facts))
+    network.check(network.run(target="other"))
+
+
+def runs_here(record):
+    return record.architecture == host.architecture() and all(map(host.features().get, record.features))
 
 
 @pytest.mark.parametrize(
@@ -43,21 +48,20 @@ def runs_here(machine):
     ],
 )
 def test_x86(target, dtype, monkeypatch):
-    network, machine = network_of(dtype), cpu.TARGETS[target]
-    if runs_here(machine):
+    network, record = network_of(dtype), cpu.TARGETS[target]
+    if runs_here(record):
         network.check(network.run(target=target))
         return
     assert compile_module(network.module(), target=target)
-    monkeypatch.setattr(cpu.Machine, "lanes", machine.lanes)
-    monkeypatch.setattr(cpu.Machine, "registers", machine.registers)
-    monkeypatch.setattr(
-        convolution, "choose_dot", lambda _, *kind: dataclasses.replace(choose_dot(machine, *kind), intrinsic=None)
-    )
-    convolution.ranked_tiles.cache_clear()
-    try:
-        network.check(network.run())
-    finally:
-        convolution.ranked_tiles.cache_clear()
+    dots = tuple(dataclasses.replace(dot, rule=None) for dot in record.dots)
+    check_on_this_cpu(network, monkeypatch, lanes=record.lanes, registers=record.registers, dots=dots)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "compact"])
+def test_a_32_bit_target_without_vectors_caches_or_threads(dtype, monkeypatch):
+    lacks = dict.fromkeys(["has_threads", "prefetches", "converts_halves"], False)
+    network = Products() if dtype == "compact" else single_layers(dtype, "targets", 2)
+    check_on_this_cpu(network, monkeypatch, pointer_bytes=4, lanes=1, dots=(), alignment=4, **lacks)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +97,27 @@ def test_aarch64_under_qemu(target, core, make, tmp_path):
 
 def test_a_small_build_derives_nothing():
     network = Products()
-    assert "derived" in str(cpu.Image(plan_of(network.module())))
-    assert "derived" not in str(cpu.Image(plan_of(network.module(), small=True)))
+    assert "derived" in str(cpu.LoweredModule(plan_of(network.module())))
+    assert "derived" not in str(cpu.LoweredModule(plan_of(network.module(), small=True)))
     network.check(network.run(small=True))
+
+
+def test_a_target_prints():
+    assert str(cpu.TARGETS["aarch64+dotprod"]) == (
+        "aarch64+dotprod: aarch64-unknown-linux-gnu (ELF, 64-bit), 32 registers of 128 bits, dot products by sdot, "
+        "aligned to 64 bytes, blocked for 512 KiB, threads"
+    )
+
+
+def test_no_kernel_asks_what_a_target_is_called():
+    names = r"target\.(name|triple|architecture|cpu|\w*features)\b|\bcpu\.targets\b"
+    names += r"|[\"'](llvm\.)?(x86|aarch64|arm|wasm|riscv)[._\"']"
+    folders = [Path(cpu.__file__).parent / name for name in ("codegen", "fusion", "kernels", "plan")]
+    files = [path for folder in folders for path in folder.glob("*.py") if path.name != "target.py"]
+    assert len(files) > 40
+    assert [(path.name, found[0]) for path in files if (found := re.search(names, path.read_text()))] == []
 
 
 def test_an_unknown_target_lists_the_known_ones():
     with pytest.raises(UsageError, match=r"'riscv'.*x86-64-v2.*aarch64"):
-        cpu.machine_for("riscv")
+        cpu.target_for("riscv")

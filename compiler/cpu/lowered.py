@@ -7,14 +7,14 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.code import Code
-from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, round_up
-from tosakit.compiler.cpu.codegen.pool import Derived, Packing, Pool
+from tosakit.compiler.cpu.codegen.constants import ConstantPool, Packing
+from tosakit.compiler.cpu.codegen.frame import Derived, Frame, round_up
 from tosakit.compiler.cpu.fusion.steps import Check, Jump, Label
 from tosakit.compiler.cpu.layout import launcher
 from tosakit.compiler.cpu.layout.launcher import INSTRUCTION_WORDS, Launcher
 from tosakit.compiler.cpu.layout.library import Library
 from tosakit.compiler.cpu.plan.records import Launch, Place, Plan, Region
-from tosakit.compiler.cpu.plan.schedule import Phase, Step
+from tosakit.compiler.cpu.plan.schedule import Phase, Span
 from tosakit.runtime.abi import mailbox
 from tosakit.runtime.abi.launch import FIRST_TENSOR, HEADER_BYTES, MEMORY, SCRATCH, WEIGHTS
 
@@ -24,7 +24,7 @@ _TRIP_CYCLES = 100  # beside those of its phases
 _MOST_CYCLES = 1 << 30
 
 
-class Image:
+class LoweredModule:
     """The module's memory is a header, a mailbox, the state, the arena, the derived weights and then the scratch.
 
     `starts` has the position of each launch in the table, and `setup` that of what runs once, as the module loads.
@@ -32,8 +32,9 @@ class Image:
 
     def __init__(self, plan: Plan, library: Library | None = None) -> None:
         self.plan = plan
-        self.library = library or Library(plan.options.machine)
-        self.weights = Pool()
+        self.library = library or Library(plan.options.target)
+        self._alignment = plan.options.target.alignment
+        self.weights = ConstantPool(self._alignment)
         self.failures: list[str] = []
         self.most_tasks = max((len(phase.tasks) for phase in plan.phases), default=0)
         self.header_bytes = HEADER_BYTES + (mailbox.size_in_bytes(self.most_tasks) if plan.workers > 1 else 0)
@@ -47,7 +48,7 @@ class Image:
         self.setup = self._add_setup()
         table = self.weights.place(Packing.dense(np.array(self._table, np.int32), "table"))
         self._launcher = Launcher(
-            plan.options.machine, self.library.callees, table, self._end, self._scratch_bytes, plan.workers
+            plan.options.target, self.library.callees, table, self._end, self._scratch_bytes, plan.workers
         )
 
     @property
@@ -59,7 +60,7 @@ class Image:
         self.library.finish(self._launcher.functions(), entries)
 
     def __str__(self) -> str:
-        lines = [str(self.plan), "", f"weights: {self.weights.size} bytes"]
+        lines = [str(self.plan.options.target), "", str(self.plan), "", f"weights: {self.weights.size} bytes"]
         for offset, packing in self.weights.placed.items():
             source = f"{packing.source.dtype}{list(packing.source.shape)}"
             lines.append(f"  +{offset}: {source} as {packing.layout}, {packing.nbytes} bytes")
@@ -97,7 +98,7 @@ class Image:
                 self._add([launcher.JUMP, labels[each.target], int(min(trip, _MOST_CYCLES)), 0])
             elif each.unless is not None:
                 target = labels[each.target] if isinstance(each, Jump) else failures[each]
-                self._add([launcher.JUMP_UNLESS, target, *_words(self._address(launch.places[each.unless]))])
+                self._add([launcher.JUMP_UNLESS, target, *self._words(self._address(launch.places[each.unless]))])
         self._add([launcher.RETURN, 0, 0, 0])
         return start
 
@@ -112,7 +113,7 @@ class Image:
         ring_bytes = 0
         for tensor, ring in phase.rings.items():
             addresses[tensor] = SCRATCH, ring_bytes
-            ring_bytes += round_up(ring.rows * ring.row_size * tensor.dtype.itemsize, CACHE_LINE)
+            ring_bytes += round_up(ring.rows * ring.row_size * tensor.dtype.itemsize, self._alignment)
         calls = [
             self._add_call(
                 stage.name, stage.write(program, phase.rings), [addresses[x] for x in stage.tensors], ring_bytes
@@ -126,16 +127,18 @@ class Image:
         constants = WEIGHTS, self.weights.place(Packing.dense(frame.constants.drain(), "constants"))
         addresses = [constants, (SCRATCH, scratch), *tensors, *map(self._weights_address, frame.packings)]
         self._scratch_bytes = max(self._scratch_bytes, scratch + frame.scratch_bytes)
-        return self._add([self.library.kernel(name, frame), *(word for each in addresses for word in _words(each))])
+        return self._add(
+            [self.library.kernel(name, frame), *(word for each in addresses for word in self._words(each))]
+        )
 
-    def _add_tasks(self, tasks: Sequence[Sequence[Step]], calls: Sequence[int]) -> int:
-        steps = [[word for stage, first, stop in task for word in (calls[stage], first, stop)] for task in tasks]
-        return self._add([*map(self._add, steps), len(self._table)])
+    def _add_tasks(self, tasks: Sequence[Sequence[Span]], calls: Sequence[int]) -> int:
+        spans = [[word for stage, first, stop in task for word in (calls[stage], first, stop)] for task in tasks]
+        return self._add([*map(self._add, spans), len(self._table)])
 
     def _add_setup(self) -> int:
         instructions = []
         for _, derived in list(self._derived.values()):
-            frame = Frame(self.plan.options.machine, [], {})
+            frame = Frame(self.plan.options.target, [], {})
             derived.emit(frame, frame.packed(derived.stored), frame.packed(derived))
             instructions += [
                 launcher.PHASE,
@@ -158,9 +161,8 @@ class Image:
         key = self.weights.place(packing.stored), packing.layout, packing.dtype
         if key not in self._derived:
             self._derived[key] = self._end, packing
-            self._end += round_up(packing.nbytes, CACHE_LINE)
+            self._end += round_up(packing.nbytes, self._alignment)
         return MEMORY, self._derived[key][0]
 
-
-def _words(address: _Address) -> tuple[int, int]:
-    return address[0], address[1] // CACHE_LINE
+    def _words(self, address: _Address) -> tuple[int, int]:
+        return address[0], address[1] // self._alignment
