@@ -5,8 +5,8 @@ from __future__ import annotations
 import mmap
 from typing import BinaryIO
 
+from tosakit.compiler.cpu.codegen.constants import ConstantPool
 from tosakit.compiler.cpu.codegen.frame import round_up
-from tosakit.compiler.cpu.codegen.pool import Pool
 from tosakit.runtime.base.errors import CompileError
 
 ATTRIBUTE = "#util.byte_pattern<167>"
@@ -14,11 +14,11 @@ ATTRIBUTE = "#util.byte_pattern<167>"
 _BLOCK = bytes([167]).ljust(256, b"\0")  # what IREE writes for it, over and over
 
 
-def size_for(weights: Pool) -> int:
+def size_for(weights: ConstantPool) -> int:
     return max(round_up(weights.size, len(_BLOCK)), 2 * len(_BLOCK))
 
 
-def fill_in(vmfb: BinaryIO, weights: Pool) -> None:
+def fill_in(vmfb: BinaryIO, weights: ConstantPool) -> None:
     blocks = size_for(weights) // len(_BLOCK)
     with mmap.mmap(vmfb.fileno(), 0, access=mmap.ACCESS_READ) as contents:
         start, last = contents.find(2 * _BLOCK), contents.rfind(2 * _BLOCK)
