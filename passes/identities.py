@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tosakit.compiler.tosa.ops import checks
 from tosakit.passes import Op, Tensor, decline, group, rule, tosa
 from tosakit.passes.matching import made_by, uniform_value
 
@@ -101,6 +102,13 @@ def _slice_of_slice(op: Op) -> Tensor:
     return tosa.slice(inner.operands[0], start.tolist(), op.result.shape)
 
 
+@rule("tosa.custom")
+def _proven_check(op: Op) -> Tensor:
+    if checks.is_check(op) and checks.always_holds(op.operands[0]):
+        return op.operands[1]
+    return decline("it is no check that always passes")
+
+
 simplify = group(
     "simplify",
     _neutral_operand,
@@ -110,6 +118,7 @@ simplify = group(
     _decided_select,
     _copy,
     _slice_of_slice,
+    _proven_check,
     doc="""Apply the algebraic identities that are exact to the bit.
 
         x * 1  ->  x        -(-x)  ->  x        int8(int32(x))  ->  x

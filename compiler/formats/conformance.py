@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from tosakit.compiler.formats import profiles
 from tosakit.compiler.tosa import Block, Op, Origin, Tensor
 from tosakit.compiler.tosa.core import shapes, types
 from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.ops.checks import is_check
 from tosakit.compiler.tosa.ops.control import captured_by
 
 SPECIFICATION = "1.0"
@@ -100,7 +101,7 @@ def _needs(op: Op) -> Iterator[str]:
 
 def _reasons(op: Op, depth: int) -> Iterator[str]:
     name = _short_name(op)
-    if op.name in _UNTYPED:
+    if op.name in _UNTYPED or is_check(op):  # a .tosa holds a check as an identity
         return
     if name == "custom":
         yield f"{op.attrs['operator_name']!r} is a custom op, which only its own back end runs"
@@ -176,3 +177,9 @@ def _resize_faults(op: Op) -> Iterator[str]:
             yield f"its scale of {up}/{down} needs a numerator up to 2048, and must be above 1/16"
         if not -up <= offset < 16 * up or not -16 * up <= border < up:
             yield f"its offset of {offset} or its border of {border} is out of range for a scale of {up}/{down}"
+
+
+def first_of(violations: Sequence[Violation], target: str) -> str:
+    count, first = sum(violation.count for violation in violations), violations[0]
+    ops = "op is" if count == 1 else "ops are"
+    return f"{count} {ops} outside {target}, such as {first.op} of {first.origin}, as {first.reason}"

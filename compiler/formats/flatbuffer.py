@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from tosakit.compiler.formats import parsing
 from tosakit.compiler.formats.saving import arm_tools
-from tosakit.compiler.formats.saving.flatbuffer import FUNCTION_NOTES, MODULE_NOTES
+from tosakit.compiler.formats.saving.flatbuffer import CHECK_NOTE, FUNCTION_NOTES, MODULE_NOTES
 from tosakit.compiler.tosa import Block, Op
 from tosakit.compiler.tosa.core.attributes import unescape
 from tosakit.runtime.base.errors import FileError
@@ -37,11 +37,23 @@ def parse(data: bytes) -> ir.Module:
     return module
 
 
+def message_of_check(op: Op) -> str | None:
+    """Of an `identity` that was written in place of a check."""
+    notes = _notes_with(CHECK_NOTE, op.mlir.location)
+    return None if notes is None else str(notes[CHECK_NOTE].value)
+
+
+def _notes_with(key: str, location: ir.Location) -> ir.DictAttr | None:
+    if not isinstance(location, ir.FusedLoc):
+        return None
+    notes = None if location.metadata is None else location.metadata.maybe_downcast()
+    if isinstance(notes, ir.DictAttr) and key in notes:
+        return notes
+    return _notes_with(key, location.locations[0]) if location.locations else None
+
+
 def _restore_notes(module: ir.Module, function: Op, op: Op) -> None:
-    location = op.mlir.location
-    metadata = location.metadata if isinstance(location, ir.FusedLoc) else None
-    notes = None if metadata is None else metadata.maybe_downcast()
-    if not isinstance(notes, ir.DictAttr) or MODULE_NOTES not in notes:
+    if (notes := _notes_with(MODULE_NOTES, op.mlir.location)) is None:
         return
     for target, key in ((module.operation, MODULE_NOTES), (function.mlir, FUNCTION_NOTES)):
         if key not in notes or not isinstance(notes[key], ir.DictAttr):

@@ -17,6 +17,7 @@ from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.formats import interface, upgrade
+from tosakit.compiler.formats.flatbuffer import message_of_check
 from tosakit.compiler.formats.interface import SourceFunction
 from tosakit.compiler.formats.parsing import PARSED_FILE
 from tosakit.compiler.formats.saving import stamp
@@ -27,6 +28,7 @@ from tosakit.compiler.tosa.core import merge, notes, types
 from tosakit.compiler.tosa.core.attributes import to_python
 from tosakit.compiler.tosa.core.emit import create
 from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.ops import checks
 from tosakit.compiler.tosa.ops.control import captured_by
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, Error, FileError, UnsupportedError, UsageError
@@ -106,6 +108,7 @@ class _Importer:
             "tosa.cond_if": self._cond_if,
             "tosa.const": self._const,
             "tosa.const_shape": self._const_shape,
+            "tosa.identity": self._identity,
             "tosa.variable_read": self._read,
             "tosa.variable_write": self._write,
             "tosa.while_loop": self._while_loop,
@@ -211,6 +214,11 @@ class _Importer:
     def _const_shape(self, op: Op, *_: Any) -> list[Tensor]:
         (elements,) = _attrs(op).values()
         return [Tensor(self._constants.array(elements).astype(np.int64, casting="safe"))]
+
+    def _identity(self, op: Op, operands: list[Tensor], scope: Scope) -> list[Tensor]:
+        if (message := message_of_check(op)) is None:
+            return self._compute(op, operands, scope)
+        return [checks.require(operands[0], operands[0], message)]
 
     def _retype(self, op: Op, operands: list[Tensor], scope: Scope) -> list[Tensor]:
         return operands

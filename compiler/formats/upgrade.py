@@ -16,11 +16,13 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.formats.values import Declared
-from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core import shapes
 from tosakit.compiler.tosa.core.emit import create, scalar_operand, shape_operand
 from tosakit.compiler.tosa.core.types import DType
+from tosakit.compiler.tosa.ops import checks
 from tosakit.compiler.tosa.ops.window import fit_window
+from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 
@@ -163,25 +165,11 @@ def _exact_window(op: Draft) -> None:
 
 
 def _indices_in_range(op: Draft) -> None:
-    """As the builder does, so that no access leaves its buffer."""
-    low, high = _bounds(op.operands[1])
-    if low < 0 or high >= op.operands[0].shape[1]:
-        op.operands[1] = tosa.clamp(op.operands[1], 0, op.operands[0].shape[1] - 1)
-
-
-def _bounds(x: Tensor) -> tuple[float, float]:
-    if x.constant is not None:
-        return x.constant.min(), x.constant.max()
-    match x.producer:
-        case Op("tosa.minimum" | "tosa.maximum" as name, [value, limit]) if limit.constant is not None:
-            choose = min if name == "tosa.minimum" else max
-            (low, high), (least, most) = _bounds(value), _bounds(limit)
-            return choose(low, least), choose(high, most)
-        case Op("tosa.cast", [value]) if value.dtype.kind == "i":
-            low, high = _bounds(value)
-            if np.iinfo(x.dtype).min <= low and high <= np.iinfo(x.dtype).max:
-                return low, high
-    return -math.inf, math.inf
+    """TOSA's reference model fails on any other index. The clamp keeps every access inside its buffer."""
+    rows, last = op.operands[1], op.operands[0].shape[1] - 1
+    low, high = value_range(rows)
+    if low < 0 or high > last:
+        op.operands[1] = tosa.clamp(checks.within(rows, 0, last), 0, last)
 
 
 def _transpose_conv2d(op: Draft) -> None:

@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
 def _legalized(source: Source, args: argparse.Namespace) -> tuple[Module, dict[str, Any]]:
     from tosakit.building import legalize
     from tosakit.compiler.cost import support
+    from tosakit.compiler.formats.conformance import first_of
 
     device, steps, rewrite = device_flags.pipeline(args)
     exact = source.load()
@@ -60,5 +61,5 @@ def _legalized(source: Source, args: argparse.Namespace) -> tuple[Module, dict[s
         warnings.warn(f"the numbers change for {device.name}:\n{legalize.numerics_text(inexact, drift)}", stacklevel=1)
     if outside := support.violations(module, device):
         remedy = "`tosakit check --device` lists them, and `tosakit partition` leaves them to the host"
-        warnings.warn(f"{tosa_file.first_of(outside, device.name)}; {remedy}", stacklevel=1)
+        warnings.warn(f"{first_of(outside, device.name)}; {remedy}", stacklevel=1)
     return module, legalize.numerics_record(inexact, drift)

@@ -2,6 +2,7 @@
 
 The format has no place for quantization or for notes, but it keeps a string of the producer's choice with each op.
 Arm's tools put the op's location there, so ours travel as metadata of the first op's location.
+A check becomes an `identity` of its condition, with the message in its location, so that any TOSA back end takes it.
 """
 
 from __future__ import annotations
@@ -18,10 +19,11 @@ from tosakit.compiler.formats.saving import arm_tools, bytecode
 from tosakit.compiler.tosa import Block, Op
 from tosakit.compiler.tosa.core.emit import create
 from tosakit.compiler.tosa.core.traits import TERMINATORS
+from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import UnsupportedError
 
-MODULE_NOTES, FUNCTION_NOTES = "tosakit.module", "tosakit.function"
+MODULE_NOTES, FUNCTION_NOTES, CHECK_NOTE = "tosakit.module", "tosakit.function", "tosakit.check"
 
 
 def serialize(module: ir.Module, signatures: Sequence[Signature]) -> bytes:
@@ -37,6 +39,7 @@ def serialize(module: ir.Module, signatures: Sequence[Signature]) -> bytes:
     if any(x.dtype == np.float64 for op in body.walk() for x in (*op.operands, *op.results)):
         raise UnsupportedError("TOSA's flatbuffer has no f64; import the model in float32, or use .mlirbc")
     with module.context:
+        _checks_as_identities(body)
         _separate_results(body)
         _attach_notes(module, function)
         _name_tensors(function, signatures[0])
@@ -48,6 +51,16 @@ def serialize(module: ir.Module, signatures: Sequence[Signature]) -> bytes:
         quietly = ["--mlir-print-op-on-diagnostic=false", "--emit-bytecode", "-o", "unused.mlirbc"]
         arm_tools.run("tosa-opt", ["model.mlirbc", *passes, *quietly], folder)
         return (folder / "model.tosa").read_bytes()
+
+
+def _checks_as_identities(body: Block) -> None:
+    for op in list(filter(checks.is_check, body.walk())):
+        condition, value = op.operands
+        note = ir.DictAttr.get({CHECK_NOTE: ir.StringAttr.get(checks.message_of(op))})
+        with ir.InsertionPoint(op.mlir), ir.Location.fused([op.mlir.location], note):
+            create("identity", [condition], [(condition.shape, condition.dtype)])
+        op.result.mlir.replace_all_uses_with(value.mlir)
+        op.mlir.erase()
 
 
 def _separate_results(body: Block) -> None:

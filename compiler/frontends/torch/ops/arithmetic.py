@@ -12,7 +12,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.frontends.torch.values import numpy_dtype, working_dtype
 from tosakit.compiler.tosa import Tensor, TensorLike
-from tosakit.compiler.tosa.ops import real
+from tosakit.compiler.tosa.ops import checks, real
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
@@ -43,7 +43,7 @@ def rsub(call: Call, a: Tensor, b: TensorLike, alpha: float = 1) -> Tensor:
 
 def _truncating_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Of integers."""
-    quotient = tosa.intdiv(a, tosa.select(tosa.equal(b, 0), 1, b))  # torch raises here, and the CPU would trap
+    quotient = tosa.intdiv(a, checks.divisor(b))
     return quotient, a - quotient * b
 
 

@@ -1,4 +1,4 @@
-"""Reading at positions that tensors give. A position out of range is clamped, where torch would raise."""
+"""Reading at positions that tensors give. One that is out of range fails the call, as in torch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.ops import checks, extensions
 from tosakit.runtime.base.errors import UnsupportedError
 
 
@@ -32,7 +32,7 @@ class Selection:
         rows = None
         for axis, index in chosen.items():
             size = x.shape[axis]
-            position = tosa.cast(tosa.clamp(index, -size, size - 1), np.int32)
+            position = tosa.cast(tosa.clamp(checks.within(index, -size, size - 1), -size, size - 1), np.int32)
             position = tosa.select(position < 0, position + size, position)
             rows = position if rows is None else rows * size + position
         assert rows is not None
@@ -73,12 +73,13 @@ def take(call: Call, x: Tensor, positions: Tensor) -> Tensor:
 
 @lowers("embedding")
 def embedding(call: Call, table: Tensor, positions: Tensor, *gradient_options: Any) -> Tensor:
-    return tosa.take(table, positions)
+    return tosa.take(table, checks.positions(positions, table.shape[0]))
 
 
 @lowers("index_select")
 def index_select(call: Call, x: Tensor, axis: int, positions: Tensor) -> Tensor:
     x = x if x.rank else x[None]
+    checks.positions(positions, x.shape[axis])
     if math.prod(x.shape[:axis]) == 1:
         return tosa.take(x, positions, axis)
     return tosa.move_axis(tosa.take(tosa.move_axis(x, axis, 0), positions.reshape(-1)), 0, axis)
@@ -105,6 +106,7 @@ def covered(x: Tensor, positions: Tensor, axis: int) -> Tensor:
 @lowers("gather")
 def gather(call: Call, x: Tensor, axis: int, positions: Tensor, *, sparse_grad: bool = False) -> Tensor:
     x, positions = (y if y.rank else y[None] for y in (x, positions))
+    checks.positions(positions, x.shape[axis])
     picked = tosa.gather(lanes(covered(x, positions, axis), axis), lanes(positions, axis)[..., 0])
     return from_lanes(picked, positions.shape, axis)
 
@@ -113,4 +115,6 @@ def gather(call: Call, x: Tensor, axis: int, positions: Tensor, *, sparse_grad: 
 def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = tosa.broadcast_to(mask, call.shape)
     ranks = extensions.cumsum(tosa.cast(mask, np.int32).reshape(-1), 0) - 1
+    if source.size < mask.size:
+        checks.expect(ranks[-1:] < source.size, f"the mask picks more than the {source.size} elements of the source")
     return tosa.select(mask, tosa.take(source.reshape(-1), ranks).reshape(call.shape), x)

@@ -15,7 +15,7 @@ from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.lowerings import patches
 from tosakit.compiler.tosa import Tensor, TensorLike
 from tosakit.compiler.tosa.core.types import DType
-from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.ops import checks, extensions
 from tosakit.compiler.tosa.ops.extensions import Combiner
 
 _COMBINERS: dict[str | None, Combiner] = {None: "replace", "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -53,7 +53,7 @@ def index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: T
     if not selection.rows.size:
         return x
     if selection.count == selection.rows.rank == 1 and selection.rows.constant is None and not accumulate:
-        return index_copy(call, x, selection.order[0], selection.rows, values)
+        return _copy_rows(x, selection.order[0], selection.rows, values)
     table = selection.table(x)
     shape = (*selection.rows.shape, *table.shape[1:])
     order = selection.result_order(len(shape))
@@ -65,9 +65,21 @@ def index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: T
 
 @lowers("index_copy")
 def index_copy(call: Call, x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
-    """No axis moves, so a cache that is written this way is updated in place."""
+    _check(x, axis, positions)
     if positions.constant is not None or not x.rank or not positions.size:
         return NotImplemented
+    return _copy_rows(x, axis, positions, values)
+
+
+@lowers("index_add")
+def index_add(call: Call, x: Tensor, axis: int, positions: Tensor, *source: Any, **alpha: Any) -> Tensor:
+    """torch's decomposition would take a negative position, which its kernel refuses."""
+    _check(x, axis, positions)
+    return NotImplemented
+
+
+def _copy_rows(x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
+    """No axis moves, so a cache that is written this way is updated in place."""
     before, size, after = x.shape[: axis % x.rank], x.shape[axis], x.shape[axis % x.rank + 1 :]
     table, values = x.reshape(math.prod(before), size, -1), values.reshape(values.shape[max(values.rank - x.rank, 0) :])
     updates = tosa.broadcast_to(values, (*before, positions.size, *after)).reshape(table.shape[0], positions.size, -1)
@@ -100,13 +112,19 @@ def _scatter(call: Call, x: Tensor, axis: int, positions: Tensor, source: Tensor
     return y
 
 
+def _check(x: Tensor, axis: int, positions: Tensor) -> None:
+    checks.positions(positions, x.shape[axis] if x.rank else 1)
+
+
 @lowers("scatter")
 def scatter(call: Call, x: Tensor, axis: int, positions: Tensor, source: TensorLike, *, reduce: str = "") -> Tensor:
+    _check(x, axis, positions)
     return _scatter(call, x, axis, positions, source, {"add": "sum", "multiply": "prod"}.get(reduce))
 
 
 @lowers("scatter_add")
 def scatter_add(call: Call, x: Tensor, axis: int, positions: Tensor, source: Tensor) -> Tensor:
+    _check(x, axis, positions)
     return _scatter(call, x, axis, positions, source, "sum")
 
 
@@ -114,6 +132,7 @@ def scatter_add(call: Call, x: Tensor, axis: int, positions: Tensor, source: Ten
 def scatter_reduce(
     call: Call, x: Tensor, axis: int, positions: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    _check(x, axis, positions)
     mode = "sum" if reduce == "mean" else reduce
     start = x if include_self else _scatter(call, x, axis, positions, _identity(mode, x.dtype), None)
     y = _scatter(call, start, axis, positions, source, mode)
@@ -152,7 +171,9 @@ def embedding_bag(call: Call, table: Tensor, positions: Tensor, offsets: Tensor,
     bags = tosa.reduce_sum(tosa.cast(offsets[:, None] <= np.arange(positions.size), np.int32), 0) - 1
     if padding >= 0:
         bags = tosa.select(tosa.equal(positions, padding), count, bags)  # a row that is dropped
-    rows = tosa.take(table, positions)
+    checks.within(offsets[:1], 0, 0, "the first offset")
+    checks.within(offsets, 0, positions.size, "an offset")
+    rows = tosa.take(table, checks.positions(positions, table.shape[0]))
     rows = rows if weights is None else rows * weights[:, None]
     start = tosa.full(call.shape, -math.inf if mode == "max" else 0, call.dtype)
     y = extensions.scatter_reduce(start, bags, rows, "max" if mode == "max" else "add")

@@ -180,17 +180,3 @@ def test_refusals_say_why(model, examples, message, capfd):
     with pytest.raises(tosakit.Error, match=message):
         tosakit.load(model, examples)
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize("backend", ["tuned", "iree"])
-def test_positions_out_of_range_are_clamped_where_torch_would_raise(backend):
-    table = floats(5, 3)
-
-    def model(x, positions):
-        column = positions[:, None]
-        written = x.scatter(0, column[:2], 9.0)
-        return nn.functional.embedding(positions, table), x.gather(0, column), x.index_select(0, positions), written
-
-    positions = torch.tensor([2**32 + 1, -(2**40), 5, -1, 2**63 - 1, 3])
-    got = tosakit.compile(model, (table, torch.zeros_like(positions)), backend=backend)(table, positions)
-    assert_agree(got, model(table, positions.clamp(0, 4)))
