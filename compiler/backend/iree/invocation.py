@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,9 +28,16 @@ from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.base.errors import CompileError, FileError
 
 _INPUT, _OUTPUT, _LOG = "input.mlirbc", "output.vmfb", "log.txt"
-_LINKER = "link.sh"
-# IREE runs its linker through a shell and quotes nothing, so a space in a folder's name would break it.
-_LINKER_SETTINGS = {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": f"sh {_LINKER}"}
+_LINKER = "link.py"
+# IREE works while our kernels are compiled, so its linker waits for the end of its input.
+_LINK = """import glob, subprocess, sys
+sys.stdin.read()
+sys.exit(subprocess.call([{linker!a}, *sys.argv[1:], *sorted(glob.glob("*.kernels.o"))]))
+"""
+_REPRODUCE = """import os, subprocess, sys
+folder = os.path.dirname(os.path.abspath(__file__))
+sys.exit(subprocess.call({command!a}, cwd=folder, env=os.environ | {settings!a}, stdin=subprocess.DEVNULL))
+"""
 _CAUSE_LENGTH = 300
 _ORIGIN = re.compile(r'"((?:[^"\\]|\\.)*)"\("([^"#]*)#(\d+)"')
 
@@ -62,12 +70,8 @@ class Job:
     def run(self) -> Path:
         """Compile what was written, and return the output's path."""
         command = [find_tool("iree-compile"), _INPUT, "-o", _OUTPUT, *self._flags]
-        settings = os.environ | _LINKER_SETTINGS | {"LLVM_DISABLE_SYMBOLIZATION": "1"}
-        # IREE works while our kernels are compiled, and its linker waits for the end of its input.
-        linker = (
-            f'cat >/dev/null; exec {shlex.quote(find_tool("iree-lld"))} "$@"{" *.kernels.o" * bool(self._assembler)}'
-        )
-        (self._folder / _LINKER).write_bytes(os.fsencode(linker))
+        settings = os.environ | _settings()
+        (self._folder / _LINKER).write_text(_LINK.format(linker=find_tool("iree-lld")))
         with open(self._folder / _LOG, "wb") as log:
             child = subprocess.Popen(
                 command, cwd=self._folder, env=settings, stdin=subprocess.PIPE, stdout=log, stderr=log
@@ -81,7 +85,7 @@ class Job:
             finally:
                 child.kill()
                 child.wait()
-        if status == -signal.SIGINT:  # Ctrl-C reached the child first
+        if _signal_of(status) == "SIGINT":  # Ctrl-C reached the child first
             raise KeyboardInterrupt
         if status != 0:
             raise self._failure(status, command)
@@ -96,7 +100,7 @@ class Job:
     def _failure(self, status: int, command: Sequence[str]) -> Exception:
         with open(self._folder / _LOG, errors="replace") as file:
             log = file.read(1 << 20)
-        if status == -signal.SIGXFSZ or "No space left on device" in log or "File too large" in log:
+        if _signal_of(status) == "SIGXFSZ" or "No space left on device" in log or "File too large" in log:
             return _no_room(self._folder, "the disk is full")
         if not _keeps_failures.get():
             return CompileError(_explain(log, status))
@@ -108,10 +112,9 @@ class Job:
             *self._folder.glob("*.kernels.o"),
         ]:
             shutil.move(path, kept / path.name)
-        settings = [f"{name}={value}" for name, value in _LINKER_SETTINGS.items()]
-        script = f'cd "$(dirname "$0")" && {shlex.join(["env", *settings, *command])} </dev/null\n'
-        (kept / "reproduce.sh").write_bytes(os.fsencode(script))
-        return CompileError(f"{_explain(log, status)}\nTo see it again, run: sh {shlex.quote(f'{kept}/reproduce.sh')}")
+        (kept / "reproduce.py").write_text(_REPRODUCE.format(command=list(command), settings=_settings()))
+        again = _command_line([sys.executable, str(kept / "reproduce.py")])
+        return CompileError(f"{_explain(log, status)}\nTo see it again, run: {again}")
 
 
 @contextmanager
@@ -142,18 +145,34 @@ def iree_compile(module: Module, flags: Sequence[str]) -> bytes:
         return compilation.run().read_bytes()
 
 
+def _settings() -> dict[str, str]:
+    """IREE runs its linker through the system's shell and quotes nothing, so it gets no path that may hold a space."""
+    linker = _command_line([sys.executable, "-I", "-S", _LINKER])
+    temporary = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), ".")
+    return temporary | {"IREE_LLVM_EMBEDDED_LINKER_PATH": linker, "LLVM_DISABLE_SYMBOLIZATION": "1"}
+
+
+def _command_line(words: Sequence[str]) -> str:
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def _signal_of(status: int) -> str:
+    """The name of the signal that ended a child. Windows has none that do."""
+    return signal.Signals(-status).name if status < 0 else ""
+
+
 def _no_room(folder: Path, cause: str) -> FileError:
     return FileError(f"cannot compile in {folder}: {cause}; free some space, or set TMPDIR to another folder")
 
 
 def _explain(log: str, status: int) -> str:
     """The layer and the first error of a log that may run to thousands of lines."""
-    if status == -signal.SIGKILL:
+    if _signal_of(status) == "SIGKILL":
         return "IREE's compiler was killed, most likely for want of memory"
     where, marker, rest = log.partition("error: ")
     if not marker:
         assertion = re.search(r"(Assertion `.*' failed|LLVM ERROR: .*)", log)
-        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        how = _signal_of(status) or f"exit status {status}"
         cause = assertion[1] if assertion else log.strip().partition("\n")[0] if status > 0 else ""
         return f"IREE's compiler crashed ({how})" + (cause and f": {cause[:_CAUSE_LENGTH]}")
     cause = re.sub(r"^loc\(.*?\): ", "", rest.partition("\n")[0])

@@ -25,8 +25,10 @@ _RESOLVERS = {
 # The reference kernel of an 8-bit softmax aborts the process once a row's exponentials add up to this.
 _FATAL_SOFTMAX_SUM = 512
 _CHILD = """
-import pickle, resource, sys
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+import pickle, sys
+if sys.platform != "win32":
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 function, arguments = pickle.load(sys.stdin.buffer)
 pickle.dump(function(*arguments), sys.stdout.buffer)
 """
