@@ -56,6 +56,7 @@ class Chain:
         self._wiring, self._links = wiring, links
         self._lock = threading.Lock()
         self._state: dict[str, Array] = {}
+        self._is_spoilt = False
         self.reset()
 
     @property
@@ -68,10 +69,14 @@ class Chain:
         given = dict(zip(wiring.inputs, map(arguments.conform, values, self.inputs), strict=True))
         with self._lock:
             tensors = self._state | given
+            if self._is_spoilt:
+                raise RunError("a failed call left the model's state half written; call reset() first")
+            self._is_spoilt = any(link.reset for link in self._links)  # such a part keeps state of its own
             for link in self._links:
                 answer = link.run(*(_copy(tensors[spec.name], spec) for spec in link.inputs))
                 tensors |= _checked(answer, link)
             self._state = {state.name: tensors[state.next].copy() for state in wiring.state}
+            self._is_spoilt = False
         results = tuple(_copy(tensors[name], spec) for name, spec in zip(wiring.outputs, self.outputs, strict=True))
         return results[0] if len(results) == 1 else results
 
@@ -82,6 +87,7 @@ class Chain:
             for link in self._links:
                 if link.reset is not None:
                     link.reset()
+            self._is_spoilt = False
 
     def save(self, path: object) -> None:
         raise UnsupportedError("a model that runs through callbacks cannot be saved; save its module instead")

@@ -9,30 +9,35 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tosakit.runtime.abi.launch import FIRST_TENSOR, MAILBOX, MEMORY, POSITION, TICKS, WEIGHTS
+from tosakit.runtime.abi.manifest import Kernels as KernelsManifest
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import RunError
 from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count
-from tosakit.runtime.thread_pool import Crew
+from tosakit.runtime.thread_pool import ThreadPool
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64)  # a call releases the GIL, and converts its argument faster if it is undeclared
+
+
+class RefusedError(RunError):
+    """A call failed before it changed any state."""
 
 
 class Kernels:
     """`module` keeps the addresses valid."""
 
-    def __init__(self, run: int, weights: int, memory: int, failures: Sequence[str], module: object) -> None:
+    def __init__(self, run: int, weights: int, memory: int, manifest: KernelsManifest, module: object) -> None:
         self._run: Callable[..., int] = _RUN(run)
         self._words = {WEIGHTS: weights, MEMORY: memory}
-        self._failures, self._module = failures, module
-        self._records: list[ctypes.Array[ctypes.c_int64]] = []
+        self._manifest, self._module = manifest, module
+        self._records: dict[int, ctypes.Array[ctypes.c_int64]] = {}
 
-    def share_with(self, crew: Crew, serve: int) -> None:
-        self._words[MAILBOX] = crew.address
-        self._run = crew.assisted(self._run, serve, self._module)
+    def share_with(self, pool: ThreadPool, serve: int) -> None:
+        self._words[MAILBOX] = pool.address
+        self._run = pool.assisted(self._run, serve, self._module)
 
     def count_ticks(self, address: int) -> None:
         self._words[TICKS] = address
-        for record in self._records:
+        for record in self._records.values():
             record[TICKS] = address
 
     def invoker(self, start: int, signature: Signature) -> Callable[[Sequence[NDArray[Any]]], Any]:
@@ -41,7 +46,7 @@ class Kernels:
         record = (ctypes.c_int64 * (FIRST_TENSOR + len(specs)))()
         for word, value in {**self._words, POSITION: start}.items():
             record[word] = value
-        self._records.append(record)
+        self._records[start] = record
         buffers = list(map(aligned_array, specs))
         record[FIRST_TENSOR:] = [buffer.ctypes.data for buffer in buffers]
         count = len(signature.inputs)
@@ -90,4 +95,5 @@ class Kernels:
         finally:
             record[POSITION] = start
         if status:
-            raise RunError(self._failures[-1 - status])
+            message = self._manifest.failures[-1 - status]
+            raise (RefusedError if message in self._manifest.harmless else RunError)(message)

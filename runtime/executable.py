@@ -14,24 +14,27 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.runtime import arguments, devices
-from tosakit.runtime.abi.manifest import Manifest
+from tosakit.runtime import arguments, devices, snapshots
+from tosakit.runtime.abi.manifest import Manifest, StateVariable, fingerprint
 from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import FileError, RunError, UnsupportedError
 from tosakit.runtime.base.files import atomic_write, open_file, read_file
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.binding import rt
+from tosakit.runtime.direct import RefusedError
 from tosakit.runtime.memory import aligned_bytes
 from tosakit.runtime.session import Array, Invoker, Session
 from tosakit.runtime.sizes import Chooser, by_name, sizes_of_first
-from tosakit.runtime.thread_pool import crew_for
+from tosakit.runtime.snapshots import Snapshot
+from tosakit.runtime.thread_pool import pool_for
 
 _OLDEST_IREE = (3, 14)  # tests/saved has a module from it, which every later runtime that we pin must run
 _MAPPED_BYTES = 256 << 20  # a smaller module gains more from huge pages, and survives its file being overwritten
 _SECONDS_TO_FINISH = 10.0
 _FORKED = "the model's state did not survive fork(); call reset() in the child first"
-_INTERRUPTED = "an interrupted call left the model's state half written; call reset() first"
+_INTERRUPTED = "an interrupted call left the model's state half written; call reset() or restore() first"
+_FAILED = "a failed call left the model's state half written; call reset() or restore() first"
 
 
 class Entry:
@@ -45,7 +48,7 @@ class Entry:
         self._key = (signature.function, padded_rows) if padded_rows else signature.function
         self._chooser = Chooser.of(sizes, lambda size, padded_rows: Entry(program, [size], padded_rows))
         # A size that may be padded is always called through the chooser.
-        self._types = None if signature.padding else [(spec.shape, spec.dtype) for spec in signature.inputs]
+        self._types = None if signature.varies else [(spec.shape, spec.dtype) for spec in signature.inputs]
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -78,9 +81,15 @@ class Entry:
             invoker = program.invokers.get(self._key) or program.prepare(self._signature, self._padded_rows)
             try:
                 return invoker(checked)
+            except RefusedError:
+                raise
+            except RunError:
+                program.lose_state(_FAILED)
+                raise
             except (RuntimeError, ValueError, IndexError) as error:
+                program.lose_state(_FAILED)
                 raise RunError(f"the model failed while running: {devices.cause_of(error)}") from error
-            except (KeyboardInterrupt, SystemExit):
+            except BaseException:  # Ctrl-C, or whatever another signal's handler raises
                 program.after_interruption()
                 raise
 
@@ -109,6 +118,16 @@ class Executable(Entry):
         """Restore the initial state of a stateful model."""
         with self._program.lock:
             self._program.reset()
+
+    def snapshot(self) -> Snapshot:
+        """A copy of the model's state, for `restore`. Of a decoder's cache it holds only the filled part."""
+        with self._program.lock:
+            return self._program.snapshot()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go on from a snapshot of this model, or of a copy of it."""
+        with self._program.lock:
+            self._program.restore(snapshot)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with atomic_write(path) as file:
@@ -180,8 +199,8 @@ class _Program:
         self.manifest = Manifest.read(vmfb.data, name)
         wanted = host.thread_count(threads)
         single = not self.manifest.parallel or (threads is None and self.manifest.threads == 1)
-        self.threads = 1 if single else min(wanted, self.manifest.threads) if self.manifest.crew else wanted
-        self._pool_threads = 1 if self.manifest.crew else self.threads
+        self.threads = 1 if single else min(wanted, self.manifest.threads) if self.manifest.own_threads else wanted
+        self._iree_threads = 1 if self.manifest.own_threads else self.threads
         self.lock: Any = threading.Lock()
         self.invokers: dict[Hashable, Invoker] = {}
         self._session: Session | None = None
@@ -190,15 +209,15 @@ class _Program:
 
     def device(self) -> rt.HalDevice:
         _check_machine(self.manifest, self.name)
-        return devices.device_for(self.manifest.device, self._pool_threads)
+        return devices.device_for(self.manifest.device, self._iree_threads)
 
     def session(self) -> Session:
         if self._lost_state:
             raise RunError(self._lost_state)
         if self._session is None:
             device, protocol = self.device(), 2 if self.manifest.kernels else 1
-            crew = crew_for(self.threads, protocol) if self.threads > self._pool_threads else None
-            self._session = Session(self.vmfb, self.manifest, device, crew)
+            pool = pool_for(self.threads, protocol) if self.threads > self._iree_threads else None
+            self._session = Session(self.vmfb, self.manifest, device, pool)
             if self.manifest.device == "cpu":
                 weakref.finalize(self._session, device.allocator.trim).atexit = False
         return self._session
@@ -222,15 +241,44 @@ class _Program:
             self.invokers.clear()
             self._session = None
 
+    def snapshot(self) -> Snapshot:
+        if not (variables := self._variables()):
+            return Snapshot(fingerprint(self.vmfb.data), {})
+        with self.session().state(changed=False) as state:
+            return snapshots.take(fingerprint(self.vmfb.data), variables, state)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        snapshots.check(snapshot, fingerprint(self.vmfb.data))
+        if self._variables():
+            if self._lost_state:
+                self.reset()  # the unused part of a cache may hold anything now
+            session = self.session()
+            self.lose_state(_INTERRUPTED)
+            with session.state(changed=True) as state:
+                snapshots.put(snapshot, state)
+            self._lost_state = ""
+
+    def _variables(self) -> list[StateVariable]:
+        if self.manifest.stateful and not self.manifest.state:
+            raise UnsupportedError(f"{self.name} was compiled before there were snapshots; compile the model again")
+        return self.manifest.state.variables if self.manifest.state else []
+
+    def lose_state(self, cause: str) -> None:
+        """Refuse calls until the state is whole again. One that finds no invoker asks for the session."""
+        if self.manifest.stateful:
+            self.invokers.clear()
+            self._lost_state = cause
+
     def after_interruption(self) -> None:
-        """Only a loop can be stopped part way, and one that IREE controls is still running."""
+        """A loop that IREE controls is still running. Any other call has ended, but its results are lost."""
         if self.manifest.has_loops:
             self._abandon(_INTERRUPTED)
+        self.lose_state(_INTERRUPTED)
 
     def after_fork(self) -> None:
         """IREE's worker threads do not follow a fork, so the child loads the module again."""
         self.lock = threading.Lock()
-        if self._session and (self._pool_threads > 1 or self.manifest.device != "cpu"):
+        if self._session and (self._iree_threads > 1 or self.manifest.device != "cpu"):
             self._abandon(_FORKED)
 
     def before_exit(self) -> None:
@@ -258,6 +306,12 @@ def _check_machine(manifest: Manifest, name: str) -> None:
     remedy = "run it on such a machine, or compile the model here with --target host"
     if manifest.architecture != host.architecture():
         raise UnsupportedError(f"{name} is for {manifest.architecture}, and this is {host.architecture()}; {remedy}")
+    if (
+        host.calls_as_win64()
+        and (manifest.own_threads or manifest.kernels)
+        and not getattr(manifest.kernels, "win64", 0)
+    ):
+        raise UnsupportedError(f"{name} was compiled before tosakit ran on Windows; compile the model again")
     if missing := [feature for feature in manifest.features if not host.features().get(feature, True)]:
         raise UnsupportedError(f"{name} needs a CPU with {', '.join(missing)}, which this one lacks; {remedy}")
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,10 +15,11 @@ from tosakit.runtime import direct
 from tosakit.runtime.abi import launch, mailbox
 from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.base import host
 from tosakit.runtime.binding import rt
 from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count, prefer_huge_pages
 from tosakit.runtime.signals import interruptible
-from tosakit.runtime.thread_pool import Crew
+from tosakit.runtime.thread_pool import ThreadPool
 
 Array: TypeAlias = NDArray[Any]
 Invoker: TypeAlias = Callable[[Sequence[Array]], Any]
@@ -26,14 +29,13 @@ _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _USAGE = int(rt.BufferUsage.DEFAULT)
 _ADDRESS = TensorSpec("address", (1,), np.dtype(np.int64))
 _ATTACH = Signature(mailbox.ATTACH, "", (_ADDRESS,), (_ADDRESS,))
-_BIND = Signature(launch.BIND, "", (), (TensorSpec("addresses", (4,), np.dtype(np.int64)),))
 _instance = rt.VmInstance()
 
 
 class Session:
     """The module's state lives as long as this does."""
 
-    def __init__(self, vmfb: Array, manifest: Manifest, device: rt.HalDevice, crew: Crew | None) -> None:
+    def __init__(self, vmfb: Array, manifest: Manifest, device: rt.HalDevice, pool: ThreadPool | None) -> None:
         self._manifest = manifest
         self._device = device
         self._module = rt.VmModule.wrap_buffer(_instance, vmfb)
@@ -41,17 +43,19 @@ class Session:
         self._invoke = self._context.invoke
         self._direct: direct.Kernels | None = None
         if manifest.kernels:
-            self._bind = self._cpu_invoker(self._module.lookup_function(launch.BIND), _BIND)
-            run, serve, weights, memory = self._bind([]).tolist()
+            addresses = TensorSpec("addresses", (6 if manifest.kernels.win64 else 4,), np.dtype(np.int64))
+            self._bind = self.invoker(Signature(launch.BIND, "", (), (addresses,)))
+            run, serve, weights, memory, *win64 = self._bind([]).tolist()
+            run, serve = win64 if host.calls_as_win64() else (run, serve)
             prefer_huge_pages(memory, manifest.kernels.memory_bytes)
-            self._direct = direct.Kernels(run, weights, memory, manifest.kernels.failures, self._context)
-            if crew:
-                self._header()[launch.SHARED_MAILBOX] = crew.address
-                self._direct.share_with(crew, serve)
-        elif crew:
-            [serve] = self.invoker(_ATTACH)([np.array([crew.address])])
-        if crew:
-            self._invoke = crew.assisted(self._invoke, int(serve), self._context)
+            self._direct = direct.Kernels(run, weights, memory, manifest.kernels, self._context)
+            if pool:
+                self._header()[launch.SHARED_MAILBOX] = pool.address
+                self._direct.share_with(pool, serve)
+        elif pool:
+            [serve] = self.invoker(_ATTACH)([np.array([pool.address])])
+        if pool:
+            self._invoke = pool.assisted(self._invoke, int(serve), self._context)
         if manifest.has_loops:
             self._invoke = interruptible(self._invoke)
 
@@ -83,8 +87,35 @@ class Session:
         self._header()[launch.SHARED_TICKS] = address = 0 if ticks is None else ticks.ctypes.data
         self._direct.count_ticks(address)
 
+    @contextmanager
+    def state(self, *, changed: bool) -> Iterator[dict[str, Array]]:
+        """Each variable by name. Those of our kernels are the memory itself, and IREE's are copies."""
+        state = self._manifest.state
+        assert state
+        theirs = tuple(
+            TensorSpec(x.name, tuple(x.shape), np.dtype(x.dtype)) for x in state.variables if x.offset is None
+        )
+        arrays: dict[str, Array] = {}
+        if theirs:
+            copies = self.invoker(Signature(state.read, "", (), theirs))([])
+            arrays.update(zip([x.name for x in theirs], copies if len(theirs) > 1 else [copies], strict=True))
+        memory = self._memory() if len(theirs) < len(state.variables) else 0
+        for x in state.variables:
+            if x.offset is not None:
+                raw = (ctypes.c_char * (math.prod(x.shape) * np.dtype(x.dtype).itemsize)).from_address(
+                    memory + x.offset
+                )
+                arrays[x.name] = np.frombuffer(memoryview(raw), x.dtype).reshape(x.shape)
+        yield arrays
+        if theirs and changed:
+            self.invoker(Signature(state.write, "", theirs, ()))([arrays[x.name] for x in theirs])
+
     def _header(self) -> ctypes.Array[ctypes.c_int64]:
-        return (ctypes.c_int64 * (launch.HEADER_BYTES // 8)).from_address(int(self._bind([])[-1]))
+        return (ctypes.c_int64 * (launch.HEADER_BYTES // 8)).from_address(self._memory())
+
+    def _memory(self) -> int:
+        """IREE is free to move it in a call of its own."""
+        return int(self._bind([])[3])
 
     def _cpu_invoker(self, function: rt.VmFunction, signature: Signature) -> Invoker:
         """Everything that a call does not change is built here, once: each step through the bindings is 1 to 5 µs."""

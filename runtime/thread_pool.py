@@ -27,18 +27,18 @@ Serve: TypeAlias = Callable[[int, int, int], None]  # the mailbox's address, the
 _SERVE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # a call releases the GIL
 
 
-class Crew:
+class ThreadPool:
     """Shared by every module that runs on this many threads. A call that finds it busy works alone."""
 
     def __init__(self, threads: int, protocol: int) -> None:
-        """Modules of different formats use the mailbox differently, so each `protocol` has a crew of its own."""
+        """Modules of different formats use the mailbox differently, so each `protocol` has a pool of its own."""
         memory = aligned_bytes(mailbox.size_in_bytes(mailbox.MOST_TASKS))
         self.address = memory.ctypes.data
         self._words = memory.view(np.int64).data
         self._threads = threads
         self._serve: Serve | None
         self._start_afresh()
-        atexit.register(self._disband)
+        atexit.register(self._shut_down)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -67,12 +67,12 @@ class Crew:
         self._serve = None
         self._helpers: list[threading.Thread] = []
         self._asleep = self._threads - 1
-        self._disbanded = False
+        self._is_shut_down = False
 
     def _wake(self) -> None:
         with self._wanted:
             self._wanted.notify_all()
-            lacking = 0 if self._disbanded else self._threads - 1 - len(self._helpers)
+            lacking = 0 if self._is_shut_down else self._threads - 1 - len(self._helpers)
         with contextlib.suppress(RuntimeError):  # the system allows no more threads
             for _ in range(lacking):
                 threading.Thread(target=self._help, name="tosakit", daemon=True).start()
@@ -86,7 +86,7 @@ class Crew:
         while True:
             with self._wanted:
                 epoch = self._words[mailbox.EPOCH]
-                if self._disbanded:
+                if self._is_shut_down:
                     return
                 if not (serve := self._serve):
                     self._wanted.wait()
@@ -101,13 +101,13 @@ class Crew:
         """Bring the helpers out of the code that they are in, so that its module can be freed."""
         self._words[mailbox.EPOCH] += 1
 
-    def _disband(self) -> None:
+    def _shut_down(self) -> None:
         with self._wanted:
-            self._disbanded = True
+            self._is_shut_down = True
             self._recall()
             self._wanted.notify_all()
         for helper in self._helpers:
             helper.join()
 
 
-crew_for = functools.cache(Crew)
+pool_for = functools.cache(ThreadPool)

@@ -41,7 +41,7 @@ def chain(module: Module, callbacks: Callbacks, build: Callable[[Module], Execut
         if part.target != HOST:
             return Link(*ports, functools.partial(callbacks[part.target], part))
         executable = build(part.module)
-        return Link(*ports, executable, executable.reset)
+        return Link(*ports, executable, executable.reset if part.module.variables else None)
 
     parts, wiring = cutter.cut(pieces)
     return Chain(wiring, list(map(link, parts)), stateful=any(map(variables_in, module.walk())))

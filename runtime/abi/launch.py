@@ -1,6 +1,7 @@
 """How a module's own kernels are entered. Compiled modules hold these positions, so they can never change."""
 
 # The module's function that returns four addresses: of `run`, of `serve`, of its weights and of its memory.
+# On x86-64 two more follow, since format 3: of `run` and `serve` in the calling convention of Windows.
 BIND = "__bind"
 
 # `run` takes a record of 64-bit words, with the address of each input and then each output from `FIRST_TENSOR` on.

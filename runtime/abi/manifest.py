@@ -10,14 +10,14 @@ from __future__ import annotations
 import json
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError
 
-_FORMAT = 2
+_FORMAT = 3
 _MAGIC = b"tosakit\0"
 _FOOTER = struct.Struct("<II8s")
 
@@ -31,6 +31,30 @@ class Kernels:
     phases: int
     memory_bytes: int
     left_to_iree: list[str]
+    # Since format 3.
+    harmless: list[str] = field(default_factory=list)  # the failures that come before any write to the state
+    win64: bool = False  # whether it can also be entered by the calling convention of Windows
+
+
+@dataclass(frozen=True)
+class StateVariable:
+    """Along `axis`, only as many positions are in use as the variable `counter` says, if there is one."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    offset: int | None  # in the kernels' memory, or None if IREE keeps it
+    axis: int = 0
+    counter: str = ""
+
+
+@dataclass(frozen=True)
+class State:
+    """`read` and `write` are the module's functions for the variables that IREE keeps, which they take in order."""
+
+    variables: list[StateVariable]
+    read: str = ""
+    write: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,11 +69,12 @@ class Manifest:
     parallel: bool  # False where waking a second thread would cost more than it saves
     iree_version: str
     tosakit_version: str
-    crew: bool = False  # whether threads come from tosakit's crew, which only our kernels use, or from IREE's pool
+    own_threads: bool = False  # whether threads come from our pool, which only our kernels use, or from IREE's
     # Format 1 has none of these.
     reset: str = ""  # the function that restores the first state
     has_loops: bool = False
     kernels: Kernels | None = None
+    state: State | None = None  # since format 3
 
     def append_to(self, file: BinaryIO) -> None:
         """Seal an open .vmfb."""
@@ -77,6 +102,15 @@ class Manifest:
                 raise FileError(f"{name} was written by a newer tosakit; upgrade, or compile the model again")
             signatures = tuple(map(Signature.from_dict, fields["signatures"]))
             fields["kernels"] = fields.get("kernels") and Kernels(**fields["kernels"])
+            if state := fields.get("state"):
+                fields["state"] = State(**state | {"variables": [StateVariable(**x) for x in state["variables"]]})
+            if "crew" in fields:  # its name before format 3
+                fields["own_threads"] = fields.pop("crew")
             return cls(**fields | {"signatures": signatures, "features": tuple(fields["features"])})
         except (ValueError, KeyError, TypeError) as error:
             raise FileError(f"{name} is damaged ({error}); copy it in binary mode, or compile it again") from None
+
+
+def fingerprint(vmfb: bytes | memoryview) -> str:
+    """Tells one sealed .vmfb from another without reading either."""
+    return f"{len(vmfb):x}-{_FOOTER.unpack(vmfb[-_FOOTER.size :])[1]:08x}"

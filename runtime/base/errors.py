@@ -34,4 +34,4 @@ class MismatchError(Error):
 
 
 class RunError(Error):
-    """IREE could not load or run a compiled model."""
+    """A compiled model could not be loaded, or a call of it failed."""

@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from importlib import util
 from pathlib import Path, PurePosixPath
@@ -43,6 +44,11 @@ _LINUX_FLAGS = {
 def architecture() -> str:
     name = platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def calls_as_win64() -> bool:
+    """Whether C functions here take their arguments in other registers than IREE's modules expect."""
+    return sys.platform == "win32" and architecture() == "x86_64"
 
 
 @functools.cache

@@ -20,14 +20,14 @@ from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cpu.codegen.elementwise import RULES
 from tosakit.runtime.abi import mailbox
 from tosakit.runtime.executable import Executable, manifest_of
-from tosakit.runtime.thread_pool import Crew, crew_for
+from tosakit.runtime.thread_pool import ThreadPool, pool_for
 
 X = models.uniform(1, 24, 24, 32)
 
 
 @pytest.fixture(scope="module")
 def vmfb(tmp_path_factory):
-    path = tmp_path_factory.mktemp("crew") / "three.vmfb"
+    path = tmp_path_factory.mktemp("pool") / "three.vmfb"
     tosakit.compile(models.convolutions(), threads=3).save(path)
     return path
 
@@ -41,33 +41,33 @@ def expected(vmfb):
 
 @pytest.mark.parametrize("threads", [2, 3])
 def test_helpers_do_part_of_the_work_and_the_result_is_the_same(vmfb, expected, threads):
-    executable, crew = tosakit.load_executable(vmfb, threads), crew_for(threads, 2)
-    before = crew._words[mailbox.FINISHED]
+    executable, pool = tosakit.load_executable(vmfb, threads), pool_for(threads, 2)
+    before = pool._words[mailbox.FINISHED]
 
     def helpers_did_fifty_tasks():
         for _ in range(50):
             np.testing.assert_array_equal(executable(X), expected)
-        return crew._words[mailbox.FINISHED] >= before + 50
+        return pool._words[mailbox.FINISHED] >= before + 50
 
     eventually(helpers_did_fifty_tasks)
-    assert executable.threads == threads == len(crew._helpers) + 1
+    assert executable.threads == threads == len(pool._helpers) + 1
 
 
 def test_an_op_that_is_left_to_iree_leaves_the_others_to_the_helpers(monkeypatch):
     monkeypatch.delitem(RULES, "tosa.abs")
     weight = models.uniform(32, 3, 3, 32)
     module = build(lambda x: tosa.conv2d(abs(tosa.conv2d(x, weight)), weight), X)
-    executable, crew = Executable(compile_module(module, threads=2), 2), crew_for(2, 2)
-    before = crew._words[mailbox.FINISHED]
-    eventually(lambda: [executable(X) for _ in range(50)] and crew._words[mailbox.FINISHED] > before)
+    executable, pool = Executable(compile_module(module, threads=2), 2), pool_for(2, 2)
+    before = pool._words[mailbox.FINISHED]
+    eventually(lambda: [executable(X) for _ in range(50)] and pool._words[mailbox.FINISHED] > before)
     [left] = manifest_of(executable).kernels.left_to_iree
     assert left.startswith("tosa.abs")
     assert_agree(executable(X), interpret(module, X)[0], 1e-4)
 
 
 def test_an_interrupted_start_gives_no_two_helpers_one_number(vmfb, expected, monkeypatch):
-    crew, start = Crew(3, 2), threading.Thread.start
-    monkeypatch.setattr("tosakit.runtime.executable.crew_for", lambda *_: crew)
+    pool, start = ThreadPool(3, 2), threading.Thread.start
+    monkeypatch.setattr("tosakit.runtime.executable.pool_for", lambda *_: pool)
 
     def interrupted(thread):
         monkeypatch.setattr(threading.Thread, "start", start)
@@ -80,7 +80,7 @@ def test_an_interrupted_start_gives_no_two_helpers_one_number(vmfb, expected, mo
         executable(X)
     for _ in range(50):
         np.testing.assert_array_equal(executable(X), expected)
-    eventually(lambda: len(crew._helpers) == 2 and threading.active_count() <= others + 2)
+    eventually(lambda: len(pool._helpers) == 2 and threading.active_count() <= others + 2)
 
 
 def test_helpers_treat_denormals_as_the_caller_does(vmfb):
@@ -103,7 +103,7 @@ def test_helpers_sleep_between_calls_and_let_the_model_go(vmfb):
     executable = tosakit.load_executable(vmfb, 2)
     for _ in range(20):
         executable(X)
-    eventually(lambda: crew_for(2, 2)._asleep == 1)
+    eventually(lambda: pool_for(2, 2)._asleep == 1)
     contents = weakref.ref(executable._program.vmfb)
     del executable
     gc.collect()
@@ -117,7 +117,7 @@ def test_a_forked_child_gets_helpers_of_its_own(vmfb, expected):
     if (child := os.fork()) == 0:
         sound = False
         try:
-            sound = np.array_equal(executable(X), expected) and crew_for(2, 2)._helpers[0].is_alive()
+            sound = np.array_equal(executable(X), expected) and pool_for(2, 2)._helpers[0].is_alive()
         finally:
             os._exit(0 if sound else 1)
     assert os.waitpid(child, 0)[1] == 0

@@ -12,6 +12,7 @@ from tosakit.runtime.abi import launch, mailbox
 ENTER, ENTER_TOGETHER, SET_UP, BIND, COPY = (
     f"tosakit_{name}" for name in ("enter", "enter_together", "set_up", "bind", "copy")
 )
+_RUN_WIN64, _SERVE_WIN64 = "tosakit_run_win64", "tosakit_serve_win64"
 
 
 def functions(image: Image) -> dict[str, Code]:
@@ -20,7 +21,26 @@ def functions(image: Image) -> dict[str, Code]:
     if image.plan.workers > 1:
         bodies[ENTER_TOGETHER] = _enter_together(image.plan.workers)
     heads = {f"void @{symbol}(ptr %record)": code for symbol, code in bodies.items()}
+    if has_win64(image):
+        heads |= _win64_entries(image)
     return heads | {f"void @{COPY}(i64 %target, i64 %source, i64 %bytes)": _copy()}
+
+
+def has_win64(image: Image) -> bool:
+    return image.plan.options.machine.architecture == "x86_64"
+
+
+def _win64_entries(image: Image) -> dict[str, Code]:
+    """IREE's modules follow System V on every system, and Python on Windows calls them directly."""
+    run, serve = Code(), Code()
+    run.returns(run.call(RUN, Pointer(run, "%record", I64), returns=I64))
+    if image.plan.workers > 1:
+        box = serve.pointer(Value(serve, "%box", I64), I64)
+        serve.call(thread_pool.SERVE, box, Value(serve, "%worker", I64), Value(serve, "%epoch", I64))
+    return {
+        f"win64cc i64 @{_RUN_WIN64}(ptr %record)": run,
+        f"win64cc void @{_SERVE_WIN64}(i64 %box, i64 %worker, i64 %epoch)": serve,
+    }
 
 
 def _begin() -> tuple[Code, Pointer, Pointer]:
@@ -78,7 +98,10 @@ def _bind(image: Image) -> Code:
         for symbol in (RUN, thread_pool.SERVE if image.plan.workers > 1 else RUN)
     )
     result = code.pointer((record + launch.FIRST_TENSOR).load(), I64)
-    for position, address in enumerate([run, serve, (record + launch.WEIGHTS).load(), (record + launch.MEMORY).load()]):
+    addresses = [run, serve, (record + launch.WEIGHTS).load(), (record + launch.MEMORY).load()]
+    if has_win64(image):
+        addresses += [code.address(Pointer(code, f"@{symbol}", I8)) for symbol in (_RUN_WIN64, _SERVE_WIN64)]
+    for position, address in enumerate(addresses):
         (result + position).store(address)
     return code
 

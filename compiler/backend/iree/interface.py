@@ -1,4 +1,4 @@
-"""What a module offers to callers outside Python: a function that resets its state, and results of their true types."""
+"""What a module offers to callers outside Python: functions for its state, and results of their true types."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from iree.compiler import ir
 
 from tosakit.compiler.tosa import Tensor, Variable
 from tosakit.compiler.tosa.core.module import Function, Module
+from tosakit.runtime.abi.signature import TensorSpec
 
 
 def add_reset(module: Module, initial_values: Mapping[str, Tensor]) -> Function:
@@ -17,6 +18,18 @@ def add_reset(module: Module, initial_values: Mapping[str, Tensor]) -> Function:
             Variable(name, value.shape, value.dtype).write(value)
         function.returns([], [])
     return function
+
+
+def add_state_access(module: Module, values: Mapping[str, Tensor]) -> tuple[str, str]:
+    """The symbols of a function that returns these variables, and of one that takes them."""
+    variables = [Variable(name, x.shape, x.dtype) for name, x in values.items()]
+    with module.function("read_state", []) as read:
+        read.returns([variable.read() for variable in variables])
+    with module.function("write_state", [TensorSpec(x.name, x.shape, x.dtype) for x in variables]) as write:
+        for variable, value in zip(variables, write.arguments, strict=True):
+            variable.write(value)
+        write.returns([], [])
+    return read.symbol, write.symbol
 
 
 def declare_unsigned_results(module: Module) -> None:

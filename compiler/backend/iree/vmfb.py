@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,10 @@ from tosakit.compiler.backend.options import BuildOptions
 from tosakit.compiler.cpu.codegen.pool import Pool
 from tosakit.compiler.cpu.layout.library import Library
 from tosakit.compiler.cpu.plan.planner import initial_values
+from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.filled import filled_variables
 from tosakit.compiler.tosa.core.module import Module
-from tosakit.runtime.abi.manifest import Kernels, Manifest
+from tosakit.runtime.abi.manifest import Kernels, Manifest, State, StateVariable
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.versions import version_of
@@ -80,12 +83,13 @@ def prepare(
     reset = (
         interface.add_reset(module, {name: x for name, x in initial.items() if name not in ours}) if initial else None
     )
+    state = _state_of(module, initial, image) if initial else None
     kernels = _kernels_of(image, reset.symbol if reset else None, len(ours) == len(initial)) if image else None
     if image:
         emitter.emit(module, image, reset)
     gpu = gpu_for(options.target)
-    crew = image is not None and image.plan.workers > 1
-    pool = not crew and gpu is None and gains_from_threads(module)  # IREE's own, which would slow our kernels' calls
+    own_threads = image is not None and image.plan.workers > 1
+    iree_threads = not own_threads and gpu is None and gains_from_threads(module)  # they would slow our calls
     legalize(module)
     if dump and not image:
         planning.dump_legalized(dump, module)
@@ -98,14 +102,15 @@ def prepare(
         device=gpu.driver if gpu else "cpu",
         architecture=machine.architecture if machine else "",
         features=tuple(sorted(machine.features)) if machine else (),
-        threads=host.thread_count(options.threads) if pool or crew else 1,
-        parallel=pool or crew,
+        threads=host.thread_count(options.threads) if iree_threads or own_threads else 1,
+        parallel=iree_threads or own_threads,
         iree_version=version_of("iree-base-compiler"),
         tosakit_version=version_of("tosakit"),
-        crew=crew,
+        own_threads=own_threads,
         reset=reset.symbol if reset else "",
         has_loops=has_loops,
         kernels=kernels,
+        state=state,
     )
     flags = gpu.iree_flags if gpu else (*_CPU_FLAGS, *cpu.machine_for(options.target).iree_flags)
     if kernels and not kernels.left_to_iree:
@@ -121,4 +126,22 @@ def _kernels_of(image: cpu.Image, reset: str | None, keeps_all_state: bool) -> K
     elif reset:
         starts = {}  # IREE is free to move the memory in a call of its own, and the state is in there
     left = [repr(op) for each in plan.functions for op in each.left]
-    return Kernels(starts, image.failures, len(plan.phases), image.memory_bytes, left)
+    harmless = planning.harmless_failures(plan)
+    return Kernels(
+        starts, image.failures, len(plan.phases), image.memory_bytes, left, harmless, entries.has_win64(image)
+    )
+
+
+def _state_of(module: Module, initial: Mapping[str, Tensor], image: cpu.Image | None) -> State:
+    """Adds the functions for the variables that IREE keeps."""
+    offsets = (
+        {name: image.header_bytes + place.at for name, (_, place) in image.plan.variables.items()} if image else {}
+    )
+    values = {name: x for name, x in initial.items() if x.size}
+    filled = {name: part for name, part in filled_variables(module).items() if part.counter in values}
+    variables = [
+        StateVariable(name, list(x.shape), x.dtype.name, offsets.get(name), *filled.get(name, ()))
+        for name, x in values.items()
+    ]
+    theirs = {name: x for name, x in values.items() if name not in offsets}
+    return State(variables, *(interface.add_state_access(module, theirs) if theirs else ()))
