@@ -35,7 +35,7 @@ from tosakit.runtime.base.errors import Error, UsageError
 from tosakit.runtime.executable import results_of
 
 _STATIC: dict[str, DType] = {"int8": INT8, "int16": INT16}
-_WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
+_WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16, "int8-dynamic": 8, "int4-dynamic": 4}
 # Compact weights cannot take in a batch norm. The passes left out would copy weights, which a context never frees.
 _FOR_BATCH_NORMS = [step for step in DEFAULT_PIPELINE if step != "fold-constants" and "matmul-to-conv2d" not in step]
 _LAYERS_IN_WARNING = 3
@@ -104,7 +104,8 @@ def quantize_source(
         _apply(static.as_pass(), module)
         _apply(WeightsPlan(module, 8, is_kept).as_pass(), module)  # of the layers that stay float
     else:
-        weights = WeightsPlan(module, _WEIGHT_BITS[scheme], is_kept, run if data and scheme == "int4-weights" else None)
+        bits = _WEIGHT_BITS[scheme]
+        weights = WeightsPlan(module, bits, is_kept, run if data and bits == 4 else None, scheme.endswith("dynamic"))
         floats, is_changed = _listed(module, weights.floats), weights.changes_anything
         _apply(weights.as_pass(), module)
     if not is_changed and not floats:

@@ -6,7 +6,7 @@ import argparse
 import os
 from dataclasses import asdict
 
-from tosakit.cli import flags, input_flags, tosa_file
+from tosakit.cli import flags, input_flags
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable, size, table
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="a .mlirbc, .mlir or .tosa")
     parser.add_argument(
         "--scheme",
-        choices=["int8", "int16", "int8-weights", "int4-weights", "float16-weights"],
+        choices=["int8", "int16", "int8-dynamic", "int4-dynamic", "int8-weights", "int4-weights", "float16-weights"],
         default="int8",
         help="integer arithmetic with 8- or 16-bit activations, or only smaller weights (default: int8)",
     )
@@ -42,7 +42,6 @@ def run(args: argparse.Namespace) -> None:
     source, data = flags.source(args), input_flags.dataset(args)
     module, floats = quantize_source(source, args.scheme, data, args.integer_io, args.keep_float)
     module.save(args.output)
-    tosa_file.warn_if_unprepared(module, args.output)
     written = os.path.getsize(args.output)
     if args.json:
         signatures = [signature.to_dict() for signature in module.signatures]

@@ -13,7 +13,7 @@ from tosakit.compiler.tosa.core.traits import CONVOLUTIONS
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass, rewrite, tosa
 from tosakit.passes.matching import is_constant, weights_of
-from tosakit.passes.quantization import rounding
+from tosakit.passes.quantization import dynamic, rounding
 from tosakit.passes.quantization.grids import Array
 from tosakit.passes.quantization.layer import value_of
 from tosakit.passes.quantization.network import KEPT
@@ -38,17 +38,16 @@ class _Use:
         array = (weights_of(x) if is_constant(x) else value_of(x)).transpose(self.axes)
         return array.reshape(int(np.prod(array.shape[: -self.depth_axes])), -1)
 
-    def replacement(self, weights: compact.Weights, factors: Array | None, op: Op) -> Tensor:
+    def replacement(self, weights: compact.Weights, factors: Array | None, op: Op, *, rounds: bool) -> Tensor:
         """The activations take the `factors` that the columns gave up."""
         operands = op.operands
         old = operands[self.position]
         new = tosa.cast(weights.tensor(), old.dtype).reshape([old.shape[axis] for axis in self.axes])
         operands[self.position] = new.transpose(np.argsort(self.axes).tolist())
-        if factors is None:
-            return tosa.rebuild(op, operands)
         if op.name == "tosa.gather":
-            return tosa.rebuild(op, operands) * factors
-        return tosa.rebuild(op, [operands[0] * factors, *operands[1:]])
+            return tosa.rebuild(op, operands) if factors is None else tosa.rebuild(op, operands) * factors
+        x = operands[0] if factors is None else operands[0] * factors
+        return tosa.rebuild(op, [dynamic.rounded(x) if rounds and dynamic.can_round_input(op) else x, *operands[1:]])
 
     @property
     def is_dense(self) -> bool:
@@ -73,7 +72,10 @@ class _Matrix:
 class WeightsPlan:
     """How the weights of `module` come to take `bits` each. `run` lets int4 weigh its errors by real inputs."""
 
-    def __init__(self, module: Module, bits: int, is_kept: Callable[[Op], bool], run: Runner | None = None) -> None:
+    def __init__(
+        self, module: Module, bits: int, is_kept: Callable[[Op], bool], run: Runner | None = None, rounds: bool = False
+    ) -> None:
+        self._rounds = rounds
         self.floats: dict[Op, str] = {}
         matrices = _matrices(module, bits)
         total = sum(matrix.values.size for matrix in matrices)
@@ -97,7 +99,7 @@ class WeightsPlan:
             rounded = functools.lru_cache(1)(self._rounded)  # a rewrite's function is kept, so it must not hold these
 
             def quantized(matrix: _Matrix, use: _Use, op: Op) -> Tensor:
-                return use.replacement(*rounded(matrix), op)
+                return use.replacement(*rounded(matrix), op, rounds=self._rounds)
 
             for matrix in self._matrices:
                 for use in matrix.uses:

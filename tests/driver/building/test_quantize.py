@@ -57,6 +57,17 @@ def test_weight_schemes_shrink_the_file_and_leave_the_source_alone(scheme, bits,
     assert str(original) == text
 
 
+@pytest.mark.parametrize(("scheme", "bits", "floor"), [("int8", 8, 38), ("int4", 4, 19)])
+def test_dynamic_schemes_round_each_block_of_the_input_by_its_own_range(scheme, bits, floor):
+    original = build(perceptron, X)
+    module = tosakit.quantize(original, f"{scheme}-dynamic")
+    assert [compact.match(op.operands[1]).bits for op in products(module)] == [bits] * 2
+    assert sum(op.name == "tosa.cast" and op.result.dtype == np.int8 for op in module.walk()) == 2
+    uneven = X * np.float32([[1], [1e3], [1e6], [0]])
+    pairs = zip(tosakit.compile(module, threads=1)(uneven), interpret(original, uneven)[0], strict=True)
+    assert min(decibels(*rows) for rows in pairs) > floor - 3
+
+
 def test_int4_gains_from_calibration():
     original, mixing = build(perceptron, X), floats(8, 64)
     data = [floats(4, 8, seed=seed) @ mixing for seed in range(40)]

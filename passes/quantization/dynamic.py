@@ -1,0 +1,29 @@
+"""Rounding the input of a dense layer to int8 as the model runs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tosakit.compiler.tosa.patterns import compact, dynamic_range
+from tosakit.passes import Op, Tensor
+
+_BLOCK = 32  # a few huge channels, as language models have, then coarsen only their own blocks
+
+
+def can_round_input(op: Op) -> bool:
+    """Whether it is a dense layer, in either spelling, that does not round its input already."""
+    if op.name not in ("tosa.conv2d", "tosa.matmul"):
+        return False
+    x, weights = op.operands[:2]
+    if x.dtype != np.float32 or compact.is_constant(x) or dynamic_range.match(x):
+        return False
+    if op.name == "tosa.matmul":
+        return weights.shape[0] == 1
+    return weights.shape[1:3] == op.attrs["stride"] == (1, 1) and not any(op.attrs["pad"])
+
+
+def rounded(x: Tensor) -> Tensor:
+    """Each block of the last axis, or else each row, on the int8 grid that just holds it."""
+    depth = x.shape[-1]
+    blocks = x if depth % _BLOCK else x.reshape(*x.shape[:-1], depth // _BLOCK, _BLOCK)
+    return dynamic_range.quantize_rows(blocks, symmetric=True).tensor().reshape(x.shape)
