@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.passes import Op, Tensor, decline, rule, tosa
-from tosakit.passes.accelerators.ranges import value_range
 from tosakit.passes.accelerators.rescales import with_number
 from tosakit.passes.matching import before_reshapes, made_by, uniform_value
 

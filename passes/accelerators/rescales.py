@@ -7,8 +7,8 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.passes import Op, Tensor, approximate, decline, group, rule, tosa
-from tosakit.passes.accelerators.ranges import value_range
 from tosakit.passes.matching import before_reshapes, made_by, only_user, uniform_value
 
 _ONE = 30  # a multiplier of 2**30 with this shift changes nothing

@@ -7,9 +7,9 @@ import functools
 import numpy as np
 
 from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.passes import Module, Op, Tensor, approximate, decline, module_pass, rewrite, rule, tosa
 from tosakit.passes.accelerators.formulas import Formula, is_lookup, variables_of
-from tosakit.passes.accelerators.ranges import value_range
 from tosakit.passes.accelerators.rescales import shifted, with_number
 from tosakit.passes.matching import before_reshapes
 

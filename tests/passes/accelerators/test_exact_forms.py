@@ -8,8 +8,8 @@ from tests.building import build, run
 from tests.passes.harness import declines, fires, ints, ops_of
 from tests.passes.interpreter import interpret
 from tosakit.compiler.formats import conformance
+from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.passes import tosa
-from tosakit.passes.accelerators.ranges import value_range
 from tosakit.runtime.abi.signature import TensorSpec
 
 EVERY_INT8 = np.arange(-128, 128, dtype=np.int8)
