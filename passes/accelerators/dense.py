@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns.formula import Formula
 from tosakit.passes import Op, Tensor, approximate, decline, rule, tosa
-from tosakit.passes.accelerators.formulas import Formula
 from tosakit.passes.accelerators.rescales import before_saturation, with_number
 from tosakit.passes.matching import before_reshapes, made_by
 

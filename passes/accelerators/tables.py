@@ -7,9 +7,9 @@ import functools
 import numpy as np
 
 from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.patterns.formula import Formula, is_lookup, variables_of
 from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.passes import Module, Op, Tensor, approximate, decline, module_pass, rewrite, rule, tosa
-from tosakit.passes.accelerators.formulas import Formula, is_lookup, variables_of
 from tosakit.passes.accelerators.rescales import shifted, with_number
 from tosakit.passes.matching import before_reshapes
 
@@ -58,8 +58,7 @@ def _of_one_input(last: Op) -> Formula | None:
 
 def _as_table(op: Op, formula: Formula, max_steps: int) -> Tensor:
     (x,) = formula.inputs
-    limits = np.iinfo(x.dtype)
-    wanted = formula({x: np.arange(limits.min, limits.max + 1)[:, None]}).ravel()
+    limits, wanted = np.iinfo(x.dtype), formula.table()
     if x.dtype == np.int8:
         return tosa.table(x, wanted).reshape(op.result.shape)
     if not limits.min <= wanted.min() <= wanted.max() <= limits.max:

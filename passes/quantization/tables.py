@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tosakit.compiler.tosa.core.emit import evaluate
-from tosakit.compiler.tosa.core.traits import ELEMENTWISE
+from tosakit.compiler.tosa.patterns.formula import Formula, of_one_tensor
 from tosakit.passes import Op, Tensor, tosa
-from tosakit.passes.matching import only_user, uniform_value
+from tosakit.passes.matching import only_user
 from tosakit.passes.quantization.arithmetic import LINEAR
 from tosakit.passes.quantization.grids import INT8, INT16, Array, Grid, Quantized, rescale
 from tosakit.passes.quantization.layer import Layer, is_float
@@ -19,14 +18,9 @@ _KNOT_STEPS = 128  # between the entries of an int16 table
 
 
 class Table(Layer):
-    def function(self, real: Array) -> Array:
-        """The formula, on a vector."""
-        values = {self.inputs[0]: real.astype(np.float32)}
-        for op in self.ops:
-            operands = [values[x] if x in values else x.numpy().reshape(-1)[:1] for x in op.operands]
-            name, y = op.name.removeprefix("tosa."), op.result
-            values[y] = evaluate(name, operands, real.shape, y.dtype, **op.attrs)
-        return values[self.output]
+    def __init__(self, formula: Formula) -> None:
+        super().__init__(formula.ops, formula.inputs)
+        self.function = formula.at
 
     def suits(self, samples: Array) -> bool:
         """Whether rounding these inputs to 8 bits leaves an error of less than a tenth of the result's power."""
@@ -62,29 +56,21 @@ class Table(Layer):
 
 def find_tables(ops: Sequence[Op]) -> list[Layer]:
     """A table for each float that is a formula of one earlier tensor, and that something else reads, last first."""
-    formulas: dict[Tensor, tuple[Tensor, dict[Op, None]]] = {}
-    for op in ops:
-        if op.name not in ELEMENTWISE or op.name in ("tosa.table", "tosa.rescale"):
-            continue
-        varying = [x for x in op.operands if uniform_value(x) is None]
-        parts = [formulas.get(x, (x, {})) for x in varying]
-        if len({source for source, _ in parts}) != 1:
-            continue
-        source = parts[0][0]
-        if not is_float(source) or source.shape != op.result.shape or source.constant is not None:
-            continue
-        if op.name == "tosa.clamp" and varying == [source] and only_user(source):
-            continue  # better before the table: it narrows the grid
-        formulas[op.result] = source, {each: None for _, earlier in parts for each in earlier} | {op: None}
+    formulas = of_one_tensor(ops, _belongs_in_table)
     tables: list[Layer] = []
     apart: set[Tensor] = set()  # read outside, and yet no table, so what they are made of is read outside too
-    for y, (source, members) in reversed(formulas.items()):
+    for y, formula in reversed(formulas.items()):
         if any(not user.results or user.result not in formulas or user.result in apart for user in y.users):
-            if is_float(y) and not _has_better_form(list(members)):
-                tables.append(Table(list(members), [source]))
+            if is_float(y) and not _has_better_form(formula.ops):
+                tables.append(Table(formula))
             else:
                 apart.add(y)
     return tables
+
+
+def _belongs_in_table(op: Op, source: Tensor) -> bool:
+    is_better_before = op.name == "tosa.clamp" and only_user(source) == op  # where it narrows the grid
+    return is_float(source) and op.name not in ("tosa.table", "tosa.rescale") and not is_better_before
 
 
 def _has_better_form(ops: Sequence[Op]) -> bool:
