@@ -61,8 +61,8 @@ def with_factor(ops: Sequence[Op]) -> tuple[list[Op], float]:
 
 
 def is_marked(op: Op) -> bool:
-    """Whether the op is part of a quantize or dequantize that PyTorch put in the model."""
-    return "quantize_per_tensor" in op.origin.op
+    """Whether the op is part of a quantize or dequantize that PyTorch or ONNX put in the model."""
+    return "quantize_per_tensor" in op.origin.op or op.origin.op in ("QuantizeLinear", "DequantizeLinear")
 
 
 def value_of(x: Tensor) -> Array:

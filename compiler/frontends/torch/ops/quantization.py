@@ -7,7 +7,7 @@ them integer ones. Grids of uint8 are shifted to int8, as TOSA has no other.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.frontends.torch.values import stored
+from tosakit.compiler.lowerings.quantization import Grid
 from tosakit.compiler.tosa import Op, Tensor, TensorLike
 from tosakit.compiler.tosa.core.types import DType, Shape
 from tosakit.compiler.tosa.ops import real
@@ -25,75 +26,16 @@ from tosakit.runtime.base.errors import UnsupportedError
 _PT2E = "quantized_decomposed::"
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The reals `(q - zero_point) * scale` for `low <= q <= high`. Both tensors have a value for each block."""
-
-    scale: Tensor
-    zero_point: Tensor
-    low: int
-    high: int
-    rounds_last: bool = False  # after the zero point is added, which decides a tie
-
-    @classmethod
-    def of(cls, x: Tensor, counts: Sequence[int], scale: TensorLike, zero_point: Any, low: Any, high: Any) -> Grid:
-        """`counts` are those of the blocks along each axis of `x`."""
-        zero_point = 0 if zero_point is None or not getattr(zero_point, "size", 1) else zero_point
-        is_float = isinstance(zero_point, Tensor) and zero_point.dtype.kind == "f"
-        if is_float and (zero_point.constant is None or np.mod(zero_point.constant, 1).any()):
-            raise UnsupportedError("its zero points are floats; quantize with integer ones")
-        parts = _narrowed(scale, np.dtype(np.float32)), _narrowed(zero_point, np.dtype(np.int32))
-        scales, zero_points = (part.reshape(counts if part.size > 1 else [1] * x.rank) for part in parts)
-        low, high = (int(y.numpy().item() if isinstance(y, Tensor) else y) for y in (low, high))
-        return cls(scales, zero_points, low, high)
-
-    @property
-    def shift(self) -> int:
-        """What takes an unsigned grid of 8 bits into int8."""
-        return 128 if self.low >= 0 and self.high < 256 else 0
-
-    def _blocks(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """All three, in shapes that broadcast."""
-        counts = np.broadcast_shapes(self.scale.shape, self.zero_point.shape)
-        split, spread = compact.in_blocks(x.shape, counts)
-        scale, zero_point = (y.reshape(spread if y.size > 1 else ()) for y in (self.scale, self.zero_point))
-        return x.reshape(split), scale, zero_point - self.shift
-
-    def quantize(self, x: Tensor) -> Tensor:
-        """Shifted."""
-        blocks, scale, zero_point = self._blocks(tosa.cast(x, np.float32))
-        # torch multiplies by the rounded inverse. The clamp keeps the back end from making that a division, which
-        # would tip the tie that a symmetric grid puts at each row's peak.
-        scaled = blocks * tosa.clamp(tosa.reciprocal(scale), 0)
-        is_narrow = self.high - self.low < 256 and -128 <= self.low - self.shift <= self.high - self.shift < 128
-        if self.rounds_last:
-            steps = real.round_half_even(scaled + tosa.cast(zero_point + self.shift, np.float32)) - self.shift
-        elif is_narrow:  # this cast saturates far below the point where the sum would wrap
-            steps = tosa.cast(tosa.cast(scaled, np.int16), np.int32) + zero_point
-        else:
-            steps = real.round_half_even(scaled) + tosa.cast(zero_point, np.float32)
-        clamped = tosa.clamp(steps, self.low - self.shift, self.high - self.shift)
-        return tosa.cast(clamped, np.int8 if is_narrow else np.int32).reshape(x.shape)
-
-    def dequantize(self, q: Tensor) -> Tensor:
-        known = self.scale.constant is not None and self.zero_point.constant is not None
-        if q.dtype == np.int8 and q.constant is not None and known:
-            return self._weights(q.constant).tensor()
-        blocks, scale, zero_point = self._blocks(q)
-        is_centred = zero_point.constant is not None and not zero_point.constant.any()
-        steps = blocks if is_centred else tosa.cast(blocks, np.int32) - zero_point
-        return (tosa.cast(steps, np.float32) * scale).reshape(q.shape)
-
-    def _weights(self, values: Any) -> compact.Weights:
-        lowest = self.low - self.shift
-        is_int4 = self.high - self.low < 16 and lowest <= values.min() and values.max() < lowest + 16
-        offset = lowest + 8 if is_int4 and not -8 <= values.min() <= values.max() < 8 else 0
-        zero_point = self.zero_point.numpy() - self.shift - offset
-        zero_point = zero_point.astype(np.int8) if np.abs(zero_point).max() < 128 else zero_point
-        values = values - np.int8(offset) if offset else values
-        return compact.Weights(
-            values, self.scale.numpy(), zero_point if zero_point.any() else None, 4 if is_int4 else 8
-        )
+def _grid(x: Tensor, counts: Sequence[int], scale: TensorLike, zero_point: Any, low: Any, high: Any) -> Grid:
+    """`counts` are those of the blocks along each axis of `x`."""
+    zero_point = 0 if zero_point is None or not getattr(zero_point, "size", 1) else zero_point
+    is_float = isinstance(zero_point, Tensor) and zero_point.dtype.kind == "f"
+    if is_float and (zero_point.constant is None or np.mod(zero_point.constant, 1).any()):
+        raise UnsupportedError("its zero points are floats; quantize with integer ones")
+    parts = _narrowed(scale, np.dtype(np.float32)), _narrowed(zero_point, np.dtype(np.int32))
+    scales, zero_points = (part.reshape(counts if part.size > 1 else [1] * x.rank) for part in parts)
+    low, high = (int(y.numpy().item() if isinstance(y, Tensor) else y) for y in (low, high))
+    return Grid(scales, zero_points, low, high)
 
 
 def _narrowed(x: TensorLike, dtype: DType) -> Tensor:
@@ -126,19 +68,19 @@ def _along(x: Tensor, axis: int) -> Shape:
 
 
 def _per_tensor(x: Tensor, scale: Any, zero_point: Any, low: Any, high: Any, *_: Any) -> Grid:
-    return Grid.of(x, [1] * x.rank, scale, zero_point, low, high)
+    return _grid(x, [1] * x.rank, scale, zero_point, low, high)
 
 
 def _per_channel(x: Tensor, scale: Tensor, zero_point: Any, axis: int, low: int, high: int, *_: Any) -> Grid:
-    return Grid.of(x, _along(x, axis), scale, zero_point, low, high)
+    return _grid(x, _along(x, axis), scale, zero_point, low, high)
 
 
 def _per_group(x: Tensor, scale: Tensor, zero_point: Any, low: int, high: int, *_: Any) -> Grid:
-    return replace(Grid.of(x, (*x.shape[:-1], -1), scale, zero_point, low, high), rounds_last=True)
+    return replace(_grid(x, (*x.shape[:-1], -1), scale, zero_point, low, high), rounds_last=True)
 
 
 def _per_block(x: Tensor, block: Sequence[int], scale: Tensor, zero_point: Any, dtype: Any, *bounds: Any) -> Grid:
-    return Grid.of(x, np.floor_divide(x.shape, block).tolist(), scale, zero_point, *_bounds(dtype, *bounds[:2]))
+    return _grid(x, np.floor_divide(x.shape, block).tolist(), scale, zero_point, *_bounds(dtype, *bounds[:2]))
 
 
 def _bounds(dtype: torch.dtype, low: int | None, high: int | None) -> tuple[int, int]:
