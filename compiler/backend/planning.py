@@ -24,8 +24,8 @@ def plan_in_place(module: Module, options: BuildOptions) -> cpu.Plan:
         inliner = PassManager.parse("builtin.module(inline{default-pipeline=},symbol-dce)", module.mlir.context)
         inliner.run(module.mlir.operation)
     expand(module)
-    machine, threads = cpu.machine_for(options.target), host.thread_count(options.threads)
-    return cpu.plan(module, cpu.Options(machine, threads, options.winograd, options.small), options.tune_seconds)
+    target, threads = cpu.target_for(options.target), host.thread_count(options.threads)
+    return cpu.plan(module, cpu.Options(target, threads, options.winograd, options.small), options.tune_seconds)
 
 
 def harmless_failures(plan: cpu.Plan) -> list[str]:
@@ -55,6 +55,6 @@ def dump_legalized(dump: Dump, module: Module) -> None:
     dump("legalized.mlir", module.mlir.operation.get_asm(large_elements_limit=16, large_resource_limit=16))
 
 
-def dump_image(dump: Dump, image: cpu.Image) -> None:
-    dump("plan.txt", str(image))
-    dump("kernels.ll", "\n\n".join(image.library.texts))
+def dump_image(dump: Dump, lowered: cpu.LoweredModule) -> None:
+    dump("plan.txt", str(lowered))
+    dump("kernels.ll", "\n\n".join(lowered.library.texts))

@@ -11,7 +11,7 @@ from iree.compiler import ir
 from tosakit.compiler import tosa
 from tosakit.compiler.backend.iree import entries, exports, placeholder
 from tosakit.compiler.backend.iree.legalize.checks import fail_unless
-from tosakit.compiler.cpu import Image
+from tosakit.compiler.cpu import LoweredModule
 from tosakit.compiler.cpu.codegen.value import I8, I32, I64
 from tosakit.compiler.cpu.fusion.steps import Check
 from tosakit.compiler.cpu.plan.memory import bytes_of
@@ -25,15 +25,15 @@ _WEIGHTS, _MEMORY = "__tosakit_weights", "__tosakit_memory"
 _MOST_BINDINGS = 26  # tensors that enter or leave a dispatch; IREE allows 32 buffers, and we need a few
 
 
-def emit(module: Module, image: Image, reset: Block | None) -> None:
-    """Edit the module that `image` was planned from. `reset` is a function that is to restore our variables too."""
+def emit(module: Module, lowered: LoweredModule, reset: Block | None) -> None:
+    """Edit the module that `lowered` was planned from. `reset` is a function that is to restore our variables too."""
     with module.mlir.context, ir.Location.unknown():
-        emitter = _Emitter(module, image)
-        for function in image.plan.functions:
+        emitter = _Emitter(module, lowered)
+        for function in lowered.plan.functions:
             emitter.replace(function)
         if reset:
             with ir.InsertionPoint.at_block_begin(reset.mlir):
-                emitter.launch(image.plan.reset, [])
+                emitter.launch(lowered.plan.reset, [])
         emitter.finish()
 
 
@@ -48,11 +48,11 @@ def _type_of(tensor: Tensor) -> ir.Type:
 
 
 class _Emitter:
-    def __init__(self, module: Module, image: Image) -> None:
-        self._module, self._image, self._exports = module, image, exports.Exports()
-        staging = max(sum(map(bytes_of, _staged(launch).values())) for launch in image.plan.launches)
-        self._memory_type = types.tensor_type([image.memory_bytes + staging], I8)
-        self._weights_type = types.tensor_type([placeholder.size_for(image.weights)], I8)
+    def __init__(self, module: Module, lowered: LoweredModule) -> None:
+        self._module, self._lowered, self._exports = module, lowered, exports.Exports()
+        staging = max(sum(map(bytes_of, _staged(launch).values())) for launch in lowered.plan.launches)
+        self._memory_type = types.tensor_type([lowered.memory_bytes + staging], I8)
+        self._weights_type = types.tensor_type([placeholder.size_for(lowered.weights)], I8)
 
     def replace(self, plan: FunctionPlan) -> None:
         *old, terminator = plan.function.ops
@@ -76,9 +76,9 @@ class _Emitter:
                 op.mlir.erase()
 
     def launch(self, launch: Launch, inputs: Sequence[ir.Value]) -> list[ir.Value]:
-        image, staged = self._image, _staged(launch)
+        lowered, staged = self._lowered, _staged(launch)
         offsets = dict(
-            zip(staged, accumulate(map(bytes_of, staged.values()), initial=image.memory_bytes), strict=False)
+            zip(staged, accumulate(map(bytes_of, staged.values()), initial=lowered.memory_bytes), strict=False)
         )
         given = dict(enumerate(inputs, FIRST_TENSOR))
         wanted = dict(enumerate(map(_type_of, launch.outputs), FIRST_TENSOR + len(inputs)))
@@ -96,19 +96,19 @@ class _Emitter:
         operands = _only(given, [word for word in given if word not in staged])
         kinds = _only(wanted, [word for word in wanted if word not in staged])
         kinds |= {STATUS: types.tensor_type([], I32)} if messages else {}
-        numbers = {POSITION: image.starts[launch]} | ({} if messages else {STATUS: 0})
-        callee, workers = (entries.ENTER_TOGETHER, image.plan.workers) if launch.workers > 1 else (entries.ENTER, 1)
+        numbers = {POSITION: lowered.starts[launch]} | ({} if messages else {STATUS: 0})
+        callee, workers = (entries.ENTER_TOGETHER, lowered.plan.workers) if launch.workers > 1 else (entries.ENTER, 1)
         export = self._exports.entering(callee, [*operands, *kinds], numbers, offsets, workers)
         results = self._dispatch(export, operands, kinds)
         results |= copy([word for word in staged if word in wanted], inwards=False)
         for message in messages:
-            fail_unless(_differs(results[STATUS], -1 - image.failures.index(message)), message)
+            fail_unless(_differs(results[STATUS], -1 - lowered.failures.index(message)), message)
         return [results[word] for word in wanted]
 
     def finish(self) -> None:
         body = self._module.mlir.body
         for op in Block(body).ops:
-            if op.name == "tosa.variable" and op.attrs["sym_name"] in self._image.plan.variables:
+            if op.name == "tosa.variable" and op.attrs["sym_name"] in self._lowered.plan.variables:
                 op.mlir.erase()
         addresses = types.tensor_type([6 if entries.has_win64(self._image) else 4], I64)
         *_, initializer, bind = self._prepend(
@@ -126,7 +126,7 @@ class _Emitter:
         )
         empty, store, _ = Op(initializer).regions[0].ops
         with ir.InsertionPoint(store.mlir):
-            export = self._exports.entering(entries.SET_UP, [], {POSITION: self._image.setup, STATUS: 0}, {})
+            export = self._exports.entering(entries.SET_UP, [], {POSITION: self._lowered.setup, STATUS: 0}, {})
             self._dispatch(export, {}, {}, empty.result.mlir)
         store.mlir.erase()
         terminator = Op(bind).regions[0].ops[-1].mlir

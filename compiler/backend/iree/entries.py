@@ -1,11 +1,11 @@
-"""The functions through which IREE's dispatches enter an image, in LLVM IR. Each takes a record."""
+"""The functions through which IREE's dispatches enter a lowered module, in LLVM IR. Each takes a record."""
 
 from __future__ import annotations
 
-from tosakit.compiler.cpu import Image
+from tosakit.compiler.cpu import LoweredModule
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.value import BOOL, I8, I32, I64, Pointer, Value
-from tosakit.compiler.cpu.layout import processor, thread_pool
+from tosakit.compiler.cpu.layout import atomics, thread_pool
 from tosakit.compiler.cpu.layout.launcher import RUN, run_to_the_end
 from tosakit.runtime.abi import launch, mailbox
 
@@ -15,26 +15,26 @@ ENTER, ENTER_TOGETHER, SET_UP, BIND, COPY = (
 _RUN_WIN64, _SERVE_WIN64 = "tosakit_run_win64", "tosakit_serve_win64"
 
 
-def functions(image: Image) -> dict[str, Code]:
+def functions(lowered: LoweredModule) -> dict[str, Code]:
     """Bodies by their heads."""
-    bodies = {ENTER: _enter(), SET_UP: _set_up(image), BIND: _bind(image)}
-    if image.plan.workers > 1:
-        bodies[ENTER_TOGETHER] = _enter_together(image.plan.workers)
+    bodies = {ENTER: _enter(), SET_UP: _set_up(lowered), BIND: _bind(lowered)}
+    if lowered.plan.workers > 1:
+        bodies[ENTER_TOGETHER] = _enter_together(lowered.plan.workers)
     heads = {f"void @{symbol}(ptr %record)": code for symbol, code in bodies.items()}
-    if has_win64(image):
-        heads |= _win64_entries(image)
+    if has_win64(lowered):
+        heads |= _win64_entries(lowered)
     return heads | {f"void @{COPY}(i64 %target, i64 %source, i64 %bytes)": _copy()}
 
 
-def has_win64(image: Image) -> bool:
-    return image.plan.options.machine.architecture == "x86_64"
+def has_win64(lowered: LoweredModule) -> bool:
+    return lowered.plan.options.target.architecture == "x86_64"
 
 
-def _win64_entries(image: Image) -> dict[str, Code]:
+def _win64_entries(lowered: LoweredModule) -> dict[str, Code]:
     """IREE's modules follow System V on every system, and Python on Windows calls them directly."""
     run, serve = Code(), Code()
     run.returns(run.call(RUN, Pointer(run, "%record", I64), returns=I64))
-    if image.plan.workers > 1:
+    if lowered.plan.workers > 1:
         box = serve.pointer(Value(serve, "%box", I64), I64)
         serve.call(thread_pool.SERVE, box, Value(serve, "%worker", I64), Value(serve, "%epoch", I64))
     return {
@@ -71,35 +71,35 @@ def _enter_together(workers: int) -> Code:
     """
     code, record, header = _begin()
     own = (header.cast(I8) + launch.HEADER_BYTES).cast(I64)
-    arrival = processor.update(header + launch.ARRIVALS, "add", 1)
+    arrival = atomics.update(header + launch.ARRIVALS, "add", 1)
     epoch, worker = arrival // workers, arrival % workers
     with code.when(worker > 0):
         code.call(thread_pool.SERVE, own, worker, epoch)
     with code.when(worker.equals(0)):
         shared = (header + launch.SHARED_MAILBOX).load()
-        processor.release(own + mailbox.CALLING, 1)
+        atomics.release(own + mailbox.CALLING, 1)
         _lead(record, header, shared.convert(BOOL).select(shared, code.address(own)))
-        processor.release(own + mailbox.EPOCH, epoch + 1)
+        atomics.release(own + mailbox.EPOCH, epoch + 1)
     return code
 
 
-def _set_up(image: Image) -> Code:
+def _set_up(lowered: LoweredModule) -> Code:
     code, record, header = _begin()
-    for word in code.loop(0, image.header_bytes // 8):
+    for word in code.loop(0, lowered.header_bytes // 8):
         (header + word).store(code.index(0))
     _lead(record, header, code.index(0))
     return code
 
 
-def _bind(image: Image) -> Code:
+def _bind(lowered: LoweredModule) -> Code:
     code, record, _ = _begin()
     run, serve = (
         code.address(Pointer(code, f"@{symbol}", I8))
-        for symbol in (RUN, thread_pool.SERVE if image.plan.workers > 1 else RUN)
+        for symbol in (RUN, thread_pool.SERVE if lowered.plan.workers > 1 else RUN)
     )
     result = code.pointer((record + launch.FIRST_TENSOR).load(), I64)
     addresses = [run, serve, (record + launch.WEIGHTS).load(), (record + launch.MEMORY).load()]
-    if has_win64(image):
+    if has_win64(lowered):
         addresses += [code.address(Pointer(code, f"@{symbol}", I8)) for symbol in (_RUN_WIN64, _SERVE_WIN64)]
     for position, address in enumerate(addresses):
         (result + position).store(address)

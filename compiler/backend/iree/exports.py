@@ -1,4 +1,4 @@
-"""The one executable of a module: a thin export for each dispatch, which calls into the objects of an image."""
+"""The one executable of a module: a thin export for each dispatch, which calls into our kernels' objects."""
 
 from __future__ import annotations
 

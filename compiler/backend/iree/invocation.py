@@ -18,9 +18,9 @@ from pathlib import Path
 from iree.compiler.tools.binaries import find_tool
 
 from tosakit.compiler.backend.iree import placeholder
-from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.codegen.constants import ConstantPool
+from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.compiler.cpu.llvm.native import Assembler
-from tosakit.compiler.cpu.machine import Machine
 from tosakit.compiler.tosa import Origin
 from tosakit.compiler.tosa.core.attributes import unescape
 from tosakit.compiler.tosa.core.module import Module
@@ -52,15 +52,19 @@ class Job:
         self._assembler: Assembler | None = None
         self._flags: Sequence[str] = ()
         self._manifest: Manifest | None = None
-        self._weights: tuple[Pool, Module] | None = None
+        self._weights: tuple[ConstantPool, Module] | None = None
 
-    def linking_for(self, machine: Machine) -> Assembler:
+    def linking_for(self, target: Target) -> Assembler:
         """What this compiles is linked into the module's executable."""
-        self._assembler = assembler = self._resources.enter_context(Assembler(machine))
+        self._assembler = assembler = self._resources.enter_context(Assembler(target))
         return assembler
 
     def write(
-        self, module: Module, flags: Sequence[str], manifest: Manifest | None = None, weights: Pool | None = None
+        self,
+        module: Module,
+        flags: Sequence[str],
+        manifest: Manifest | None = None,
+        weights: ConstantPool | None = None,
     ) -> None:
         self._flags, self._manifest = flags, manifest
         self._weights = (weights, module) if weights else None  # in whose memory they lie

@@ -13,7 +13,7 @@ from tosakit.compiler.backend.iree.legalize import legalize
 from tosakit.compiler.backend.iree.parallelism import gains_from_threads
 from tosakit.compiler.backend.iree.targets import gpu_for
 from tosakit.compiler.backend.options import BuildOptions
-from tosakit.compiler.cpu.codegen.pool import Pool
+from tosakit.compiler.cpu.codegen.constants import ConstantPool
 from tosakit.compiler.cpu.layout.library import Library
 from tosakit.compiler.cpu.plan.planner import initial_values
 from tosakit.compiler.tosa import Tensor
@@ -44,7 +44,7 @@ class Prepared:
 
     module: Module
     flags: tuple[str, ...]
-    weights: Pool | None
+    weights: ConstantPool | None
     manifest: Manifest
 
 
@@ -57,8 +57,8 @@ def compile_module(module: Module, **options: Any) -> bytes:
 
 def stage(job: invocation.Job, module: Module, options: BuildOptions, dump: planning.Dump | None = None) -> None:
     """Give `job` all that it needs. Our kernels are already being compiled by then."""
-    machine = cpu.machine_for(options.target) if options.uses_our_kernels else None
-    library = Library(machine, compile=job.linking_for(machine).add) if machine else None
+    target = cpu.target_for(options.target) if options.uses_our_kernels else None
+    library = Library(target, compile=job.linking_for(target).add) if target else None
     prepared = prepare(module, options, library, dump)
     job.write(prepared.module, prepared.flags, prepared.manifest, prepared.weights)
 
@@ -73,35 +73,35 @@ def prepare(
     module = module.clone()
     has_loops = any(op.name == "tosa.while_loop" for op in module.walk())
     initial = initial_values(module)
-    image = cpu.Image(planning.plan_in_place(module, options), library) if library else None
-    ours = image.plan.variables if image else {}
-    if image:
-        image.finish(entries.functions(image))
-    if dump and image:
+    lowered = cpu.LoweredModule(planning.plan_in_place(module, options), library) if library else None
+    ours = lowered.plan.variables if lowered else {}
+    if lowered:
+        lowered.finish(entries.functions(lowered))
+    if dump and lowered:
         planning.dump_legalized(dump, module)
-        planning.dump_image(dump, image)
+        planning.dump_image(dump, lowered)
     reset = (
         interface.add_reset(module, {name: x for name, x in initial.items() if name not in ours}) if initial else None
     )
-    state = _state_of(module, initial, image) if initial else None
-    kernels = _kernels_of(image, reset.symbol if reset else None, len(ours) == len(initial)) if image else None
-    if image:
-        emitter.emit(module, image, reset)
+    state = _state_of(module, initial, lowered) if initial else None
+    kernels = _kernels_of(lowered, reset.symbol if reset else None, len(ours) == len(initial)) if lowered else None
+    if lowered:
+        emitter.emit(module, lowered, reset)
     gpu = gpu_for(options.target)
-    own_threads = image is not None and image.plan.workers > 1
+    own_threads = lowered is not None and lowered.plan.workers > 1
     iree_threads = not own_threads and gpu is None and gains_from_threads(module)  # they would slow our calls
     legalize(module)
-    if dump and not image:
+    if dump and not lowered:
         planning.dump_legalized(dump, module)
     interface.declare_unsigned_results(module)
-    machine = None if gpu else cpu.machine_for(options.target)
+    target = None if gpu else cpu.target_for(options.target)
     manifest = Manifest(
         signatures=signatures,
         stateful=bool(initial),
         target=options.target,
         device=gpu.driver if gpu else "cpu",
-        architecture=machine.architecture if machine else "",
-        features=tuple(sorted(machine.features)) if machine else (),
+        architecture=target.architecture if target else "",
+        features=tuple(sorted(target.features)) if target else (),
         threads=host.thread_count(options.threads) if iree_threads or own_threads else 1,
         parallel=iree_threads or own_threads,
         iree_version=version_of("iree-base-compiler"),
@@ -112,30 +112,32 @@ def prepare(
         kernels=kernels,
         state=state,
     )
-    flags = gpu.iree_flags if gpu else (*_CPU_FLAGS, *cpu.machine_for(options.target).iree_flags)
+    flags = gpu.iree_flags if gpu else (*_CPU_FLAGS, *cpu.target_for(options.target).iree_flags)
     if kernels and not kernels.left_to_iree:
         flags = (*flags, *_SHELL_FLAGS)
-    return Prepared(module, (*_FLAGS, *flags), image.weights if image else None, manifest)
+    return Prepared(module, (*_FLAGS, *flags), lowered.weights if lowered else None, manifest)
 
 
-def _kernels_of(image: cpu.Image, reset: str | None, keeps_all_state: bool) -> Kernels:
-    plan = image.plan
-    starts = {each.function.symbol: image.starts[each.launches[0]] for each in plan.functions if each.is_whole}
+def _kernels_of(lowered: cpu.LoweredModule, reset: str | None, keeps_all_state: bool) -> Kernels:
+    plan = lowered.plan
+    starts = {each.function.symbol: lowered.starts[each.launches[0]] for each in plan.functions if each.is_whole}
     if reset and keeps_all_state and len(starts) == len(plan.functions):
-        starts[reset] = image.starts[plan.reset]
+        starts[reset] = lowered.starts[plan.reset]
     elif reset:
         starts = {}  # IREE is free to move the memory in a call of its own, and the state is in there
     left = [repr(op) for each in plan.functions for op in each.left]
     harmless = planning.harmless_failures(plan)
     return Kernels(
-        starts, image.failures, len(plan.phases), image.memory_bytes, left, harmless, entries.has_win64(image)
+        starts, lowered.failures, len(plan.phases), lowered.memory_bytes, left, harmless, entries.has_win64(lowered)
     )
 
 
-def _state_of(module: Module, initial: Mapping[str, Tensor], image: cpu.Image | None) -> State:
+def _state_of(module: Module, initial: Mapping[str, Tensor], lowered: cpu.LoweredModule | None) -> State:
     """Adds the functions for the variables that IREE keeps."""
     offsets = (
-        {name: image.header_bytes + place.at for name, (_, place) in image.plan.variables.items()} if image else {}
+        {name: lowered.header_bytes + place.at for name, (_, place) in lowered.plan.variables.items()}
+        if lowered
+        else {}
     )
     values = {name: x for name, x in initial.items() if x.size}
     filled = {name: part for name, part in filled_variables(module).items() if part.counter in values}
