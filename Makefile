@@ -61,7 +61,7 @@ $(CORE): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt
 
 $(DEVELOPMENT): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt requirements/dev.txt
 	@echo "Installing PyTorch, TensorFlow and the development tools into .venv; this takes some minutes"
-	@$(INSTALL) -r requirements/dev.txt $(EDITABLE) '.[keras,torch]'
+	@$(INSTALL) -r requirements/dev.txt $(EDITABLE) '.[keras,onnx,torch]'
 	@touch $@
 
 $(ARM_TOOLS) $(VELA): build/%/installed: .venv/pyvenv.cfg requirements/%.txt

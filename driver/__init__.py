@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tosakit.compiler.cost.device import Device
     from tosakit.compiler.frontends.tflite import custom_op
     from tosakit.compiler.tosa.core.module import Module
+    from tosakit.exporting.export import export
     from tosakit.inputs.data.datasets import DataSet
     from tosakit.pipeline.extract import extract
     from tosakit.pipeline.optimize import optimize
@@ -36,6 +37,7 @@ __all__ = [
     "compile",
     "cost",
     "custom_op",
+    "export",
     "extract",
     "load",
     "load_executable",
@@ -57,6 +59,7 @@ _HOMES = {
     "compile": "building.compile",
     "cost": "analysis.cost",
     "custom_op": "compiler.frontends.tflite",
+    "export": "exporting.export",
     "extract": "pipeline.extract",
     "load": "building.load",
     "load_executable": "runtime.executable",

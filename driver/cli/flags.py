@@ -24,8 +24,8 @@ SCHEMA_VERSION = 1
 
 def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, compiled: bool = False) -> None:
     """MODEL, its shapes and sizes, and `--signature`, which `source` reads."""
-    kinds = f"a {'.vmfb, ' * compiled}.tflite, .keras, .h5, .pt2, .mlir, .mlirbc or .tosa file, or a SavedModel folder"
-    parser.add_argument("model", metavar="MODEL", nargs=nargs, help=kinds)
+    kinds = f"{'.vmfb, ' * compiled}.tflite, .onnx, .keras, .h5, .pt2, .mlir, .mlirbc or .tosa"
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, help=f"a {kinds} file, or a SavedModel folder")
     parser.add_argument(
         "--input-shape",
         metavar="NAME=8x224x224x3",
@@ -40,7 +40,7 @@ def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, comp
     sizes.add_argument("--dims", metavar="INPUT=_,seq", type=_dims, action="append", default=[], help=meaning)
     meaning = "the sizes of a named axis to compile; a call picks one by its shapes"
     sizes.add_argument("--sizes", metavar="seq=16,64", type=_sizes, action="append", default=[], help=meaning)
-    meaning = "zeros along this axis are harmless, so pad a size in between, and cut the outputs back"
+    meaning = "a call may be shorter than a compiled size along this axis"
     sizes.add_argument("--pad", metavar="seq", type=_names, action="extend", default=[], help=meaning)
 
 

@@ -21,7 +21,7 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
 
     A `durable` file is on the disk by then, so a power cut cannot empty it.
     """
-    _check_path(path)
+    check_path(path)
     target = Path(os.path.realpath(path))
     partial = target.parent / f".tosakit-{secrets.token_hex(6)}.partial"
     try:
@@ -44,6 +44,13 @@ def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Itera
         raise FileError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot write into {path}: {error.strerror or error}") from error
+
+
 def read_file(path: str | os.PathLike[str], allocate: Callable[[int], Buffer]) -> Buffer:
     """The contents of a file, in memory from `allocate`."""
     with open_file(path) as file:
@@ -55,7 +62,7 @@ def read_file(path: str | os.PathLike[str], allocate: Callable[[int], Buffer]) -
 @contextmanager
 def open_file(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
     """Yield a file to read, and report a failure as a `FileError`."""
-    _check_path(path)
+    check_path(path)
     try:
         with open(path, "rb") as file:
             yield file
@@ -70,7 +77,7 @@ def decoded(data: bytes, errors: str = "strict") -> str:
     return str(webencodings.decode(data, "utf-8", errors)[0])
 
 
-def _check_path(path: object) -> None:
+def check_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise UsageError(f"a path is needed, not {reprlib.repr(path)}")
 

@@ -110,7 +110,7 @@ class _Emitter:
         for op in Block(body).ops:
             if op.name == "tosa.variable" and op.attrs["sym_name"] in self._lowered.plan.variables:
                 op.mlir.erase()
-        addresses = types.tensor_type([6 if entries.has_win64(self._image) else 4], I64)
+        addresses = types.tensor_type([6 if entries.has_win64(self._lowered) else 4], I64)
         *_, initializer, bind = self._prepend(
             f"""util.global private @{_WEIGHTS} = {placeholder.ATTRIBUTE} : {self._weights_type}
             util.global private mutable @{_MEMORY} : {self._memory_type}

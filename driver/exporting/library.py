@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
+from tosakit.analysis.self_test import self_test
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend.c import sources
 from tosakit.compiler.backend.c.interface import MARK, Interface
 from tosakit.compiler.backend.c.library import check_options, compile_library
+from tosakit.exporting.exported import Exported
 from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import FileError
 from tosakit.runtime.base.files import atomic_write, open_file
+from tosakit.runtime.base.terminal import size
 
 _CMAKE_LISTS = "CMakeLists.txt"
 
 
-def write_library(
-    source: Source, recipe: Recipe, name: str, folder: Path, self_test: Callable[[Interface], str | None]
-) -> tuple[Interface, list[Path]]:
-    """Returns the files, the archive first. A folder's own CMakeLists.txt is left as it is."""
+def write_library(source: Source, recipe: Recipe, name: str, folder: Path, with_self_test: bool) -> Exported:
+    """A folder's own CMakeLists.txt is left as it is."""
     check_options(name, recipe.options)
     archive, header, target, test = (
         folder / f for f in (f"lib{name}.a", f"{name}.h", f"{name}.cmake", f"{name}_selftest.c")
@@ -35,7 +35,7 @@ def write_library(
     if not _is_the_users(folder / _CMAKE_LISTS):
         templates[folder / _CMAKE_LISTS] = _CMAKE_LISTS
     texts = {path: sources.render(template, library.interface) for path, template in templates.items()}
-    if checks := self_test(library.interface):
+    if with_self_test and (checks := self_test(source, library.interface)):
         texts[test] = checks
     try:
         os.makedirs(folder, exist_ok=True)
@@ -47,7 +47,14 @@ def write_library(
     for path, text in texts.items():
         with atomic_write(path) as file:
             file.write(text.encode())
-    return library.interface, [archive, *texts]
+    return _described(library.interface, [archive, *texts])
+
+
+def _described(library: Interface, files: list[Path]) -> Exported:
+    names = [f"{library.name}_invoke{suffix}" for suffix in library.suffixes]
+    facts = {"functions": names, "memory_bytes": library.memory_bytes, "threads": library.threads}
+    notes = [f"An instance takes {size(library.memory_bytes)}. Files: {', '.join(file.name for file in files)}"]
+    return Exported(files, dict(zip(names, library.signatures, strict=True)), facts, notes)
 
 
 def _is_the_users(path: Path) -> bool:
