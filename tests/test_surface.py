@@ -1,52 +1,41 @@
-"""Everything public must work for good, so it is listed in tests/surface.txt and changes only on purpose.
+"""What the manual shows must work for good, so it is listed in tests/surface.txt and changes only on purpose.
 
-After adding to it: python -m tests.test_surface
+After adding to the manual: python -m tests.test_surface
 """
 
 import argparse
 import inspect
+import itertools
 import re
 import sys
-from functools import cached_property
+from functools import cache, cached_property
 
 import tosakit
 from tests.environment import ROOT
 from tosakit import cli, passes
 
-# Other packages of ours use these, so they have no underscore. The manual does not offer them.
-INTERNAL = re.compile(
-    r"\w+\.mlir|(Module|Partition)\.(bytecode|function|variable)|Function\.(describe|returns)|Origin\.(of|location)"
-    r"|Peaks\.least_seconds|Signature\.(from_dict|padding)|DataSet\.(of|samples|examples)"
+LIST = ROOT / "tests/surface.txt"
+# The manual has these words for something else.
+NOT_SHOWN = re.compile(
+    r"\w+\.mlir|Module\.(bytecode|function|variable)|Function\.(describe|returns)|Origin\.(of|location)"
+    r"|Signature\.padding|DataSet\.(of|samples|examples)|Exported\.(functions|notes)|Snapshot\.(model|arrays)"
 )
-LISTED = set((ROOT / "tests/surface.txt").read_text(encoding="utf-8").splitlines())
 
 
-def lines_of(whole, optional, alone):
-    """A listed line stays as it is, and each part that has been added to it since gets a line of its own.
-
-    `whole` writes the line with some of the `optional` parts, and `alone` writes one of them.
-    """
-    start = whole([]).removesuffix(")")
-    for line in sorted((line for line in LISTED if line.startswith(start)), key=len, reverse=True):
-        kept = [part for part in optional if re.search(rf"[ |]{re.escape(str(part))}([,)|]|$)", line)]
-        if whole(kept) == line:
-            return [line, *(alone(part) for part in optional if part not in kept)]
-    return [whole(optional)]
+@cache
+def shown():
+    """The words and flags of the manual's code."""
+    pages = [path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))]
+    code = [piece for page in pages for piece in re.findall(r"```.*?```|`[^`]+`", page, re.DOTALL)]
+    return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*|\w+", " ".join(code)))
 
 
-def function_lines(name, function):
+def parameters_of(function):
+    """The positional ones as one promise, since their order is part of it, and each keyword as another."""
     found = inspect.signature(function).parameters.values()
     bare = [parameter.replace(annotation=parameter.empty) for parameter in found if parameter.name != "self"]
-    optional = [p for p in bare if p.kind == p.KEYWORD_ONLY and p.default is not p.empty]
-
-    def whole(kept):
-        return name + str(inspect.Signature([p for p in bare if p in kept or p not in optional]))
-
-    return lines_of(whole, optional, lambda parameter: f"{name}(..., {parameter})")
-
-
-def flag_lines(name, choices):
-    return lines_of(lambda kept: f"{name} {'|'.join(kept)}".rstrip(), choices, lambda choice: f"{name} ...|{choice}")
+    keywords = [p for p in bare if p.kind == p.KEYWORD_ONLY and p.default is not p.empty]
+    return [str(inspect.Signature([p for p in bare if p not in keywords])), *map(str, keywords)]
 
 
 def classes_in(annotation, module):
@@ -56,15 +45,14 @@ def classes_in(annotation, module):
 
 
 def members(kind):
-    """Each public member as its name, its function if it is called, its annotation and the module that defines it."""
-    for base in (base for base in kind.__mro__ if base.__module__.startswith("tosakit")):
-        for name, annotation in inspect.get_annotations(base).items():
-            yield name, None, annotation, base.__module__
-        for name, value in vars(base).items():
-            function = value.fget if isinstance(value, property) else getattr(value, "func", getattr(base, name, None))
-            if inspect.isroutine(function):
-                called = None if isinstance(value, property | cached_property) else function
-                yield name, called, getattr(function, "__annotations__", {}).get("return"), base.__module__
+    """Each member that the class itself defines: its name, its function if it is called, and its annotation."""
+    for name, annotation in inspect.get_annotations(kind).items():
+        yield name, None, annotation
+    for name, value in vars(kind).items():
+        function = value.fget if isinstance(value, property) else getattr(value, "func", getattr(kind, name, None))
+        if inspect.isroutine(function):
+            called = None if isinstance(value, property | cached_property) else function
+            yield name, called, getattr(function, "__annotations__", {}).get("return")
 
 
 def python_surface():
@@ -80,47 +68,46 @@ def python_surface():
                 pending += classes_in(value.__annotations__.get("return"), value.__module__)
             elif inspect.isclass(value):
                 pending.append(value)
-            yield from function_lines(f"{prefix}.{name}", value) if inspect.isfunction(value) else [f"{prefix}.{name}"]
+            if name in shown():
+                is_function = inspect.isfunction(value)
+                yield (f"{prefix}.{name}", parameters_of(value)) if is_function else (prefix, [name])
     while pending:
-        if (kind := pending.pop()) not in seen:
+        if (kind := pending.pop()) not in seen and kind.__module__.startswith("tosakit"):
             seen.add(kind)
-            for name, called, annotation, module in members(kind):
-                if not name.startswith("_") and not INTERNAL.fullmatch(text := f"{kind.__name__}.{name}"):
-                    pending += classes_in(annotation, module)
-                    yield from function_lines(text, called) if called else [text]
+            pending += kind.__bases__
+            for name, called, annotation in members(kind):
+                if name in shown() and name[0] != "_" and not NOT_SHOWN.fullmatch(text := f"{kind.__name__}.{name}"):
+                    pending += classes_in(annotation, kind.__module__)
+                    yield (text, parameters_of(called)) if called else (kind.__name__, [name])
 
 
 def command_surface():
+    """Each flag with the commands that take it, and its choices."""
     [commands] = [a for a in cli.build_parser(list(cli.COMMANDS))._actions if isinstance(a, argparse._SubParsersAction)]
+    yield "commands", list(commands.choices)
     for command, parser in commands.choices.items():
         for action in parser._actions:
-            if action.dest != "help":
-                name = f"tosakit {command} {' '.join(action.option_strings) or action.metavar}"
-                yield from flag_lines(name, list(action.choices or ()))
+            for flag in shown().intersection(action.option_strings) - {"--help", "-h"}:
+                yield flag, [command, *(f"={choice}" for choice in action.choices or ())]
 
 
 def surface():
-    return sorted({*python_surface(), *command_surface()})
+    return {(name, part) for name, parts in (*python_surface(), *command_surface()) for part in parts}
 
 
-def test_the_public_surface_is_the_listed_one():
-    found = set(surface())
-    assert sorted(LISTED - found) == [], "these were removed or changed, which breaks users"
-    assert sorted(found - LISTED) == [], "list these if they are to be kept for good, or else make them private"
+def test_what_the_manual_shows_is_what_is_listed():
+    lines = [line.partition(": ") for line in LIST.read_text(encoding="utf-8").splitlines()]
+    listed, found = {(name, part) for name, _, parts in lines for part in parts.split("; ")}, surface()
+    assert sorted(listed - found) == [], "these were removed or changed, which breaks users"
+    assert sorted(found - listed) == [], "list these if they are to be kept for good, or take them out of the manual"
 
 
-def test_what_is_added_to_a_listed_line_gets_a_line_of_its_own():
-    def grown(function, *, extra=1): ...
-
-    def changed(function, extra=1): ...
-
-    name = "tosakit.passes.module_pass"
-    assert function_lines(name, grown) == [f"{name}(function)", f"{name}(..., extra=1)"]
-    assert function_lines(name, changed) == [f"{name}(function, extra=1)"]
-    flag = "tosakit run --backend"
-    assert flag_lines(flag, ["tuned", "new", "iree"]) == [f"{flag} tuned|iree", f"{flag} ...|new"]
-    assert flag_lines(flag, ["tuned"]) == [f"{flag} tuned"]
+def test_a_new_keyword_keeps_the_promise_and_a_new_position_breaks_it():
+    before = set(parameters_of(lambda function: None))
+    assert before < set(parameters_of(lambda function, *, extra=1: None))
+    assert not before <= set(parameters_of(lambda extra, function: None))
 
 
 if __name__ == "__main__":
-    (ROOT / "tests/surface.txt").write_text("\n".join(surface()) + "\n", encoding="utf-8")
+    groups = itertools.groupby(sorted(surface()), lambda promise: promise[0])
+    LIST.write_text("".join(f"{name}: {'; '.join(x[1] for x in group)}\n" for name, group in groups), encoding="utf-8")
