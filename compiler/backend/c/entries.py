@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from tosakit.compiler.backend.c import interface as codes
 from tosakit.compiler.backend.c.interface import Interface
 from tosakit.compiler.backend.c.threads import Helpers
-from tosakit.compiler.cpu import Image
+from tosakit.compiler.cpu import LoweredModule
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE
 from tosakit.compiler.cpu.codegen.value import BOOL, I8, I32, I64, Index, Pointer, Value
-from tosakit.compiler.cpu.layout import features, thread_pool
+from tosakit.compiler.cpu.layout import thread_pool
 from tosakit.compiler.cpu.layout.launcher import run_to_the_end
 from tosakit.runtime.abi import launch
 
@@ -19,10 +19,12 @@ from tosakit.runtime.abi import launch
 class Entries:
     """`seal` is what `init` leaves in the memory's first word, by which a call knows it for this model's."""
 
-    def __init__(self, interface: Interface, image: Image, seal: int) -> None:
-        self._interface, self._image, self._seal = interface, image, seal
+    def __init__(self, interface: Interface, lowered: LoweredModule, seal: int) -> None:
+        self._interface, self._lowered, self._seal = interface, lowered, seal
         self.run, self.serve, self.weights = (f"{interface.name}.{name}" for name in ("run", "serve", "weights"))
-        self._helpers = Helpers(interface.threads - 1, image.most_tasks, self.serve) if interface.threads > 1 else None
+        self._helpers = (
+            Helpers(interface.threads - 1, lowered.most_tasks, self.serve) if interface.threads > 1 else None
+        )
 
     @property
     def public(self) -> list[str]:
@@ -48,12 +50,14 @@ class Entries:
             f"i32 @{init}(ptr %memory)": self._init(),
             f"void @{shutdown}()": stop,
         }
-        plans = {each.function.symbol: each for each in self._image.plan.functions}
+        plans = {each.function.symbol: each for each in self._lowered.plan.functions}
         for symbol, signature in zip(calls, self._interface.signatures, strict=True):
             [whole] = plans[signature.function].launches
             tensors = [f"%tensor{i}" for i in range(len(signature.inputs) + len(signature.outputs))]
             parameters = ", ".join(f"ptr {name}" for name in ("%memory", *tensors))
-            functions[f"i32 @{symbol}({parameters})"] = self._invoke(self._image.starts[whole], tensors, whole.workers)
+            functions[f"i32 @{symbol}({parameters})"] = self._invoke(
+                self._lowered.starts[whole], tensors, whole.workers
+            )
         lines = [f"@{self.weights} = external hidden constant i8"]
         if self._helpers:
             self._helpers.stop(stop)
@@ -68,8 +72,8 @@ class Entries:
         with code.when(_is_usable(memory)):
             status.store(code.constant(codes.LACKS_FEATURE, I32))
             memory.store(code.constant(0, I64, launch.HEADER_BYTES // 8))
-            with code.when(features.are_present(code, self._interface.features)):
-                status.store(self._run(memory, self._image.setup, [], 0))
+            with code.when(self._lowered.plan.options.target.has_features(code)):
+                status.store(self._run(memory, self._lowered.setup, [], 0))
                 memory.store(code.index(self._seal))
         code.returns(status.load())
         return code

@@ -13,10 +13,9 @@ from tosakit.compiler.backend.c.entries import Entries
 from tosakit.compiler.backend.c.hardening import hardened
 from tosakit.compiler.backend.c.interface import Interface, check_name
 from tosakit.compiler.backend.options import BuildOptions
-from tosakit.compiler.cpu.codegen.pool import Pool
-from tosakit.compiler.cpu.layout import features
+from tosakit.compiler.cpu.codegen.constants import ConstantPool
 from tosakit.compiler.cpu.layout.library import Library
-from tosakit.compiler.cpu.llvm.native import BASELINES, Assembler
+from tosakit.compiler.cpu.llvm.native import Assembler
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
@@ -47,38 +46,44 @@ def compile_library(
         raise UsageError("the module has no public function to compile")
     plan = planning.plan_in_place(module, options)
     _check_all_is_ours(plan)
-    machine = plan.options.machine
-    with Assembler(machine) as assembler:
+    target = plan.options.target
+    with Assembler(target) as assembler:
 
         def assemble(text: str, *, for_any_cpu: bool = False) -> None:
-            assembler.add(hardened(text, machine.architecture), for_any_cpu=for_any_cpu)
+            assembler.add(hardened(text, target.architecture), for_any_cpu=for_any_cpu)
 
-        image = cpu.Image(plan, Library(machine, f"{name}.", assemble))
-        if image.weights.size > _MOST_WEIGHT_BYTES:
+        lowered = cpu.LoweredModule(plan, Library(target, f"{name}.", assemble))
+        if lowered.weights.size > _MOST_WEIGHT_BYTES:
             raise UnsupportedError("a C library holds at most 1.9 GB of weights; quantize the model, or emit a .vmfb")
-        facts = machine.architecture, features.usable(machine), plan.workers, image.memory_bytes, tuple(image.failures)
+        facts = (
+            target.architecture,
+            target.checked_features,
+            plan.workers,
+            lowered.memory_bytes,
+            tuple(lowered.failures),
+        )
         interface = Interface(name, signatures, bool(plan.variables), options.target, *facts)
         about, description = f"{name}.description", interface.to_bytes()
-        entries = Entries(interface, image, seal=zlib.crc32(description, image.weights.size) | 1 << 32)
-        image.finish(entries.into_kernels())
+        entries = Entries(interface, lowered, seal=zlib.crc32(description, lowered.weights.size) | 1 << 32)
+        lowered.finish(entries.into_kernels())
         for text in (entries.assembly(), f"@{about} = hidden constant {_bytes(description)}"):
             assemble(text, for_any_cpu=True)
-        assemble(_room_for(entries.weights, image.weights))
+        assemble(_room_for(entries.weights, lowered.weights))
         *objects, room = assembler.objects()
     if dump:
         planning.dump_legalized(dump, module)
-        planning.dump_image(dump, image)
-    symbols = [*image.library.symbols, entries.public, [about]]
+        planning.dump_image(dump, lowered)
+    symbols = [*lowered.library.symbols, entries.public, [about]]
     members = [Member.of(f"code{i}.o", *each) for i, each in enumerate(zip(symbols, objects, strict=True))]
-    return StaticLibrary(interface, [*members, _with_weights(room, entries.weights, image.weights)], module)
+    return StaticLibrary(interface, [*members, _with_weights(room, entries.weights, lowered.weights)], module)
 
 
 def check_options(name: str, options: BuildOptions) -> None:
     check_name(name)
     if not options.uses_our_kernels:
         raise UsageError("a C library holds tosakit's own CPU kernels; leave out --backend, and choose a CPU's target")
-    architecture = cpu.machine_for(options.target).architecture
-    if architecture not in BASELINES or architecture == "x86_64" != host.architecture():
+    architecture = cpu.target_for(options.target).architecture
+    if architecture == "x86_64" != host.architecture():
         raise UnsupportedError(f"a C library for {architecture} cannot be made on {host.architecture()}; emit a .vmfb")
 
 
@@ -97,13 +102,13 @@ def _bytes(contents: bytes) -> str:
     return f'[{len(contents)} x i8] c"{escaped}"'
 
 
-def _room_for(symbol: str, weights: Pool) -> str:
+def _room_for(symbol: str, weights: ConstantPool) -> str:
     rest = f"[{weights.size - len(_WEIGHTS_MARK)} x i8]"
     kind = f"<{{[{len(_WEIGHTS_MARK)} x i8], {rest}}}>"
     return f"@{symbol} = hidden constant {kind} <{{{_bytes(_WEIGHTS_MARK)}, {rest} zeroinitializer}}>, align 64"
 
 
-def _with_weights(empty: bytes, symbol: str, weights: Pool) -> Member:
+def _with_weights(empty: bytes, symbol: str, weights: ConstantPool) -> Member:
     start = empty.index(_WEIGHTS_MARK)
     before, after = empty[:start], empty[start + weights.size :]
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.value import BOOL, I8, I32, I64, Pointer, Value
-from tosakit.compiler.cpu.layout.processor import acquire, release, update
+from tosakit.compiler.cpu.layout.atomics import acquire, release, update
 from tosakit.runtime.abi import mailbox
 
 # Positions of 64-bit words. Zeros are an unlocked mutex and a new condition variable in glibc, musl and Bionic.
