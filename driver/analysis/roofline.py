@@ -7,19 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from iree.compiler import ir
 
-from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cost import probes
 from tosakit.compiler.cost.rows import Row
-from tosakit.compiler.tosa.core.module import Module, new_context
-from tosakit.measuring import profiler
 from tosakit.report.document import Point, Roofline
 from tosakit.report.rows import layers_of
-from tosakit.runtime.base import host, progress
-from tosakit.runtime.executable import Executable
-
-_CALLS = 8
+from tosakit.runtime.base import progress
 
 
 @dataclass(frozen=True)
@@ -42,14 +35,8 @@ class Peaks:
 @functools.cache
 def measure_peaks(threads: int) -> Peaks:
     with progress.step("Measuring this machine's peaks"):
-        features = {name for name, present in host.features().items() if present}
-        text, work = probes.probe_module(features, threads)
-        vmfb = compile_module(Module(ir.Module.parse(text, new_context())), backend="iree")
-        seed = np.ones(probes.seed_shape(threads), np.float32)
-        durations = profiler.trace(Executable(vmfb), [seed], threads=threads, calls=_CALLS).durations
-    rates = {name: amount / min(durations[name]) for name, amount in work.items()}
-    bandwidths = {size: rates[f"read_{size}"] for size in probes.read_sizes(threads)}
-    return Peaks(rates["float"], rates["integer"], bandwidths)
+        floats, integers = (probes.operations_per_second(np.dtype(name), threads) for name in ("float32", "int8"))
+        return Peaks(floats, integers, probes.bytes_per_second(threads))
 
 
 def roofline_chart(
