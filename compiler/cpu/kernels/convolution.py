@@ -3,60 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 
-from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
 from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
-from tosakit.compiler.cpu.codegen.value import F32, I8
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, ranked_tiles
-from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
+from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.nest import Nest
-from tosakit.compiler.cpu.kernels.panels import Expansion
-from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
-from tosakit.compiler.cpu.kernels.strips import Strips
-from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.cpu.kernels.stage import Program
+from tosakit.compiler.cpu.kernels.weighted import Expansion, WeightedStage
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
-from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.core.graph import made_by
 
 _CANDIDATE_TILES = 4
-_FEW_PIXELS = 4  # with so few, fetching the weights takes longer than multiplying by them
 
 
-class Convolution(Stage):
-    def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, weights: Weights):
-        super().__init__(ops, result, expression, options)
-        op, self.weights = ops[0], weights
-        integers = _integers_behind(op, weights)
-        self.source = View.channels_last(op.operands[0] if integers is None else integers)
-        if op.name == "tosa.matmul":
-            self.source, self.domain = reshaped(self.source, (1, *self.source.shape)), (1, *self.domain)
-            self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
-        else:
-            self.y, self.x = window_axes(op, weights.shape[1:3])
-        self.scales_sums = integers is not None
-        self.dot = self.target.dot(self.source.dtype, weights.fit_int8)
-        strips = Strips(weights, self.target.lanes, self.dot)
-        self.expansion = self._expansion(strips)
-        if self.expansion == Expansion.IN_REGISTERS and not strips.is_plain:
-            held = (weights.bits == 4) + (weights.zero_points is not None)
-            self.dot = replace(self.dot, registers_per_vector=held, spare_registers=1 + bool(weights.weight_zp))
-        self.weight_bytes = (strips.expanded if self.expansion == Expansion.ON_LOADING else strips).nbytes
-        # TOSA's `local_bound` asks for the error of a plain dot product.
-        self.may_transform = options.winograd and not options.small and not op.attrs.get("local_bound")
-        self.name = f"conv{self.y.taps}x{self.x.taps}"
-
-    def _expansion(self, strips: Strips) -> Expansion:
-        if strips.is_plain or self.options.small or math.prod(self.domain[:3]) <= _FEW_PIXELS:
-            return Expansion.IN_REGISTERS
-        is_large = strips.expanded.nbytes > self.target.l2_bytes // 2
-        return Expansion.BY_PANELS if is_large or self.scales_sums else Expansion.ON_LOADING
-
-    def sources(self) -> list[tuple[View, Rows | None]]:
-        return [(self.source, self.y.reach)]
-
+class Convolution(WeightedStage):
     def row_program(self) -> Program | None:
         return self.candidates(by_rows=True)[0] if self.is_image else None
 
@@ -68,7 +28,8 @@ class Convolution(Stage):
             tiles = ranked_tiles(self.target, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
             return [Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
         programs = [nest.program() for nest in self.nests()]
-        if self.may_transform:
+        # TOSA's `local_bound` asks for the error of a plain dot product.
+        if self.options.winograd and not self.options.small and not self.ops[0].attrs.get("local_bound"):
             programs += winograd_programs(self)
         return sorted(programs, key=lambda program: program.cycles)
 
@@ -104,14 +65,3 @@ class Convolution(Stage):
             else:
                 blocks = min(round_up(blocks, threads), units)
         return Nest(self, source, y, x, tile, (1, blocks) if by_tiles else (blocks, 1), groups)
-
-
-def _integers_behind(op: Op, weights: Weights) -> Tensor | None:
-    """A float matmul's input that was rounded to int8, if its weights are integers too. So is each block's sum then."""
-    cast = made_by(op.operands[0], "tosa.cast")
-    if op.name != "tosa.matmul" or cast is None or cast.operands[0].dtype != I8 or cast.attrs.get("input_unsigned"):
-        return None
-    # An input that does not span its range would lose precision to `Dot.input_bias`.
-    rounding = made_by(View.dense(cast.operands[0]).base, "tosa.cast")
-    suits = weights.is_float and weights.are_whole_numbers and weights.block % 4 == 0
-    return cast.operands[0] if suits and rounding and rounding.operands[0].dtype == F32 else None

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import product
 
 import numpy as np
 
@@ -18,12 +16,11 @@ from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Tile
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.padded import unless_padding
-from tosakit.compiler.cpu.kernels.panels import Slice, Supply
+from tosakit.compiler.cpu.kernels.panels import Panels, Slice
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.strips import Strips
-
-if TYPE_CHECKING:
-    from tosakit.compiler.cpu.kernels.convolution import Convolution
+from tosakit.compiler.cpu.kernels.taps import StagedTaps, Taps
+from tosakit.compiler.cpu.kernels.weighted import WeightedStage
 
 # With fewer input channels than this, a tap is too short to pay for checking it against the padding.
 _NARROW_INPUT = 8
@@ -31,14 +28,12 @@ _SLICES_IN_CACHE = 6
 _MOST_INTEGER_LANES = 16  # narrower vectors are packed to bytes in pairs, and AVX-512 needs no pair
 _STREAMED_BYTES_PER_CYCLE = 16
 
-_Row = tuple[Index, Index]  # an image, and a row of it
-
 
 @dataclass
 class Nest:
     """An item is one of the `blocks` of rows or tiles, with one of the `groups` of panels. By default it is a row."""
 
-    stage: Convolution
+    stage: WeightedStage
     source: View
     y: Axis
     x: Axis
@@ -53,10 +48,8 @@ class Nest:
         self.tiles = ceil_div(self.x.outputs, self.tile.rows)
         self.shape = (self.source.shape[0], self.row_blocks, self.tile_blocks, self.groups)
         is_padded = self.y.is_padded or self.x.is_padded
-        # Staging copies the few input rows of an item into cache, widened and with their padding.
         self.is_staged = self.source.dtype == I8 or (is_padded and self.depth < _NARROW_INPUT)
-        self.checks_taps = is_padded and not self.is_staged
-        is_dense = self.is_staged or (self.source.strides[2] == self.depth and not self.checks_taps)
+        is_dense = self.is_staged or (self.source.strides[2] == self.depth and not is_padded)
         # A run is a stretch of inputs that lie side by side: one tap, or a whole row of taps.
         self.runs_per_row = 1 if is_dense and self.x.dilation == 1 else self.x.taps
         self.run = self.depth * self.x.taps // self.runs_per_row
@@ -88,161 +81,109 @@ class Nest:
         label = f"direct {self.tile} in {self.shape} by {self.y} {self.x}"
         return Program(math.prod(self.shape), cycles + max(streaming - cycles / 2, 0), self.emit, label)
 
-    @cached_property
-    def _staged_shape(self) -> tuple[int, int]:
-        rows = ceil_div(self.y.outputs, self.row_blocks)
-        columns = (self.block_pixels - 1) * self.x.stride + (self.x.taps - 1) * self.x.dilation + 1
-        return (rows - 1) * self.y.stride + self.y.taps, columns
-
     def emit(self, frame: Frame, item: Index) -> None:
-        code, stage, tile, lanes = frame.code, self.stage, self.tile, frame.target.lanes
-        image, row_block, tile_block, group = unravel(item, self.shape)
-        rows, tiles = share(row_block, self.row_blocks, self.y.outputs), share(tile_block, self.tile_blocks, self.tiles)
-        first_pixel = lesser(tiles[0] * tile.rows, self.x.outputs - self.block_pixels)
-        source = self.source
-        staged = self._stage_rows(frame, source, image, rows[0], first_pixel) if self.is_staged else None
+        _Item(self, frame, item).emit()
 
-        bias = frame.constant(np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -self.channels % lanes)))
-        epilogue = Evaluator(frame, stage.expression, self.domain, stage.destination)
-        is_inline = stage.expression.is_short
-        epilogue_lanes = lanes if stage.weights.is_float else min(2 * lanes, _MOST_INTEGER_LANES)
-        spilled = frame.scratch(0 if is_inline else self.block_pixels * tile.panel, bias.dtype)
-        row_tiles, tile_size = ceil_div(self.tiles, self.tile_blocks), tile.rows * tile.panel
-        block_tiles = row_tiles * ceil_div(self.y.outputs, self.row_blocks)
-        partial_sums = frame.scratch(block_tiles * tile_size * (self.slices > 1), bias.dtype)
-        supply, is_long = Supply(frame, self, block_tiles), stage.weights.depth // self.slices > LONG_SUM
 
-        panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
-        for panel, count in tile.panels(code, *panels, self.channels):
-            channel, vectors = panel * tile.panel, ceil_div(count, lanes)
-            for weights, row in self._passes(supply, panel, vectors, rows):
-                part = weights.part
-                for number, pixel in self._real_tiles(frame, (image, row), tiles):
-                    for p in range(tile.rows):
-                        epilogue.prefetch((image, row, pixel + tile.rows + p, channel), count)
-                    turn = (row - rows[0]) * row_tiles + (number - tiles[0])
-                    sums = [partial_sums + turn * tile_size + p * tile.panel for p in range(tile.rows)]
-                    starts = [
-                        _either(part > 0, each, bias + channel) + v * lanes for each in sums for v in range(vectors)
-                    ]
-                    # Each slice is summed from zero, which keeps a long sum accurate.
-                    zero = code.constant(0, bias.dtype, lanes)
-                    totals = [zero if self.slices > 1 else start.load(lanes) for start in starts]
-                    if staged:
-                        taps = self._staged_taps(staged, row - rows[0], pixel - first_pixel, totals)
-                    else:
-                        taps = self._direct_taps(frame, source, image, row, pixel, totals)
-                    for run, inputs in taps:
-                        columns, ahead = weights.columns(run), weights.prefetch(turn, run)
-                        inputs = [pointer + part * self.run for pointer in inputs]
-                        tile.accumulate(totals, inputs, columns, self.run, prefetch=ahead, is_long=is_long)
-                    if self.slices > 1:
-                        totals = [total + start.load(lanes) for total, start in zip(totals, starts, strict=True)]
-                    placed = [(i // vectors, i % vectors * lanes, total) for i, total in enumerate(totals)]
-                    for p, offset, total in placed if self.slices > 1 else ():
-                        (sums[p] + offset).store(total)
-                    with code.when(part >= self.slices - 1):
-                        for p, offset, total in placed:
-                            if is_inline:
-                                narrowed = total.shuffle(range(min(lanes, count - offset)))
-                                epilogue.finish((image, row, pixel + p, channel + offset), narrowed)
-                            else:
-                                (spilled + (pixel - first_pixel + p) * tile.panel + offset).store(total)
-                if not is_inline:
-                    with code.when(part >= self.slices - 1):
-                        for pixel in self._real_pixels(frame, (image, row), tiles):
-                            for offset, width in _pieces(count, epilogue_lanes):
-                                total = (spilled + (pixel - first_pixel) * tile.panel + offset).load(width)
-                                epilogue.finish((image, row, pixel, channel + offset), total)
+class _Item:
+    """The code for one item of a nest."""
 
-    def _real_tiles(self, frame: Frame, row: _Row, tiles: tuple[Index, Index]) -> Iterator[tuple[Index, Index]]:
-        for number, pixel in self.tile.starts(frame.code, *tiles, self.x.outputs):
-            with self._unless_padding(frame, row, pixel, self.tile.rows):
-                yield number, pixel
+    def __init__(self, nest: Nest, frame: Frame, item: Index) -> None:
+        self.nest, self.frame, self.code, self.tile, self.lanes = nest, frame, frame.code, nest.tile, frame.target.lanes
+        stage, tile = nest.stage, nest.tile
+        self.image, row_block, tile_block, self.group = unravel(item, nest.shape)
+        self.rows = share(row_block, nest.row_blocks, nest.y.outputs)
+        self.tiles = share(tile_block, nest.tile_blocks, nest.tiles)
+        self.first_pixel = lesser(self.tiles[0] * tile.rows, nest.x.outputs - nest.block_pixels)
+        self.tiles_per_row = ceil_div(nest.tiles, nest.tile_blocks)
+        most_rows = ceil_div(nest.y.outputs, nest.row_blocks)
+        image = frame, nest.source, self.image, nest.y, nest.x
+        block = (self.rows[0], self.first_pixel), (most_rows, nest.block_pixels)
+        self.taps = StagedTaps(*image, stage, *block) if nest.is_staged else Taps(*image)
 
-    def _real_pixels(self, frame: Frame, row: _Row, tiles: tuple[Index, Index]) -> Iterator[Index]:
-        rows, outputs = self.tile.rows, self.x.outputs
-        for pixel in frame.code.loop(lesser(tiles[0] * rows, outputs - rows), lesser(tiles[1] * rows, outputs)):
-            with self._unless_padding(frame, row, pixel, 1):
-                yield pixel
+        bias = np.pad(stage.weights.folded_bias(tile.dot.input_bias), (0, -nest.channels % self.lanes))
+        self.bias = frame.constant(bias)
+        self.epilogue = Evaluator(frame, stage.expression, nest.domain, stage.destination)
+        # A long epilogue runs in a loop of its own, over the sums of a whole row of tiles.
+        self.defers_epilogue = not stage.expression.is_short
+        self.row_sums = frame.scratch(nest.block_pixels * tile.panel * self.defers_epilogue, bias.dtype)
+        tiles = self.tiles_per_row * most_rows
+        self.partial_sums = frame.scratch(tiles * tile.rows * tile.panel * (nest.slices > 1), bias.dtype)
+        self.panels = Panels(frame, stage, nest.strips, tile.vectors, nest.slices, tiles)
 
-    def _unless_padding(self, frame: Frame, row: _Row, pixel: Index, count: int) -> AbstractContextManager[None]:
-        return unless_padding(frame, self.stage.padded, self.domain, (*row, pixel), count * self.channels)
+    def emit(self) -> None:
+        nest, code, tile = self.nest, self.code, self.tile
+        panels = share(self.group, nest.groups, ceil_div(nest.channels, tile.panel))
+        for panel, count in tile.panels(code, *panels, nest.channels):
+            for part in code.loop(0, nest.slices):
+                weights = self.panels.slice(panel, ceil_div(count, self.lanes), part)
+                for row in self.rows[:1] if nest.row_blocks == nest.y.outputs else code.loop(*self.rows):
+                    self._row(weights, row, panel * tile.panel, count)
 
-    def _passes(
-        self, supply: Supply, panel: Index, vectors: int, rows: tuple[Index, Index]
-    ) -> Iterator[tuple[Slice, Index]]:
-        """Each slice of a panel, with each row that it passes over."""
-        code = supply.reader.start.code
-        for part in code.loop(0, self.slices):
-            weights = supply.slice(panel, vectors, part)
-            for row in [rows[0]] if self.row_blocks == self.y.outputs else code.loop(*rows):
-                yield weights, row
+    def _row(self, weights: Slice, row: Index, channel: Index, count: int) -> None:
+        """Take one row of tiles through a slice of the weights of `count` channels."""
+        nest, code, tile = self.nest, self.code, self.tile
+        is_last_slice = weights.part >= nest.slices - 1
+        for number, pixel in tile.starts(code, *self.tiles, nest.x.outputs):
+            with self._unless_padding(row, pixel, tile.rows):
+                for p in range(tile.rows):
+                    self.epilogue.prefetch((self.image, row, pixel + tile.rows + p, channel), count)
+                turn = (row - self.rows[0]) * self.tiles_per_row + (number - self.tiles[0])
+                totals = self._totals(weights, row, pixel, channel, turn)
+                with code.when(is_last_slice):
+                    self._finish_tile(totals, row, pixel, channel, count)
+        if self.defers_epilogue:
+            with code.when(is_last_slice):
+                self._finish_row(row, channel, count)
 
-    def _direct_taps(
-        self, frame: Frame, source: View, image: Index, row: Index, pixel: Index, totals: list[Value]
-    ) -> Iterator[tuple[Index, list[Pointer]]]:
-        """A tap that falls on the padding reads zeros instead."""
-        code, y, x = frame.code, self.y, self.x
-        for tap_y in code.loop(0, y.taps, carrying=totals):
-            for tap_x in code.loop(0, self.runs_per_row, carrying=totals):
-                top, left = y.source(row, tap_y), x.source(pixel, tap_x)
-                first = frame.address(source, (image, top, left, 0))
-                inputs = [first + p * x.stride * source.strides[2] for p in range(self.tile.rows)]
-                if self.checks_taps:
-                    zeros, inside = frame.constant(np.zeros(self.depth, np.float32)), code.index(top).within(y.size)
-                    checks = [inside & code.index(left + p * x.stride).within(x.size) for p in range(len(inputs))]
-                    inputs = [pointer.where(check, zeros) for pointer, check in zip(inputs, checks, strict=True)]
-                yield tap_y * self.runs_per_row + tap_x, inputs
+    def _totals(self, weights: Slice, row: Index, pixel: Index, channel: Index, turn: Index) -> list[Value]:
+        """Of a tile, up to the end of this slice."""
+        tile, lanes, bias = self.tile, self.lanes, self.bias + channel
+        places = list(product(range(tile.rows), range(0, weights.vectors * lanes, lanes)))
+        if self.nest.slices == 1:
+            return self._add_taps([(bias + offset).load(lanes) for _, offset in places], weights, row, pixel, turn)
+        # Each slice is summed from zero, which keeps a long sum accurate.
+        totals = self._add_taps([self.code.constant(0, bias.dtype, lanes)] * len(places), weights, row, pixel, turn)
+        sums, is_first = self.partial_sums + turn * (tile.rows * tile.panel), self.code.index(weights.part).equals(0)
+        for i, (p, offset) in enumerate(places):
+            totals[i] += (bias.where(is_first, sums + p * tile.panel) + offset).load(lanes)
+            (sums + p * tile.panel + offset).store(totals[i])
+        return totals
 
-    def _staged_taps(
-        self, staged: Pointer, row: Index, pixel: Index, totals: list[Value]
-    ) -> Iterator[tuple[Index, list[Pointer]]]:
-        code, x = staged.code, self.x
-        for tap_y in code.loop(0, self.y.taps, carrying=totals):
-            for tap_x in code.loop(0, self.runs_per_row, carrying=totals):
-                column = (row * self.y.stride + tap_y) * self._staged_shape[1] + pixel * x.stride + tap_x * x.dilation
-                first = staged + column * self.depth
-                yield (
-                    tap_y * self.runs_per_row + tap_x,
-                    [first + p * x.stride * self.depth for p in range(self.tile.rows)],
+    def _add_taps(self, totals: list[Value], weights: Slice, row: Index, pixel: Index, turn: Index) -> list[Value]:
+        nest, is_long = self.nest, self.nest.stage.weights.depth // self.nest.slices > LONG_SUM
+        for tap_y in self.code.loop(0, nest.y.taps, carrying=totals):
+            for tap_x in self.code.loop(0, nest.runs_per_row, carrying=totals):
+                run, starts = (
+                    tap_y * nest.runs_per_row + tap_x,
+                    self.taps.inputs(row, pixel, tap_y, tap_x, self.tile.rows),
                 )
+                columns, ahead = weights.columns(run), weights.prefetch(turn, run)
+                inputs = [start + weights.part * nest.run for start in starts]
+                self.tile.accumulate(totals, inputs, columns, nest.run, prefetch=ahead, is_long=is_long)
+        return totals
 
-    def _stage_rows(self, frame: Frame, source: View, image: Index, first_row: Index, first_pixel: Index) -> Pointer:
-        code, dot, depth, lanes = frame.code, self.tile.dot, self.depth, frame.target.lanes
-        rows, columns = self._staged_shape
-        staged = frame.scratch(rows * columns * depth, dot.dtype)
-        width = 4 * lanes // dot.dtype.itemsize
-        before = min(self.x.before, columns)
-        copied = min(self.x.size, columns - before)
-        fill = self.stage.weights.input_zp
+    def _finish_tile(self, totals: list[Value], row: Index, pixel: Index, channel: Index, count: int) -> None:
+        places = product(range(self.tile.rows), range(0, count, self.lanes))
+        for (p, offset), total in zip(places, totals, strict=True):
+            if self.defers_epilogue:
+                (self._row_sums_of(pixel + p) + offset).store(total)
+            else:
+                narrowed = total.shuffle(range(min(self.lanes, count - offset)))
+                self.epilogue.finish((self.image, row, pixel + p, channel + offset), narrowed)
 
-        def converted(value: Value) -> Value:
-            return value ^ -128 if dot.input_bias else value.convert(dot.dtype)
+    def _finish_row(self, row: Index, channel: Index, count: int) -> None:
+        (first, stop), size, outputs = self.tiles, self.tile.rows, self.nest.x.outputs
+        width = self.lanes if self.nest.stage.weights.is_float else min(2 * self.lanes, _MOST_INTEGER_LANES)
+        for pixel in self.code.loop(lesser(first * size, outputs - size), lesser(stop * size, outputs)):
+            with self._unless_padding(row, pixel, 1):
+                for offset in range(0, count, width):
+                    total = (self._row_sums_of(pixel) + offset).load(min(width, count - offset))
+                    self.epilogue.finish((self.image, row, pixel, channel + offset), total)
 
-        def pad(target: Pointer, pixels: int) -> None:
-            for start, count in code.overlapping_spans(pixels * depth, width) if pixels else ():
-                (target + start).store(converted(code.constant(fill, source.dtype, count)))
+    def _row_sums_of(self, pixel: Index) -> Pointer:
+        return self.row_sums + (pixel - self.first_pixel) * self.tile.panel
 
-        for row in code.loop(0, rows):
-            target, top = staged + row * (columns * depth), code.index(self.y.source(first_row, row))
-            if self.y.is_padded:
-                with code.when(top.within(self.y.size) ^ 1):
-                    pad(target, columns)
-            with code.when(top.within(self.y.size)):
-                pad(target, before)
-                pad(target + (before + copied) * depth, columns - before - copied)
-                pieces = 1 if source.strides[2] == depth else copied
-                for piece in code.loop(0, pieces if copied else 0):
-                    inputs = frame.address(source, (image, top, first_pixel + piece, 0))
-                    for start, count in code.overlapping_spans(copied * depth // pieces, width):
-                        (target + (before + piece) * depth + start).store(converted((inputs + start).load(count)))
-        return staged
-
-
-def _pieces(extent: int, width: int) -> list[tuple[int, int]]:
-    return [(start, min(width, extent - start)) for start in range(0, extent, width)]
-
-
-def _either(condition: Value | bool, chosen: Pointer, otherwise: Pointer) -> Pointer:
-    return chosen.where(condition, otherwise) if isinstance(condition, Value) else chosen if condition else otherwise
+    def _unless_padding(self, row: Index, pixel: Index, count: int) -> AbstractContextManager[None]:
+        nest, position = self.nest, (self.image, row, pixel)
+        return unless_padding(self.frame, nest.stage.padded, nest.domain, position, count * nest.channels)

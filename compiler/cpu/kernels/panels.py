@@ -4,45 +4,34 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from tosakit.compiler.cpu.codegen.frame import Frame
 from tosakit.compiler.cpu.codegen.value import F32, Index, Value
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch
-
-if TYPE_CHECKING:
-    from tosakit.compiler.cpu.kernels.nest import Nest
+from tosakit.compiler.cpu.kernels.strips import Strips
+from tosakit.compiler.cpu.kernels.weighted import Expansion, WeightedStage
 
 _LEAST_STREAMED_BYTES = 16 << 10
 _LEAST_BLOCK = 8
 _EXACT_TERMS = 256  # so many products of an int8 and a raised weight fit an int32
 
 
-class Expansion(Enum):
-    """When weights are brought to the type that the instructions take."""
+class Panels:
+    """A panel is the weights of `vectors` strips. It is used in `slices`, and `tiles` tiles pass over each."""
 
-    IN_REGISTERS = "in registers"  # by each tile: for few pixels, where fetching the weights is most of the work
-    BY_PANELS = "by panels"  # into scratch, for all of an item's tiles: large weights then leave memory compact
-    ON_LOADING = "on loading"
-
-
-class Supply:
-    """`tiles` tiles pass over each slice of a panel."""
-
-    def __init__(self, frame: Frame, nest: Nest, tiles: int) -> None:
-        self.nest, self.tiles, self.lanes = nest, tiles, frame.target.lanes
-        strips, expansion = nest.strips, nest.stage.expansion
-        self.reader = strips.derived(frame) if expansion == Expansion.ON_LOADING else strips.stored(frame)
-        self.run_steps = strips.steps // nest.runs // nest.slices
-        size = nest.runs * self.run_steps * nest.tile.panel * strips.dot.group
-        self.panel = frame.scratch(size, strips.dot.dtype) if expansion == Expansion.BY_PANELS else None
+    def __init__(self, frame: Frame, stage: WeightedStage, strips: Strips, vectors: int, slices: int, tiles: int):
+        self.stage, self.runs, self.vectors, self.slices, self.tiles = stage, strips.runs, vectors, slices, tiles
+        self.lanes = frame.target.lanes
+        self.reader = strips.derived(frame) if stage.expansion == Expansion.ON_LOADING else strips.stored(frame)
+        self.run_steps = strips.steps // strips.runs // slices
+        size = strips.runs * self.run_steps * vectors * self.lanes * strips.dot.group
+        self.expanded = frame.scratch(size, strips.dot.dtype) if stage.expansion == Expansion.BY_PANELS else None
 
     @cached_property
     def scaled_block(self) -> int | None:
         """How many steps are summed before their scale is applied, if it is not applied to each weight."""
-        strips, stage = self.reader.strips, self.nest.stage
+        strips, stage = self.reader.strips, self.stage
         block = strips.block if strips.block < strips.steps else self.run_steps
         if stage.scales_sums:
             exact = _EXACT_TERMS // strips.dot.group
@@ -53,16 +42,16 @@ class Supply:
         return block if is_aligned and is_worthwhile else None
 
     def slice(self, panel: Index, vectors: int, part: Index) -> Slice:
-        piece = Slice(self, panel * self.nest.tile.vectors, vectors, part)
-        if self.panel:
-            code, size = self.panel.code, self.lanes * self.nest.tile.dot.group
-            for run in code.loop(0, self.nest.runs):
+        piece = Slice(self, panel * self.vectors, vectors, part)
+        if self.expanded:
+            code, size = self.expanded.code, self.lanes * self.stage.dot.group
+            for run in code.loop(0, self.runs):
                 stored = piece.stored(run)
                 for first, count in code.spans(self.run_steps, stored.unroll):
                     for vector in range(vectors):
                         for step in range(count):
                             place = ((run * self.run_steps + first + step) * vectors + vector) * size
-                            (self.panel + place).store(stored.read(vector, first + step))
+                            (self.expanded + place).store(stored.read(vector, first + step))
         return piece
 
 
@@ -70,58 +59,58 @@ class Supply:
 class Slice:
     """One `part` of every run, in `vectors` strips."""
 
-    supply: Supply
+    panels: Panels
     strip: Index
     vectors: int
     part: Index
 
     def _first_step(self, run: Index, part: Index) -> Index:
-        return (run * self.supply.nest.slices + part) * self.supply.run_steps
+        return (run * self.panels.slices + part) * self.panels.run_steps
 
     def stored(self, run: Index) -> Columns:
-        supply, reader, first = self.supply, self.supply.reader, self._first_step(run, self.part)
+        panels, reader, first = self.panels, self.panels.reader, self._first_step(run, self.part)
 
         def read(vector: int, step: Index) -> Value:
-            if supply.scaled_block:
-                return reader.unscaled(self.strip + vector, first + step, supply.lanes, raised=True)
-            return reader.read(self.strip + vector, first + step, supply.lanes)
+            if panels.scaled_block:
+                return reader.unscaled(self.strip + vector, first + step, panels.lanes, raised=True)
+            return reader.read(self.strip + vector, first + step, panels.lanes)
 
         return Columns(read, reader.strips.steps_per_load)
 
     def columns(self, run: Index) -> Columns:
-        supply, reader, first = self.supply, self.supply.reader, self._first_step(run, self.part)
-        size = supply.lanes * reader.strips.dot.group
+        panels, reader, first = self.panels, self.panels.reader, self._first_step(run, self.part)
+        size = panels.lanes * reader.strips.dot.group
         row = self.vectors * size
         columns = (
-            Columns.at(supply.panel + run * (supply.run_steps * row), size, row, size)
-            if supply.panel
+            Columns.at(panels.expanded + run * (panels.run_steps * row), size, row, size)
+            if panels.expanded
             else self.stored(run)
         )
 
         def scale(vector: int, step: Index) -> Value:
-            factor = reader.scale(self.strip + vector, first + step, supply.lanes) or reader.start.code.constant(1, F32)
+            factor = reader.scale(self.strip + vector, first + step, panels.lanes) or reader.start.code.constant(1, F32)
             return factor * (1 / reader.strips.raising)
 
-        return replace(columns, scale=scale, block=supply.scaled_block) if supply.scaled_block else columns
+        return replace(columns, scale=scale, block=panels.scaled_block) if panels.scaled_block else columns
 
     def prefetch(self, turn: Index, run: Index) -> Prefetch | None:
         """Large weights come from memory, so the tiles take turns to fetch the next panel, or its next slice."""
-        supply, nest, reader = self.supply, self.supply.nest, self.supply.reader
-        strips, cache = reader.strips, nest.stage.target.l2_bytes
-        if supply.tiles == 1 and nest.stage.has_cached_weights:  # it would only compete with the loads
+        panels, reader = self.panels, self.panels.reader
+        strips, cache = reader.strips, panels.stage.target.l2_bytes
+        if panels.tiles == 1 and panels.stage.has_cached_weights:  # it would only compete with the loads
             return None
-        least_bytes = cache // 2 if supply.tiles > 1 else _LEAST_STREAMED_BYTES
-        if strips.nbytes < least_bytes and nest.stage.expansion != Expansion.BY_PANELS:
+        least_bytes = cache // 2 if panels.tiles > 1 else _LEAST_STREAMED_BYTES
+        if strips.nbytes < least_bytes and panels.stage.expansion != Expansion.BY_PANELS:
             return None
         panel_bytes = self.vectors * strips.stride
-        if panel_bytes > cache // 3 and supply.tiles == 1:  # the CPU follows such long strips by itself
+        if panel_bytes > cache // 3 and panels.tiles == 1:  # the CPU follows such long strips by itself
             return None
-        if panel_bytes <= cache // 3 or nest.slices == 1:
-            upcoming = Prefetch(reader.address(self.strip + self.vectors), panel_bytes / strips.steps / supply.tiles)
-            return upcoming.after(((self.part * supply.tiles + turn) * nest.runs + run) * supply.run_steps)
-        code, shares = reader.start.code, max(supply.tiles // self.vectors, 1)
+        if panel_bytes <= cache // 3 or panels.slices == 1:
+            upcoming = Prefetch(reader.address(self.strip + self.vectors), panel_bytes / strips.steps / panels.tiles)
+            return upcoming.after(((self.part * panels.tiles + turn) * panels.runs + run) * panels.run_steps)
+        code, shares = reader.start.code, max(panels.tiles // self.vectors, 1)
         following, turn = code.index(self.part + 1), code.index(turn)
-        strip = self.strip + following // nest.slices * self.vectors + turn % self.vectors
+        strip = self.strip + following // panels.slices * self.vectors + turn % self.vectors
         whole = Prefetch(reader.address(strip), strips.stride / strips.steps)
-        start = whole.after(self._first_step(run, following % nest.slices)).start
-        return Prefetch(start, whole.pace / shares).after(turn // self.vectors * supply.run_steps)
+        start = whole.after(self._first_step(run, following % panels.slices)).start
+        return Prefetch(start, whole.pace / shares).after(turn // self.vectors * panels.run_steps)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,14 +14,12 @@ from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile,
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.strips import Reader, Strips, at_run_time
 from tosakit.compiler.cpu.kernels.transforms import TRANSFORMS, Transform
-
-if TYPE_CHECKING:
-    from tosakit.compiler.cpu.kernels.convolution import Convolution
+from tosakit.compiler.cpu.kernels.weighted import WeightedStage
 
 _MEMORY_BYTES_PER_CYCLE = 6
 
 
-def winograd_programs(stage: Convolution) -> list[Program]:
+def winograd_programs(stage: WeightedStage) -> list[Program]:
     """Instructions that multiply int8 directly gain as much as the transforms, which need int16."""
     depth, dot = stage.source.shape[3], stage.dot
     suits = all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in (stage.y, stage.x))
@@ -35,7 +32,7 @@ def winograd_programs(stage: Convolution) -> list[Program]:
 class _Winograd:
     """An item transforms a block of patches, and takes them through one of the groups of panels."""
 
-    stage: Convolution
+    stage: WeightedStage
     transform: Transform
 
     def __post_init__(self) -> None:

@@ -55,20 +55,20 @@ class Phase:
         """Run a stage by another of its candidates."""
         self.programs[position] = program
         if len(self.stages) == 1:
-            self.tasks = _phase_alone(self.stages[0], program).tasks
+            self.tasks = phase_alone(self.stages[0], program).tasks
 
 
 def schedule(stages: Sequence[Stage], uses: Mapping[Tensor, int], options: Options) -> list[Phase]:
     """The cheapest division into phases. `uses` counts the stages and ops that read or write each tensor."""
     alone = [stage.program() for stage in stages]
     by_rows = [stage.row_program() for stage in stages]
-    best: list[tuple[float, int, _Chain | None]] = [(0, 0, None)]
+    best: list[tuple[float, int, Chain | None]] = [(0, 0, None)]
     for stop in range(1, len(stages) + 1):
-        choices: list[tuple[float, int, _Chain | None]]
+        choices: list[tuple[float, int, Chain | None]]
         choices = [(best[-1][0] + _cycles_alone(stages[stop - 1], alone[stop - 1], options), stop - 1, None)]
         for start in range(stop - 2, max(stop - _MAX_CHAIN, 0) - 1, -1):
             programs = [program for program in by_rows[start:stop] if program]
-            chain = _Chain(stages[start:stop], programs, uses, options) if len(programs) == stop - start else None
+            chain = Chain(stages[start:stop], programs, uses, options) if len(programs) == stop - start else None
             if chain is None or not chain.is_possible:
                 break
             choices.append((best[start][0] + chain.cycles(), start, chain))
@@ -77,7 +77,7 @@ def schedule(stages: Sequence[Stage], uses: Mapping[Tensor, int], options: Optio
     stop = len(stages)
     while stop:
         _, start, chain = best[stop]
-        phases.append(chain.phase() if chain else _phase_alone(stages[start], alone[start]))
+        phases.append(chain.phase() if chain else phase_alone(stages[start], alone[start]))
         stop = start
     return phases[::-1]
 
@@ -89,7 +89,7 @@ def _task_count(cycles: float, items: int, threads: int) -> int:
     return min(threads * shares, items, int(cycles / _MIN_TASK_CYCLES), mailbox.MOST_TASKS)
 
 
-def _phase_alone(stage: Stage, program: Program) -> Phase:
+def phase_alone(stage: Stage, program: Program) -> Phase:
     count = _task_count(program.cycles, program.items, stage.options.threads)
     tasks = [[(0, program.items * i // count, program.items * (i + 1) // count)] for i in range(count)]
     return Phase([stage], [program], tasks)
@@ -112,7 +112,7 @@ def _cycles_alone(stage: Stage, program: Program, options: Options) -> float:
     return (program.cycles + traffic) * busiest + _BARRIER_CYCLES * (options.threads > 1)
 
 
-def _row_size(view: View) -> int | None:
+def row_size_of(view: View) -> int | None:
     """The size of the tensor's rows, if axis 1 of the view steps through them and the others stay inside one."""
     if len(view.shape) != 4 or view.shape[0] != 1 or view.strides[1] <= 0 or min(view.strides) < 0:
         return None
@@ -135,7 +135,7 @@ class _Link:
         return self.first_row + min(max(low, 0), last), self.first_row + min(max(high, 0), last)
 
 
-class _Chain:
+class Chain:
     def __init__(self, stages: Sequence[Stage], programs: list[Program], uses: Mapping[Tensor, int], options: Options):
         self._stages, self._programs, self._options = list(stages), programs, options
         self._writers: dict[Tensor, list[int]] = {}
@@ -150,12 +150,12 @@ class _Chain:
         for view, rows in stage.reads:
             if view.base in self._writers:
                 size = self._row_sizes[view.base]
-                if rows is None or _row_size(view) != size:
+                if rows is None or row_size_of(view) != size:
                     return False
                 links.append(_Link(view.base, rows, view.offset // size, view.shape[1]))
         self._links.append(links)
         written = reshaped(stage.destination, stage.domain)
-        size = _row_size(written) or 0
+        size = row_size_of(written) or 0
         self._writers.setdefault(stage.output, []).append(position)
         return size * stage.domain[1] == stage.output.size and self._row_sizes.setdefault(stage.output, size) == size
 
