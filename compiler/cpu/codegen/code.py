@@ -89,6 +89,20 @@ class Code:
         self.declarations.add(f"declare {function}({', '.join(x.type for x in operands)})")
         return self.value(f"call {function}({', '.join(map(str, operands))})", dtype, lanes)
 
+    def at_least(self, x: Value, bound: Value) -> Value:
+        """For floats. This and the next three are for an instruction set to override, where LLVM's choice is poor."""
+        return (bound > x).select(bound, x)
+
+    def at_most(self, x: Value, bound: Value) -> Value:
+        return (bound < x).select(bound, x)
+
+    def truncated(self, x: Value, dtype: DType) -> Value:
+        """Floats that are in range, as integers."""
+        return self.value(f"fptosi {x} to {type_name(dtype, x.lanes)}", dtype, x.lanes)
+
+    def moved(self, address: str, offset: int) -> str:
+        return self.define(f"getelementptr i8, ptr {address}, i64 {offset}")
+
     def call(self, symbol: str, *arguments: Value | Pointer, returns: DType | None = None) -> Value:
         """A function of this module, or with "%" one at an address. The result counts only with `returns`."""
         callee = symbol if symbol.startswith("%") else f"@{symbol}"

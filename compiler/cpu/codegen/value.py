@@ -160,12 +160,12 @@ class Value:
         """One instruction. A NaN in `self` stays, and one in `bound` is ignored."""
         if self.dtype.kind != "f":
             return self.call("smax", bound)
-        return (self.like(bound) > self).select(self.like(bound), self)
+        return self.code.at_least(*self._together(bound))
 
     def at_most(self, bound: Operand) -> Value:
         if self.dtype.kind != "f":
             return self.call("smin", bound)
-        return (self.like(bound) < self).select(self.like(bound), self)
+        return self.code.at_most(*self._together(bound))
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Value:
         """Fused where the CPU can."""
@@ -187,7 +187,7 @@ class Value:
         elif dtype.kind == "f":
             op = "uitofp" if unsigned else "sitofp"
         elif self.dtype.kind == "f":
-            op = "fptosi"
+            return self.code.truncated(self, dtype)
         else:
             op = "trunc" if narrows else "zext" if unsigned else "sext"
         return self.code.value(f"{op} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
@@ -301,8 +301,7 @@ class Pointer:
         return Pointer(self.code, self.code.define(text), self.dtype, self.offset + count.term * self.dtype.itemsize)
 
     def __str__(self) -> str:
-        moved = self.code.define(f"getelementptr i8, ptr {self.base}, i64 {self.offset}") if self.offset else self.base
-        return f"ptr {moved}"
+        return f"ptr {self.code.moved(self.base, self.offset) if self.offset else self.base}"
 
     def cast(self, dtype: DType) -> Pointer:
         return replace(self, dtype=dtype)
