@@ -38,28 +38,28 @@ def archive_at(path: str | os.PathLike[str]) -> Path | None:
         return Path(path) if file.read(len(archive.MAGIC)) == archive.MAGIC else None
 
 
-class LinkedLibrary:
-    """One signature of the library. `emulator` is the command that runs an AArch64 program with these features."""
+class PipedProgram:
+    """One signature of a library, in a program that speaks the protocol of the template `runner`.
 
-    def __init__(self, path: Path, signature: str | None, emulator: Callable[[Sequence[str]], list[str]]) -> None:
-        with open_file(path) as file:
-            self._interface = interface = Interface.read(file.read(), str(path))
+    `build` makes that program in a folder, and returns the command that starts it.
+    """
+
+    def __init__(self, interface: Interface, signature: str | None, build: Callable[[Path], list[str]]) -> None:
         by_name = sizes.by_name(interface.signatures)
         if signature is not None and signature not in by_name:
             raise UsageError(f"the library has no signature {signature!r}; it has {list(by_name)}")
+        self._interface, self.stateful = interface, interface.stateful
         self._sizes = by_name[interface.signatures[0].name if signature is None else signature]
-        self.stateful = interface.stateful
-        is_foreign = interface.architecture != host.architecture()
-        if is_foreign and interface.architecture != "aarch64":
-            raise UnsupportedError(f"{path} is for {interface.architecture}; run its self-test on such a machine")
-        prefix = emulator(interface.features) if is_foreign else []
+        self.inputs, self.outputs = self._sizes[0].inputs, self._sizes[0].outputs
         folder = tempfile.TemporaryDirectory(prefix="tosakit-")
-        program = _link(path, interface, Path(folder.name), is_foreign)
-        self._child = subprocess.Popen([*prefix, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._child = subprocess.Popen(build(Path(folder.name)), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         weakref.finalize(self, _end, self._child, folder)
         self.reset()
 
     def __call__(self, *arrays: Array) -> list[Array]:
+        return sizes.in_pieces(self._sizes, arrays, self._call)
+
+    def _call(self, arrays: Sequence[Array]) -> list[Array]:
         fit = sizes.pick(self._sizes, tuple(array.shape for array in arrays))
         return fit.cut(self._invoke(fit.signature, fit.padded(arrays)))
 
@@ -68,7 +68,7 @@ class LinkedLibrary:
 
     def _invoke(self, signature: Signature, arrays: Sequence[Array]) -> list[Array]:
         self._request(self._interface.signatures.index(signature), arrays)
-        return [np.frombuffer(self._read(byte_count(y)), y.dtype).reshape(y.shape) for y in signature.outputs]
+        return [np.frombuffer(self._read(byte_count(y)), y.dtype).reshape(y.shape) for y in signature.plain.outputs]
 
     def _request(self, number: int, arrays: Sequence[Array]) -> None:
         assert self._child.stdin
@@ -88,6 +88,21 @@ class LinkedLibrary:
         if len(data := self._child.stdout.read(size)) < size:
             raise RunError(f"the program around the library ended with status {self._child.wait()}")
         return data
+
+
+class LinkedLibrary(PipedProgram):
+    """`emulator` is the command that runs an AArch64 program with these features."""
+
+    def __init__(self, path: Path, signature: str | None, emulator: Callable[[Sequence[str]], list[str]]) -> None:
+        with open_file(path) as file:
+            interface = Interface.read(file.read(), str(path))
+        is_foreign = interface.architecture != host.architecture()
+        if is_foreign and interface.architecture != "aarch64":
+            raise UnsupportedError(f"{path} is for {interface.architecture}; run its self-test on such a machine")
+        prefix = emulator(interface.features) if is_foreign else []
+        super().__init__(
+            interface, signature, lambda folder: [*prefix, str(_link(path, interface, folder, is_foreign))]
+        )
 
 
 def _link(path: Path, interface: Interface, folder: Path, is_foreign: bool) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tosakit.compiler.frameworks import Reference
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.inputs.models.examples import seeded_calls
 from tosakit.inputs.models.sources import Source
+from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import Error
 
@@ -28,6 +30,7 @@ _SAMPLES_IN_ALL = 16384
 class _Expected:
     samples: list[float]
     stride: int
+    positions: list[int] | None  # in the buffer, where the output does not fill it
     tolerance: float
 
 
@@ -35,6 +38,7 @@ class _Expected:
 class _Call:
     patterns: Sequence[Array]
     outputs: list[_Expected]
+    sizes: list[int]  # of the axes that vary
 
 
 def self_test(source: Source, interface: Interface) -> str | None:
@@ -52,9 +56,12 @@ def self_test(source: Source, interface: Interface) -> str | None:
             is_resized = source.sizes and source.frontend.reference
             sized = source.at({spec.name: spec.shape for spec in signature.inputs}) if is_resized else source
             oracle = Oracle(sized, None, None, question)
-            outputs = range(len(signature.outputs))
             calls = [
-                _Call([*map(_pattern, arrays)], [_expected(oracle, (call, at), samples) for at in outputs])
+                _Call(
+                    list(map(_pattern, arrays)),
+                    [_expected(oracle, (call, at), spec, samples) for at, spec in enumerate(signature.outputs)],
+                    [oracle.answers[call, at].shape[axis] for at, axis in signature.cuts],
+                )
                 for call, arrays in enumerate(inputs)
             ]
     except Error as error:
@@ -69,10 +76,14 @@ def _pattern(array: Array) -> Array:
     return array.reshape(-1)[: _PERIOD // row * row or _PERIOD]
 
 
-def _expected(oracle: Oracle, key: tuple[int, int], samples: int) -> _Expected:
+def _expected(oracle: Oracle, key: tuple[int, int], spec: TensorSpec, samples: int) -> _Expected:
     """A stride that shares no factor with the size visits every channel."""
-    values = oracle.answers[key].reshape(-1)
-    stride = -(-values.size // samples)
-    while np.gcd(stride, values.size) > 1:
+    answer = oracle.answers[key]
+    stride = max(-(-answer.size // samples), 1)
+    while np.gcd(stride, answer.size) > 1:
         stride += 1
-    return _Expected(values[::stride].astype(np.float64).tolist(), stride, oracle.allowance(key))
+    positions = None
+    if answer.size != math.prod(spec.shape):
+        positions = np.ravel_multi_index(np.unravel_index(np.arange(0, answer.size, stride), answer.shape), spec.shape)
+    values = answer.reshape(-1)[::stride].astype(np.float64).tolist()
+    return _Expected(values, stride, None if positions is None else positions.tolist(), oracle.allowance(key))

@@ -5,6 +5,8 @@ A linker keeps these protections for a program only if every object in it has th
 
 from __future__ import annotations
 
+from tosakit.compiler.cpu import Target
+
 # Flags of the module, which become the note, and attributes of its functions.
 _PROTECTIONS = {
     "x86_64": (("cf-protection-branch", "cf-protection-return"), ""),
@@ -17,9 +19,9 @@ _PROTECTIONS = {
 _LEAST_WINS = 8  # how LLVM merges a flag of two modules
 
 
-def hardened(text: str, architecture: str) -> str:
+def hardened(text: str, target: Target) -> str:
     """For LLVM IR whose functions all have the attributes `#0`."""
-    flags, attributes = _PROTECTIONS.get(architecture, ((), ""))
+    flags, attributes = _PROTECTIONS.get(target.architecture if target.object_format == "ELF" else "", ((), ""))
     lines = [f'!{number} = !{{i32 {_LEAST_WINS}, !"{flag}", i32 1}}' for number, flag in enumerate(flags)]
     listed = ", ".join(f"!{number}" for number in range(len(flags)))
     return "\n".join(

@@ -11,14 +11,17 @@ from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import FileError, UsageError
 
 # What the functions return. A check of the model's own that fails has a number from `FIRST_FAILURE` on.
-LACKS_FEATURE, BAD_MEMORY, NOT_INITIALISED, NEEDS_RESET, FIRST_FAILURE = 1, 2, 3, 4, 16
+LACKS_FEATURE, BAD_MEMORY, NOT_INITIALISED, NEEDS_RESET, BAD_LENGTH, BAD_SNAPSHOT = range(1, 7)
+FIRST_FAILURE = 16
 
-_FORMAT = 1
+_FORMAT = 2
 MARK = b"tosakit library\0"
 
 
 @dataclass(frozen=True)
 class Interface:
+    """A library of format 1 lacks the fields that have a default."""
+
     name: str
     signatures: tuple[Signature, ...]
     stateful: bool
@@ -28,6 +31,8 @@ class Interface:
     threads: int
     memory_bytes: int
     failures: tuple[str, ...]
+    alignment: int = 64
+    snapshot_bytes: int = 0  # at most; 0 without the functions for snapshots
 
     @cached_property
     def suffixes(self) -> list[str]:

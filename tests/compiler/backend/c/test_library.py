@@ -18,8 +18,10 @@ from tests.commands import as_json, refusal
 from tests.compiler.cpu.networks import deep, single_layers
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
 from tests.environment import DIGIT, DIGITS, SAMPLES, eventually, require_tool
+from tosakit.compiler import tosa
 from tosakit.compiler.backend.c import interface as codes
 from tosakit.compiler.cpu.codegen.elementwise import RULES
+from tosakit.compiler.tosa.core.filled import Filled, declare_filled
 from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import host
@@ -241,7 +243,7 @@ def test_after_a_failed_check_an_instance_with_state_refuses_calls_until_it_is_r
     total = module.variable("total", np.int32([0]))
     with module.function("main", [TensorSpec("x", (1,), np.dtype("int32"))]) as function:
         total.write(summed := total.read() + function.arguments[0])
-        function.returns([checks.require(summed < 10, summed, "the layer 'count' is full")])
+        function.returns([checks.require(total.read() < 10, summed, "the layer 'count' is full")])
 
     def call(number):
         x = np.int32([number])
@@ -253,6 +255,40 @@ def test_after_a_failed_check_an_instance_with_state_refuses_calls_until_it_is_r
     assert [call(4), call(7)[0], call(-5)[0]] == [(0, 4), codes.FIRST_FAILURE, codes.NEEDS_RESET]
     assert library.net_init(pointer(memory)) == 0 and call(3) == (0, 3)
     assert "the layer 'count' is full" in Path("out/net.h").read_text()
+
+
+def test_a_snapshot_holds_the_used_part_of_a_cache_and_fits_no_other_model():
+    def appender(gain):
+        module = tosakit.Module()
+        cache, count = module.variable("cache", np.zeros((2, 5, 3), np.float32)), module.variable("n", np.int32([0]))
+        declare_filled(module, cache.name, Filled(1, count.name))
+        with module.function("main", [TensorSpec("x", (2, 1, 3), np.dtype("float32"))]) as function:
+            position, rows = count.read().reshape(1, 1), function.arguments[0] * np.float32([gain, 1, 1])
+            cache.write(cached := tosa.scatter(cache.read(), tosa.tile(position, (2, 1)), rows))
+            count.write(position.reshape(1) + 1)
+            function.returns([cached])
+        return module
+
+    for gain, name in enumerate(["net", "other"], 1):
+        tosakit.export(appender(gain), "out", emit="c", name=name, self_test=False)
+    Path("main.c").write_text(
+        r"""#include <stdio.h>
+        #include "net.h"
+        #include "other.h"
+        static _Alignas(64) char a[NET_MEMORY_BYTES], b[NET_MEMORY_BYTES], c[OTHER_MEMORY_BYTES];
+        static char room[NET_SNAPSHOT_MAX_BYTES + 1], *saved = room + 1;
+        int main(void) {
+          float x[] = {1, 2, 3, 4, 5, 6}, y[30];
+          net_init(a), net_init(b), other_init(c), net_invoke(a, x, y), x[3] = 7, net_invoke(a, x, y);
+          size_t n = net_snapshot_bytes(a);
+          printf("%d %d ", (int)n, net_snapshot(a, saved, n - 1));
+          printf("%d ", net_snapshot(a, saved, NET_SNAPSHOT_MAX_BYTES));
+          printf("%d %d %d ", net_restore(b, saved, n - 4), net_restore(b, saved, 2), other_restore(c, saved, n));
+          printf("%d ", net_restore(b, saved, n));
+          x[3] = 8, net_invoke(b, x, y), printf("%g %g %g %g", y[15], y[18], y[21], y[24]);
+        }"""
+    )
+    assert succeeds(link("main.c", names=["net", "other"])) == f"{4 + 4 + 2 * 2 * 3 * 4} 6 0 6 6 6 0 4 7 8 0"
 
 
 def test_two_models_with_state_signatures_and_checks_link_into_one_cxx_program():
