@@ -6,7 +6,7 @@ Ops are written wherever the caller is building: in a rule, in `build`, or in `w
 An op whose operands are all constants is evaluated instead, unless it would widen int8 or float16 weights to floats.
 """
 
-from tosakit.compiler.tosa.core.emit import const, full, rebuild
+from tosakit.compiler.tosa.core.emit import arange, const, full, rebuild
 from tosakit.compiler.tosa.core.graph import Block, Op, Tensor, TensorLike
 from tosakit.compiler.tosa.core.origin import Origin
 from tosakit.compiler.tosa.core.types import INT48
@@ -85,6 +85,9 @@ from tosakit.compiler.tosa.ops.reduction import (
 )
 from tosakit.compiler.tosa.ops.window import avg_pool2d, max_pool2d, resize, same_padding
 
+# isort: split
+from tosakit.compiler.tosa import lengths as lengths  # the rules of the functions above
+
 __all__ = [
     "INT48",
     "Block",
@@ -95,6 +98,7 @@ __all__ = [
     "Variable",
     "abs",
     "add",
+    "arange",
     "argmax",
     "arithmetic_right_shift",
     "avg_pool2d",

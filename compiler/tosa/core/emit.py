@@ -11,6 +11,7 @@ from iree.compiler import ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from tosakit.compiler.tosa.core import shapes, types
+from tosakit.compiler.tosa.core.bounded import RULES, Bounded, SizeTensor, follows_lengths, has_lengths, holds_sizes
 from tosakit.compiler.tosa.core.evaluate import EVALUATORS
 from tosakit.compiler.tosa.core.graph import Op, Tensor, TensorLike, require_place
 from tosakit.compiler.tosa.core.types import Array, DType, Shape
@@ -28,6 +29,7 @@ _CHOOSE_THEIR_TYPE = ("argmax", "cast", "rescale")
 _SHAPE_OPERANDS = {"reshape": (1,), "slice": (1, 2), "pad": (1,), "tile": (1,), "resize": (1, 2, 3)}
 
 
+@follows_lengths
 def const(value: ArrayLike | Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """A constant. Python floats default to float32 and Python ints to int32."""
     if isinstance(value, Tensor):
@@ -47,14 +49,23 @@ def const(value: ArrayLike | Tensor, dtype: DTypeLike | None = None) -> Tensor:
     return Tensor(array.view(types.signless(array.dtype)))
 
 
+@follows_lengths
 def full(shape: Sequence[int], value: float, dtype: DTypeLike) -> Tensor:
     return Tensor(np.broadcast_to(const(value, dtype).numpy(), tuple(shape)))
+
+
+@follows_lengths
+def arange(count: int) -> Tensor:
+    """0 to `count - 1`, as int32."""
+    return Tensor(np.arange(count, dtype=np.int32))
 
 
 def as_tensor(value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor as it is. Anything else becomes a constant, of `dtype` if given."""
     if isinstance(value, Tensor):
         return value
+    if has_lengths() and holds_sizes(value):
+        return const(value, dtype)
     if not isinstance(value, np.ndarray | np.generic | float | int | list | tuple):
         raise BuildError(f"expected a tensor, an array or a number, not {type(value).__name__}")
     if dtype is not None and np.dtype(dtype).kind != "f" and np.any(np.mod(value, 1)):
@@ -64,6 +75,9 @@ def as_tensor(value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
 
 def emit(name: str, operands: Sequence[Tensor], shape: Sequence[int], dtype: DType, **attrs: Any) -> Tensor:
     """Create `tosa.<name>` with one result, exactly as given."""
+    if any(isinstance(operand, Bounded | SizeTensor) for operand in operands):
+        result: Tensor = RULES["emit"](name, operands, shape, dtype, **attrs)
+        return result
     shape = tuple(int(size) for size in shape)
     if 0 in shape:
         return Tensor(np.zeros(shape, dtype))

@@ -21,6 +21,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import notes, traits, types
 from tosakit.compiler.tosa.core.attributes import to_python
 from tosakit.compiler.tosa.core.origin import Origin
+from tosakit.compiler.tosa.core.sizes import integer
 from tosakit.compiler.tosa.core.types import Array, DType, Shape
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
@@ -240,7 +241,7 @@ TensorLike: TypeAlias = Tensor | Array | np.generic | float | int | bool
 
 
 def _flatten(items: Sequence[int | Sequence[int]]) -> list[int]:
-    return [int(size) for item in items for size in np.ravel(item)]
+    return [integer(size) for item in items for size in np.ravel(item)]
 
 
 class Op:

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,9 +15,12 @@ from numpy.typing import ArrayLike
 
 from tosakit.compiler.tosa import Block, Op, Origin, Tensor, Variable
 from tosakit.compiler.tosa.core import types
-from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.core.bounded import scope_with
+from tosakit.compiler.tosa.core.traits import ACCESSES
+from tosakit.compiler.tosa.core.types import Array, Shape
+from tosakit.compiler.tosa.lengths.boundary import Boundary
 from tosakit.runtime.abi.metadata import METADATA_ATTRIBUTE, Metadata
-from tosakit.runtime.abi.signature import LENGTHS_ATTRIBUTE, PADDING_ATTRIBUTE, Signature, TensorSpec
+from tosakit.runtime.abi.signature import LENGTHS_ATTRIBUTE, PADDING_ATTRIBUTE, Length, Place, Signature, TensorSpec
 from tosakit.runtime.base.errors import BuildError, FileError
 
 
@@ -33,6 +36,12 @@ class Function(Block):
     def __init__(self, operation: ir.Operation, module: ir.Module | None = None) -> None:
         super().__init__(operation.regions[0].blocks[0], module)
         self.operation = operation
+        self._boundary: Boundary | None = None  # while it is being built
+
+    @property
+    def arguments(self) -> list[Tensor]:
+        """While it is being built these are the model's inputs, whose shapes may vary. Later the lengths follow."""
+        return self._boundary.inputs(super().arguments) if self._boundary else super().arguments
 
     @property
     def symbol(self) -> str:
@@ -51,7 +60,7 @@ class Function(Block):
     def signature(self) -> Signature:
         attributes = self.operation.attributes
         name = attributes["tosakit.name"].value if "tosakit.name" in attributes else self.symbol
-        inputs = self._specs("arg_attrs", "input", self.arguments)
+        inputs = self._specs("arg_attrs", "input", super().arguments)
         outputs = self._specs("res_attrs", "output", self.results)
         try:
             fields = json.loads(attributes[LENGTHS_ATTRIBUTE].value) if LENGTHS_ATTRIBUTE in attributes else {}
@@ -65,12 +74,20 @@ class Function(Block):
 
     def returns(self, results: Sequence[Tensor], specs: Sequence[TensorSpec] | None = None) -> None:
         """End a function under construction. `specs` name the results and give their outer dtypes."""
+        boundary, self._boundary = self._boundary, None
+        outputs = results
+        results, cuts = boundary.results(outputs) if boundary else (outputs, ())
         values = [result.mlir for result in results]
         ir.Operation.create("func.return", operands=values)
         kind = ir.FunctionType.get([x.type for x in self.mlir.arguments], [value.type for value in values])
         self.operation.attributes["function_type"] = ir.TypeAttr.get(kind)
         if specs is not None:
-            self.operation.attributes["res_attrs"] = _spec_attributes(specs)
+            plain = Signature("", "", (), tuple(specs), cuts=cuts).plain
+            self.operation.attributes["res_attrs"] = _spec_attributes(plain.outputs)
+        if boundary and (boundary.count or cuts):
+            lengths = boundary.lengths(outputs, has_state=any(op.name in ACCESSES for op in self.walk()))
+            self._note_lengths(lengths, cuts)
+            self.describe(self.signature)
 
     def describe(self, signature: Signature) -> None:
         """Take the names, outer dtypes, quantization and lengths of `signature`."""
@@ -80,8 +97,10 @@ class Function(Block):
             attributes["arg_attrs"] = _spec_attributes(plain.inputs)
             attributes["res_attrs"] = _spec_attributes(plain.outputs)
             if signature.lengths or signature.cuts:
-                fields = {"lengths": signature.lengths, "cuts": signature.cuts}
-                attributes[LENGTHS_ATTRIBUTE] = ir.StringAttr.get(json.dumps(fields))
+                self._note_lengths(signature.lengths, signature.cuts)
+
+    def _note_lengths(self, lengths: Sequence[Length], cuts: Sequence[Place]) -> None:
+        self.operation.attributes[LENGTHS_ATTRIBUTE] = ir.StringAttr.get(json.dumps({"lengths": lengths, "cuts": cuts}))
 
     def _specs(self, key: str, stem: str, tensors: Sequence[Tensor]) -> tuple[TensorSpec, ...]:
         attributes = self.operation.attributes
@@ -139,8 +158,15 @@ class Module:
             yield from function.walk()
 
     @contextmanager
-    def function(self, name: str, inputs: Sequence[TensorSpec]) -> Iterator[Function]:
-        """Add an exported function, and build inside it until `returns`. The first one's symbol is `main`."""
+    def function(
+        self, name: str, inputs: Sequence[TensorSpec], lengths: Mapping[str, Shape] | None = None
+    ) -> Iterator[Function]:
+        """Add an exported function, and build inside it until `returns`. The first one's symbol is `main`.
+
+        `lengths` has the shapes, with sizes from `sizes.named`, of the inputs that a call may make shorter.
+        """
+        boundary = Boundary(inputs, lengths or {})
+        inputs = [*inputs, *[TensorSpec("", (1,), np.dtype(np.int32))] * boundary.count]
         with self.mlir.context, ir.Location.unknown():
             argument_types = [types.tensor_type(spec.shape, spec.dtype) for spec in inputs]
             attributes = {
@@ -152,7 +178,10 @@ class Module:
             at_end = ir.InsertionPoint(self.mlir.body)
             operation = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=at_end)
             with ir.InsertionPoint(ir.Block.create_at_start(operation.regions[0], argument_types)):
-                yield Function(operation.operation, self.mlir)
+                function = Function(operation.operation, self.mlir)
+                with scope_with(boundary.given(function.arguments)):
+                    function._boundary = boundary
+                    yield function
 
     def variable(self, name: str, initial: Array) -> Variable:
         """Declare state that starts as `initial`."""

@@ -12,10 +12,12 @@ from iree.compiler import ir
 from numpy.typing import DTypeLike
 
 from tosakit.compiler.tosa.core import types
+from tosakit.compiler.tosa.core.bounded import RULES, follows_lengths, has_lengths, scope_with
 from tosakit.compiler.tosa.core.emit import create
 from tosakit.compiler.tosa.core.graph import Op, Tensor, ops_within
+from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.core.types import DType, Shape
-from tosakit.runtime.base.errors import BuildError
+from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 Body = Callable[..., Sequence[Tensor]]
 CUSTOM_DOMAIN = "tosakit"
@@ -28,7 +30,7 @@ def _kinds(tensors: Sequence[Tensor]) -> list[tuple[Shape, DType]]:
 def _fill(region: ir.Region, inputs: Sequence[Tensor], body: Body) -> list[tuple[Shape, DType]]:
     argument_types = [types.tensor_type(*kind) for kind in _kinds(inputs)]
     block = ir.Block.create_at_start(region, argument_types, [ir.Location.current] * len(inputs))
-    with ir.InsertionPoint(block):
+    with ir.InsertionPoint(block), scope_with({}):
         results = body(*map(Tensor, block.arguments))
         create("yield", results, [])
     return _kinds(results)
@@ -36,6 +38,8 @@ def _fill(region: ir.Region, inputs: Sequence[Tensor], body: Body) -> list[tuple
 
 def while_loop(condition: Callable[..., Tensor], body: Body, carried: Sequence[Tensor]) -> list[Tensor]:
     """Both functions take the carried tensors. TOSA lets them use constants, but no other outer tensor."""
+    if has_lengths():
+        return list(RULES["while_loop"](condition, body, carried))
     op = create("while_loop", carried, _kinds(carried), regions=2)
     _fill(op.mlir.regions[0], carried, lambda *values: [condition(*values).reshape(())])
     if (kinds := _fill(op.mlir.regions[1], carried, body)) != _kinds(carried):
@@ -47,6 +51,8 @@ def cond_if(condition: Tensor, then: Body, otherwise: Body, inputs: Sequence[Ten
     """Both branches take `inputs`, and return tensors of the same shapes and types."""
     if condition.constant is not None:
         return list((then if condition.constant.item() else otherwise)(*inputs))
+    if has_lengths():
+        return list(RULES["cond_if"](condition, then, otherwise, inputs))
     # The result types are known only once the branches exist, so they are built in a draft and moved.
     operands = [condition.reshape(()), *inputs]
     draft = create("cond_if", [], [], regions=2).mlir
@@ -80,11 +86,14 @@ class Variable:
         return create("variable_read", [], [(self.shape, self.dtype)], name=self.name).result
 
     def write(self, value: Tensor) -> None:
+        if varies(*value.shape):
+            raise UnsupportedError(f"the state {self.name!r} would become {value}, and state keeps one shape")
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise BuildError(f"cannot store {value} in a variable of {self.dtype.name}{list(self.shape)}")
         create("variable_write", [value], [], name=self.name)
 
 
+@follows_lengths
 def custom(
     name: str, inputs: Sequence[Tensor], results: Sequence[tuple[Sequence[int], DTypeLike]], **options: Any
 ) -> list[Tensor]:

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tosakit.compiler.tosa.core import types
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.emit import as_tensor, const, emit, scalar_operand
 from tosakit.compiler.tosa.core.graph import Tensor, TensorLike
+from tosakit.compiler.tosa.core.sizes import broadcast_shapes
 from tosakit.compiler.tosa.core.types import Shape
 from tosakit.compiler.tosa.ops.layout import reshape
 from tosakit.runtime.base.errors import BuildError
@@ -41,7 +43,7 @@ def widened(x: Tensor) -> Tensor:
 def _aligned(name: str, *operands: Tensor) -> tuple[list[Tensor], Shape]:
     """TOSA broadcasts sizes but not ranks."""
     try:
-        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
     except ValueError:
         raise BuildError(f"tosa.{name} cannot broadcast {' with '.join(map(repr, operands))}") from None
     return [reshape(x, (1,) * (len(shape) - x.rank) + x.shape) for x in operands], shape
@@ -136,6 +138,7 @@ def select(condition: TensorLike, on_true: TensorLike, on_false: TensorLike) -> 
     return emit("select", operands, shape, operands[1].dtype)
 
 
+@follows_lengths
 def clamp(x: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
     """Limit `x` to `[low, high]`. A bound that cannot bite is left out, and with both the op is."""
     require_kind("clamp", x, "if")

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.emit import const, full, normalize_axis
 from tosakit.compiler.tosa.core.graph import Tensor
 from tosakit.compiler.tosa.ops import layout
@@ -18,6 +19,7 @@ Combiner: TypeAlias = Literal["replace", "add", "mul", "max", "min"]
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
+@follows_lengths
 def cumsum(x: Tensor, axis: int) -> Tensor:
     """Running sums, in plain TOSA: each step doubles the run of elements that a position has summed."""
     axis, reach = normalize_axis(axis, x.rank), 1
@@ -27,6 +29,7 @@ def cumsum(x: Tensor, axis: int) -> Tensor:
     return x
 
 
+@follows_lengths
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The `k` largest along the last axis, descending, and their int32 positions.
 
@@ -43,6 +46,7 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values.reshape(shape), positions.reshape(shape)
 
 
+@follows_lengths
 def scatter_reduce(values: Tensor, rows: Tensor, updates: Tensor, combiner: Combiner) -> Tensor:
     """Combine each of `updates` `[W, C]`, in order, into the row of `values` `[K, C]` that `rows` `[W]` names.
 
@@ -77,6 +81,7 @@ def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
     return x if x.dtype == dtype else custom("bitcast", [x], [(x.shape, dtype)])[0]
 
 
+@follows_lengths
 def non_max_suppression(
     boxes: Tensor, scores: Tensor, iou_threshold: Tensor, decay: Tensor, count: int, per_class: int
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.emit import as_tensor, full
 from tosakit.compiler.tosa.core.graph import Op, Tensor, TensorLike, made_by
 from tosakit.compiler.tosa.ops import elementwise as ew
@@ -92,12 +93,14 @@ def _repeated_product(x: Tensor, n: int) -> Tensor:
     return half * half * x if n % 2 else half * half
 
 
+@follows_lengths
 @_in_float32
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     exponentials = ew.exp(x - reduce_max(x, axis, keepdims=True))
     return exponentials / reduce_sum(exponentials, axis, keepdims=True)
 
 
+@follows_lengths
 @_in_float32
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = x - reduce_max(x, axis, keepdims=True)

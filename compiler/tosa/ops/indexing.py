@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.emit import as_tensor, emit, normalize_axis
 from tosakit.compiler.tosa.core.graph import Tensor, TensorLike
 from tosakit.compiler.tosa.ops.elementwise import cast, clamp, require_kind, widened
@@ -13,6 +14,7 @@ from tosakit.compiler.tosa.ops.layout import broadcast_to, reshape
 from tosakit.runtime.base.errors import BuildError
 
 
+@follows_lengths
 def gather(values: TensorLike, indices: TensorLike) -> Tensor:
     """`values[n, indices[n, w], :]` for values `[N, K, C]` and indices `[N, W]`."""
     values = as_tensor(values)
@@ -22,6 +24,7 @@ def gather(values: TensorLike, indices: TensorLike) -> Tensor:
     return emit("gather", [values, indices], (*indices.shape, values.shape[2]), values.dtype)
 
 
+@follows_lengths
 def scatter(values: TensorLike, indices: TensorLike, updates: Tensor) -> Tensor:
     """`values` `[N, K, C]` with the rows at `indices` `[N, W]` replaced by `updates` `[N, W, C]`.
 
@@ -36,6 +39,7 @@ def scatter(values: TensorLike, indices: TensorLike, updates: Tensor) -> Tensor:
     return emit("scatter", [values, indices, updates], values.shape, values.dtype)
 
 
+@follows_lengths
 def take(x: TensorLike, indices: TensorLike, axis: int = 0) -> Tensor:
     """As `numpy.take` with `mode="clip"`."""
     x, indices = as_tensor(x), as_tensor(indices)

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.emit import as_tensor, emit, full, normalize_axis, scalar_operand, shape_operand
 from tosakit.compiler.tosa.core.graph import Tensor, TensorLike
+from tosakit.compiler.tosa.core.sizes import assume_at_most
 from tosakit.runtime.base.errors import BuildError
 
 _MAX_CONCAT_OPERANDS = 64  # MAX_TENSOR_LIST_SIZE at TOSA's 8K level
@@ -20,6 +22,7 @@ def _sizes(sizes: Sequence[int] | Tensor) -> Sequence[int]:
     return sizes.numpy().tolist() if isinstance(sizes, Tensor) else sizes
 
 
+@follows_lengths
 def reshape(x: TensorLike, shape: Sequence[int] | Tensor) -> Tensor:
     """One size may be -1."""
     x, shape = as_tensor(x), _sizes(shape)
@@ -36,6 +39,7 @@ def expand_dims(x: Tensor, axis: int) -> Tensor:
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
+@follows_lengths
 def transpose(x: TensorLike, perms: Sequence[int]) -> Tensor:
     x = as_tensor(x)
     order = [normalize_axis(axis, x.rank) for axis in perms]
@@ -52,6 +56,7 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, order)
 
 
+@follows_lengths
 def slice(x: Tensor, start: Sequence[int] | Tensor, size: Sequence[int] | Tensor) -> Tensor:
     start, size = _sizes(start), _sizes(size)
     if not len(start) == len(size) == x.rank or any(
@@ -74,12 +79,13 @@ def split(x: Tensor, sizes: int | Sequence[int], axis: int) -> list[Tensor]:
     """Into that many equal parts, or into parts of the given sizes."""
     extent = x.shape[normalize_axis(axis, x.rank)]
     parts = [extent // max(sizes, 1)] * sizes if isinstance(sizes, int) else list(sizes)
-    if sum(parts) != extent:
+    if not assume_at_most(abs(sum(parts) - extent), 0, "an axis does not split into its parts"):
         raise BuildError(f"cannot split axis {axis} of {x} into {sizes}")
     starts = np.cumsum([0, *parts]).tolist()
     return [narrow(x, axis, start, size) for start, size in zip(starts, parts, strict=False)]
 
 
+@follows_lengths
 def concat(tensors: Sequence[TensorLike], axis: int) -> Tensor:
     dtype = next((x.dtype for x in tensors if isinstance(x, Tensor)), None)
     parts = [as_tensor(x, dtype) for x in tensors]
@@ -103,6 +109,7 @@ def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return concat([expand_dims(x, axis) for x in tensors], axis)
 
 
+@follows_lengths
 def pad(x: Tensor, padding: Sequence[Sequence[int]] | Tensor, value: float | Tensor = 0) -> Tensor:
     """`padding` has a (before, after) pair for each axis. A negative amount crops."""
     if isinstance(padding, Tensor):
@@ -123,6 +130,7 @@ def pad(x: Tensor, padding: Sequence[Sequence[int]] | Tensor, value: float | Ten
     return emit("pad", [x, shape_operand(grow.ravel().tolist()), scalar_operand(value, x.dtype)], shape, x.dtype)
 
 
+@follows_lengths
 def tile(x: Tensor, multiples: Sequence[int] | Tensor) -> Tensor:
     multiples = _sizes(multiples)
     if len(multiples) != x.rank or min(multiples, default=0) < 0:
@@ -131,6 +139,7 @@ def tile(x: Tensor, multiples: Sequence[int] | Tensor) -> Tensor:
     return x if shape == x.shape else emit("tile", [x, shape_operand(multiples)], shape, x.dtype)
 
 
+@follows_lengths
 def broadcast_to(x: TensorLike, shape: Sequence[int]) -> Tensor:
     x = as_tensor(x)
     sizes = (1,) * (len(shape) - x.rank) + x.shape
@@ -141,11 +150,13 @@ def broadcast_to(x: TensorLike, shape: Sequence[int]) -> Tensor:
     return tile(reshape(x, sizes), [wanted if size == 1 else 1 for size, wanted in zip(sizes, shape, strict=True)])
 
 
+@follows_lengths
 def reverse(x: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     return x if x.shape[axis] == 1 else emit("reverse", [x], x.shape, x.dtype, axis=axis)
 
 
+@follows_lengths
 def index(x: Tensor, key: object) -> Tensor:
     """NumPy's basic indexing: integers, slices with any step, `None` and `...`."""
     items = list(key) if isinstance(key, tuple) else [key]

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.emit import as_tensor, const, emit, full, scalar_operand
 from tosakit.compiler.tosa.core.graph import Tensor, TensorLike
+from tosakit.compiler.tosa.core.sizes import assume_equal, broadcast_shapes
 from tosakit.compiler.tosa.core.types import INT48, DType
 from tosakit.compiler.tosa.ops import layout
 from tosakit.compiler.tosa.ops.elementwise import pair
@@ -24,20 +26,20 @@ def _accumulator(x: Tensor) -> DType:
 def matmul(a: TensorLike, b: TensorLike, *, a_zp: int = 0, b_zp: int = 0) -> Tensor:
     """`a @ b` with NumPy's rules for rank and broadcasting. TOSA's own takes exactly three axes."""
     a, b = pair("matmul", a, b)
-    if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
+    if not a.rank or not b.rank or not assume_equal(a.shape[-1], b.shape[max(b.rank - 2, 0)]):
         raise BuildError(f"tosa.matmul cannot multiply {a} by {b}")
-    rows, depth, columns = a.shape[-2:-1], a.shape[-1], b.shape[-1:] if b.rank > 1 else ()
+    rows, depth, columns = a.shape[-2:-1], b.shape[max(b.rank - 2, 0)], b.shape[-1:] if b.rank > 1 else ()
     try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise BuildError(f"tosa.matmul cannot broadcast the batches of {a} and {b}") from None
     m, n = math.prod(rows), math.prod(columns)
     if not a.size or not b.size:
         return full((*batch, *rows, *columns), 0, _accumulator(a))
     if math.prod(b.shape[:-2]) == 1:  # one matrix for the whole batch: stack the rows instead of copying it
-        left, right = a.reshape(1, -1, depth), b.reshape(1, depth, n)
+        left, right = a.reshape(1, -1, a.shape[-1]), b.reshape(1, depth, n)
     else:
-        left, right = _batched(a, batch, m, depth), _batched(b, batch, depth, n)
+        left, right = _batched(a, batch, m, a.shape[-1]), _batched(b, batch, depth, n)
     operands = [left, right, scalar_operand(a_zp, a.dtype), scalar_operand(b_zp, b.dtype)]
     return emit("matmul", operands, (*left.shape[:2], n), _accumulator(a)).reshape(*batch, *rows, *columns)
 
@@ -71,6 +73,7 @@ def _require_ranks(name: str, x: Tensor, weight: Tensor, rank: int, channel_axis
         raise BuildError(f"tosa.{name} cannot apply the weights {weight} to the input {x}")
 
 
+@follows_lengths
 def conv2d(
     x_nhwc: Tensor,
     weight_ohwi: TensorLike,
@@ -101,6 +104,7 @@ def conv2d(
     return layout.concat([conv2d(*part, **options) for part in parts], 3)
 
 
+@follows_lengths
 def depthwise_conv2d(
     x_nhwc: Tensor,
     weight_hwcm: TensorLike,
@@ -119,6 +123,7 @@ def depthwise_conv2d(
     return _convolution("depthwise_conv2d", x, weight, bias, sizes, (input_zp, weight_zp), **attrs)
 
 
+@follows_lengths
 def conv3d(
     x_ndhwc: Tensor,
     weight_odhwi: TensorLike,
@@ -137,6 +142,7 @@ def conv3d(
     return _convolution("conv3d", x, weight, bias, sizes, (input_zp, weight_zp), **attrs)
 
 
+@follows_lengths
 def transpose_conv2d(
     x_nhwc: Tensor,
     weight_ohwi: TensorLike,

@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.emit import emit, scalar_operand, shape_operand
 from tosakit.compiler.tosa.core.graph import Tensor
+from tosakit.compiler.tosa.core.sizes import integer, maximum
 from tosakit.compiler.tosa.core.types import INT48
 from tosakit.compiler.tosa.ops import layout
 from tosakit.runtime.base.errors import BuildError
@@ -18,7 +20,7 @@ Padding: TypeAlias = Literal["same"] | int | Sequence[int]
 
 
 def per_axis(value: Sizes, count: int) -> list[int]:
-    values = [int(item) for item in np.ravel(value)]
+    values = [integer(item) for item in np.ravel(value)]
     if len(values) not in (1, count):
         raise BuildError(f"expected one number or {count}, not {values}")
     return values * (count // len(values))
@@ -26,7 +28,7 @@ def per_axis(value: Sizes, count: int) -> list[int]:
 
 def same_padding(size: int, kernel: int, stride: int = 1, dilation: int = 1) -> tuple[int, int]:
     """What gives `ceil(size / stride)` outputs. An odd amount puts the extra after."""
-    total = max((-(-size // stride) - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
+    total = maximum((-(-size // stride) - 1) * stride + (kernel - 1) * dilation + 1 - size, 0)
     return total // 2, total - total // 2
 
 
@@ -72,10 +74,12 @@ def _pool(name: str, x: Tensor, kernel: Sizes, stride: Sizes, pad: Padding, *zps
     return emit(name, operands, (x.shape[0], *sizes, x.shape[3]), x.dtype, **attrs)
 
 
+@follows_lengths
 def max_pool2d(x_nhwc: Tensor, kernel: Sizes, *, stride: Sizes = 1, pad: Padding = 0) -> Tensor:
     return _pool("max_pool2d", x_nhwc, kernel, stride, pad)
 
 
+@follows_lengths
 def avg_pool2d(
     x_nhwc: Tensor, kernel: Sizes, *, stride: Sizes = 1, pad: Padding = 0, input_zp: int = 0, output_zp: int = 0
 ) -> Tensor:
@@ -84,6 +88,7 @@ def avg_pool2d(
     return _pool("avg_pool2d", x_nhwc, kernel, stride, pad, input_zp, output_zp, acc_type=accumulator)
 
 
+@follows_lengths
 def resize(
     x_nhwc: Tensor,
     size: Sequence[int],

@@ -1,0 +1,26 @@
+"""Lengths known at run time: what each op of the builder does with a tensor whose shape varies.
+
+Importing this registers the rules. What is exported is for frontends, to make and to read such sizes.
+"""
+
+from tosakit.compiler.tosa.lengths import control, indexing, layout, mixing, windows
+from tosakit.compiler.tosa.lengths.axes import masked, stored
+from tosakit.compiler.tosa.lengths.selection import compress, nonzero, unique
+from tosakit.compiler.tosa.lengths.values import check_not_negative, computed, contents, size_from
+
+__all__ = [
+    "check_not_negative",
+    "compress",
+    "computed",
+    "contents",
+    "control",
+    "indexing",
+    "layout",
+    "masked",
+    "mixing",
+    "nonzero",
+    "size_from",
+    "stored",
+    "unique",
+    "windows",
+]
