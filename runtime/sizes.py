@@ -149,14 +149,26 @@ def sizes_of(entry: Any) -> list[Signature]:
     )
 
 
+@dataclass(frozen=True)
 class OpenSpec(TensorSpec):
     """An input that takes the shape of the array that is given for it. Its own is for what has none, like an image."""
+
+    sizes: Sequence[Signature] = ()
+    position: int = 0
+
+    def accepted(self, axis: int) -> list[int]:
+        """Each size that a call may have along `axis`, from the least."""
+        found = {signature.inputs[self.position].shape[axis] for signature in self.sizes}
+        for signature in self.sizes:
+            named = (each for each in named_axes(signature) if (self.position, axis) in each.inputs)
+            found.update(*map(signature.accepted, named))
+        return sorted(found)
 
 
 def open_inputs(sizes: Sequence[Signature]) -> Sequence[TensorSpec]:
     if len(sizes) == 1 and not named_axes(sizes[0]):
         return sizes[0].inputs
-    return [OpenSpec(**vars(spec)) for spec in sizes[0].inputs]
+    return [OpenSpec(**vars(spec), sizes=sizes, position=at) for at, spec in enumerate(sizes[0].inputs)]
 
 
 def shaped_for(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:

@@ -14,7 +14,9 @@ from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
 from tosakit.compiler.frontends.torch.values import Traced, is_complex, spec_of, stored
 from tosakit.compiler.tosa import Origin, Variable
+from tosakit.compiler.tosa.core.graph import ops_within
 from tosakit.compiler.tosa.core.module import Function, Module
+from tosakit.compiler.tosa.ops.checks import is_check
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 _PLACES_SHOWN = 3
@@ -109,5 +111,6 @@ def _tidy(function: Function) -> None:
             if (shared := first.setdefault(values, value)) != value:
                 value.replace_all_uses_with(shared)
     for op in reversed(function.ops):
-        if len(op.mlir.results) and not any(True for result in op.mlir.results for _ in result.uses):
+        is_unused = len(op.mlir.results) and not any(True for result in op.mlir.results for _ in result.uses)
+        if is_unused and not any(map(is_check, ops_within(op))):
             op.mlir.erase()
