@@ -85,9 +85,6 @@ from tosakit.compiler.tosa.ops.reduction import (
 )
 from tosakit.compiler.tosa.ops.window import avg_pool2d, max_pool2d, resize, same_padding
 
-# isort: split
-from tosakit.compiler.tosa import lengths as lengths  # the rules of the functions above
-
 __all__ = [
     "INT48",
     "Block",

@@ -6,25 +6,21 @@ The module holds only their `data`, which is static. `tosa.lengths` has the rule
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from iree.compiler import ir
 
-from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import notes
 from tosakit.compiler.tosa.core.graph import Tensor
+from tosakit.compiler.tosa.core.length_rules import RULES, Function
 from tosakit.compiler.tosa.core.sizes import Size, Term, VaryingSize
 from tosakit.compiler.tosa.core.types import Array, DType
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-RULES: dict[str, Callable[..., Any]] = {}  # by the name of the builder's function
 
 
 class Extent(NamedTuple):
@@ -75,7 +71,7 @@ class SizeTensor(Tensor):
 
     @property
     def mlir(self) -> ir.Value:
-        return tosa.lengths.computed(self).mlir
+        return RULES["computed"](self).mlir
 
 
 @dataclass
@@ -127,9 +123,3 @@ def follows_lengths(function: Function) -> Function:
         return function(*args, **options)
 
     return cast(Function, dispatch)
-
-
-def rule(function: Function) -> Function:
-    """Stands in for the builder's function of the same name."""
-    RULES[function.__name__] = function
-    return function

@@ -11,9 +11,10 @@ from iree.compiler import ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from tosakit.compiler.tosa.core import shapes, types
-from tosakit.compiler.tosa.core.bounded import RULES, Bounded, SizeTensor, follows_lengths, has_lengths, holds_sizes
+from tosakit.compiler.tosa.core.bounded import Bounded, SizeTensor, follows_lengths, has_lengths, holds_sizes
 from tosakit.compiler.tosa.core.evaluate import EVALUATORS
 from tosakit.compiler.tosa.core.graph import Op, Tensor, TensorLike, require_place
+from tosakit.compiler.tosa.core.length_rules import RULES
 from tosakit.compiler.tosa.core.types import Array, DType, Shape
 from tosakit.runtime.base.errors import BuildError
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tosakit.compiler import tosa
+from tosakit.compiler.tosa.core.length_rules import RULES
 from tosakit.compiler.tosa.core.types import Array, Shape
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -191,7 +191,7 @@ class Size(_Number):
         return self._combined(_remainder, other, self)
 
     def __truediv__(self, other: Any) -> Any:
-        return NotImplemented if isinstance(other, tosa.Tensor) else int(self) / other
+        return int(self) / other if isinstance(other, Size | int | float | np.number) else NotImplemented
 
     def __rtruediv__(self, other: Any) -> Any:
         return other / int(self)
@@ -276,14 +276,14 @@ def assume_at_most(a: int, b: int, complaint: str = "an axis is too short") -> b
     slack = b - a
     symbol, *others = symbols_in(slack)
     if others:
-        tosa.lengths.check_not_negative(slack, complaint)
+        RULES["check_not_negative"](slack, complaint)
         return True
     values = symbol.values[_reachable(_table(slack, [symbol]), [symbol]) >= 0]
     if not len(values):
         return False
     # A signature states a range. Anything else is checked as the model runs.
     if not symbol.is_named or np.diff(values, 2).any() or values[-1] != symbol.values[-1]:
-        tosa.lengths.check_not_negative(slack, complaint)
+        RULES["check_not_negative"](slack, complaint)
     symbol.values = values
     return True
 
@@ -389,7 +389,7 @@ def _remainder(a: int, b: int) -> int:
 
 
 def _table(size: Any, symbols: Sequence[Symbol]) -> Any:
-    product, terms = _parts(size)
+    product: Any = _parts(size)[0]
     for term in terms:
         assert term.table is not None
         product = product * term.table.reshape([-1 if len(symbols) == 1 else _rows(x, term) for x in symbols])
@@ -414,16 +414,16 @@ def _derived(name: str, a: int, b: Any) -> int:
         table = _FUNCTIONS[name](_table(a, symbols), _table(b, symbols))
     for axis in reversed(range(len(symbols))):
         if not np.diff(_reachable(table, symbols), axis=axis).any():
-            table = table.take(symbols.pop(axis).values[0], axis)
+            table = table[(*[slice(None)] * axis, symbols.pop(axis).values[0])]
     if not symbols:
         return int(table)
     values = _reachable(table, symbols)
-    divisor = int(np.gcd.reduce(values, axis=None)) * (1 if values.flat[-1] > values.flat[0] else -1)
-    divisor = abs(divisor) if values.min() >= 0 else -abs(divisor) if values.max() <= 0 else divisor
-    values, ends = values // divisor, sorted(int(end) // divisor for end in (values.min(), values.max()))
+    is_rising = values.min() >= 0 or (values.max() > 0 and values.flat[-1] > values.flat[0])
+    divisor = abs(int(np.gcd.reduce(values.ravel()))) * (1 if is_rising else -1)
+    ends = sorted(int(end) // divisor for end in (values.min(), values.max()))
     for term in symbols[0].derived:
         is_alike = term.table is not None and list(term.symbols) == symbols and list(term.range) == ends
-        if is_alike and np.array_equal(_reachable(np.asarray(term.table), symbols), values):
+        if is_alike and np.array_equal(_reachable(np.asarray(term.table), symbols), values // divisor):
             return Size.of(divisor, [term])
     symbols[0].derived.append(Term(name, (a, b), divisor, symbols, table // divisor))
     return Size.of(divisor, symbols[0].derived[-1:])

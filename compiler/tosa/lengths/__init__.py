@@ -6,10 +6,9 @@ Importing this registers the rules. What is exported is for frontends, to make a
 from tosakit.compiler.tosa.lengths import control, indexing, layout, mixing, windows
 from tosakit.compiler.tosa.lengths.axes import masked, stored
 from tosakit.compiler.tosa.lengths.selection import compress, nonzero, unique
-from tosakit.compiler.tosa.lengths.values import check_not_negative, computed, contents, size_from
+from tosakit.compiler.tosa.lengths.values import computed, contents, size_from
 
 __all__ = [
-    "check_not_negative",
     "compress",
     "computed",
     "contents",

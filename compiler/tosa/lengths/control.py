@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import sizes
-from tosakit.compiler.tosa.core.bounded import Axis, current_scope, rule, scope_with
+from tosakit.compiler.tosa.core.bounded import Axis, current_scope, scope_with
 from tosakit.compiler.tosa.core.graph import Tensor
+from tosakit.compiler.tosa.core.length_rules import rule
 from tosakit.compiler.tosa.core.sizes import Symbol, VaryingSize
 from tosakit.compiler.tosa.lengths.axes import (
     axes_of,

@@ -6,9 +6,9 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import sizes
-from tosakit.compiler.tosa.core.bounded import rule
 from tosakit.compiler.tosa.core.emit import as_tensor, normalize_axis
 from tosakit.compiler.tosa.core.graph import Tensor, TensorLike
+from tosakit.compiler.tosa.core.length_rules import rule
 from tosakit.compiler.tosa.lengths.axes import aligned, axes_of, compacted, data_of, filled, places, wrap
 from tosakit.compiler.tosa.lengths.values import value_of
 from tosakit.compiler.tosa.ops import extensions

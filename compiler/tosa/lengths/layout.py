@@ -14,9 +14,10 @@ from numpy.typing import DTypeLike
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import sizes
-from tosakit.compiler.tosa.core.bounded import Axis, Extent, rule
+from tosakit.compiler.tosa.core.bounded import Axis, Extent
 from tosakit.compiler.tosa.core.emit import as_tensor, normalize_axis
 from tosakit.compiler.tosa.core.graph import Tensor, TensorLike
+from tosakit.compiler.tosa.core.length_rules import rule
 from tosakit.compiler.tosa.lengths.axes import (
     aligned,
     axes_of,

@@ -12,9 +12,10 @@ from numpy.typing import DTypeLike
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import emit as emitting
 from tosakit.compiler.tosa.core import sizes, traits
-from tosakit.compiler.tosa.core.bounded import Axis, Bounded, rule
+from tosakit.compiler.tosa.core.bounded import Axis, Bounded
 from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.compiler.tosa.core.graph import Tensor
+from tosakit.compiler.tosa.core.length_rules import rule
 from tosakit.compiler.tosa.core.sizes import VaryingSize
 from tosakit.compiler.tosa.core.types import DType
 from tosakit.compiler.tosa.lengths.axes import (
@@ -29,7 +30,7 @@ from tosakit.compiler.tosa.lengths.axes import (
     wrap,
 )
 from tosakit.compiler.tosa.lengths.values import computed, folded
-from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.ops import checks, extensions
 from tosakit.runtime.base.errors import BuildError
 
 _ELEMENTWISE_EXTENSIONS = ("bitcast", "remainder")
@@ -145,6 +146,16 @@ def non_max_suppression(
         data_of(boxes), data_of(scores), iou_threshold, decay, sizes.high(count), most
     )
     return tuple(wrap(y, [axis_of(count)]) for y in results)
+
+
+@rule
+def expect(conditions: Tensor, complaint: str) -> None:
+    """A call fails if any item would, so a check keeps no batch from being split."""
+    symbols = [symbol for symbol in sizes.symbols_in(*conditions.shape) if not symbol.is_mixed]
+    if not checks.always_holds(data_of(conditions)):
+        checks.expect(tosa.reduce_all(conditions), complaint)
+    for symbol in symbols:
+        symbol.is_mixed = False
 
 
 @rule

@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import sizes
-from tosakit.compiler.tosa.core.bounded import SizeTensor, current_scope, rule
+from tosakit.compiler.tosa.core.bounded import SizeTensor, current_scope
 from tosakit.compiler.tosa.core.evaluate import EVALUATORS
 from tosakit.compiler.tosa.core.graph import Tensor
+from tosakit.compiler.tosa.core.length_rules import rule
 from tosakit.compiler.tosa.core.sizes import Size, Symbol, Term, VaryingSize
 from tosakit.compiler.tosa.core.types import Array, DType, Shape
 from tosakit.compiler.tosa.ops import checks
@@ -86,6 +87,7 @@ def value_of(size: int) -> Tensor:
     return values[key]
 
 
+@rule
 def computed(x: Tensor) -> Tensor:
     """With any sizes in it computed by ops."""
     if not isinstance(x, SizeTensor):
@@ -95,6 +97,7 @@ def computed(x: Tensor) -> Tensor:
     return tosa.concat(parts, 0).reshape(x.shape)
 
 
+@rule
 def check_not_negative(size: int, complaint: str) -> None:
     sizes.mark_mixed(size)
     checks.expect(value_of(size) >= 0, complaint)

@@ -9,9 +9,10 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import sizes
-from tosakit.compiler.tosa.core.bounded import Axis, Bounded, rule
+from tosakit.compiler.tosa.core.bounded import Axis, Bounded
 from tosakit.compiler.tosa.core.emit import as_tensor
 from tosakit.compiler.tosa.core.graph import Tensor
+from tosakit.compiler.tosa.core.length_rules import rule
 from tosakit.compiler.tosa.core.sizes import VaryingSize
 from tosakit.compiler.tosa.lengths.axes import axes_of, axis_of, compacted, data_of, filled, lowest, with_axis, wrap
 from tosakit.compiler.tosa.lengths.values import value_of

@@ -12,9 +12,10 @@ from iree.compiler import ir
 from numpy.typing import DTypeLike
 
 from tosakit.compiler.tosa.core import types
-from tosakit.compiler.tosa.core.bounded import RULES, follows_lengths, has_lengths, scope_with
+from tosakit.compiler.tosa.core.bounded import follows_lengths, has_lengths, scope_with
 from tosakit.compiler.tosa.core.emit import create
 from tosakit.compiler.tosa.core.graph import Op, Tensor, ops_within
+from tosakit.compiler.tosa.core.length_rules import RULES
 from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.core.types import DType, Shape
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
