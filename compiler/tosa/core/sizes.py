@@ -390,7 +390,7 @@ def _remainder(a: int, b: int) -> int:
 
 def _table(size: Any, symbols: Sequence[Symbol]) -> Any:
     product: Any = _parts(size)[0]
-    for term in terms:
+    for term in _parts(size)[1]:
         assert term.table is not None
         product = product * term.table.reshape([-1 if len(symbols) == 1 else _rows(x, term) for x in symbols])
     return product
