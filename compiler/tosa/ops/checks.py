@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 from iree.compiler import ir
 
+from tosakit.compiler.tosa.core import sizes
+from tosakit.compiler.tosa.core.bounded import follows_lengths
 from tosakit.compiler.tosa.core.graph import Op, Tensor
 from tosakit.compiler.tosa.core.origin import Origin
 from tosakit.compiler.tosa.ops.control import custom, custom_options
@@ -25,6 +27,7 @@ def require(condition: Tensor, value: Tensor, message: str) -> Tensor:
     return custom("require", [condition.reshape(()), value], [(value.shape, value.dtype)], message=message)[0]
 
 
+@follows_lengths
 def expect(conditions: Tensor, complaint: str) -> None:
     """Fail the call, naming the source op that is being built, unless all of `conditions` hold."""
     if conditions.size and not always_holds(conditions):
@@ -37,8 +40,8 @@ def expect(conditions: Tensor, complaint: str) -> None:
 def within(x: Tensor, low: int, high: int, what: str = "an index") -> Tensor:
     """`x`, in a call where `low <= x <= high`. An end that the graph proves is not checked."""
     (least, most), wide = value_range(x), widened(x)
-    tests = [wide >= low] if least < low else []
-    tests += [wide <= high] if most > high else []
+    tests = [wide >= low] if least < sizes.high(low) else []
+    tests += [wide <= high] if most > sizes.low(high) else []
     if tests:
         expect(tests[0] & tests[1] if len(tests) == 2 else tests[0], f"{what} is outside {low} to {high}")
     return x

@@ -9,6 +9,8 @@ from collections.abc import Callable
 import numpy as np
 from iree.compiler import ir
 
+from tosakit.compiler.tosa.core import sizes
+from tosakit.compiler.tosa.core.bounded import Bounded, SizeTensor
 from tosakit.compiler.tosa.core.graph import Op, Tensor
 from tosakit.compiler.tosa.core.traits import ALIASES
 
@@ -34,6 +36,9 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {
 
 
 def value_range(x: Tensor) -> Range:
+    if isinstance(x, SizeTensor):
+        return min(map(sizes.low, x.contents.flat)), max(map(sizes.high, x.contents.flat))
+    x = x.data if isinstance(x, Bounded) else x
     known: dict[Tensor, Range] = {}
 
     def visit(x: Tensor, reach: int) -> Range:
