@@ -2,16 +2,41 @@
 
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests import shortcut
+from tests.environment import ROOT
+
 LONGEST_FILES = ("test_installation.py", "test_docs.py", "test_opinfo.py")
+# These are about the .vmfb and its runtime, or about what users get.
+THROUGH_IREE = (
+    "tests/compiler/backend/iree/",
+    "tests/compiler/backend/test_gpu.py",
+    "tests/compiler/cpu/test_targets.py",
+    "tests/compiler/frontends/tflite/test_corpus.py",
+    "tests/driver/building/test_cache.py",
+    "tests/driver/building/test_nothing_lost.py",
+    "tests/runtime/",
+    "tests/test_",
+)
 
 
 def pytest_collection_modifyitems(items):
     """A worker takes whole files. With the longest first, none is left to finish alone."""
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Around the test's fixtures too. See tests/shortcut.py."""
+    is_listed = item.path.relative_to(ROOT).as_posix().startswith(THROUGH_IREE)
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform == "linux" and not is_listed and not item.get_closest_marker("through_iree"):
+            shortcut.take(patch)
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

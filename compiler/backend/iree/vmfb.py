@@ -34,7 +34,8 @@ _FLAGS = (
     "--mlir-elide-elementsattrs-if-larger=16",
     "--mlir-elide-resource-strings-if-larger=16",
 )
-_SHELL_FLAGS = ("--iree-llvmcpu-link-ukernel-bitcode=false", "--verify=false")  # where it compiles nothing of a model
+# Where it compiles nothing of a model.
+_SHELL_FLAGS = ("--iree-llvmcpu-link-ukernel-bitcode=false", "--verify=false", "--mlir-disable-threading")
 _CPU_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 
 

@@ -48,6 +48,7 @@ def test_other_back_ends_take_a_module_with_checks(tmp_path):
     assert reference_outputs(lookup(), [np.int32([2])], tmp_path)[0] == 12
 
 
+@pytest.mark.through_iree
 def test_stock_iree_fails_too(tmp_path):
     tosakit.compile(lookup()).save(tmp_path / "m.vmfb")
     command = [resources.files("iree._runtime_libs") / "iree-run-module", "--module=m.vmfb", "--function=main"]
