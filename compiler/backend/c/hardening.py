@@ -16,6 +16,7 @@ _PROTECTIONS = {
         '"sign-return-address-key"="a_key"',
     ),
 }
+_GROUP = "attributes #0 = {"
 _LEAST_WINS = 8  # how LLVM merges a flag of two modules
 
 
@@ -24,6 +25,6 @@ def hardened(text: str, target: Target) -> str:
     flags, attributes = _PROTECTIONS.get(target.architecture if target.object_format == "ELF" else "", ((), ""))
     lines = [f'!{number} = !{{i32 {_LEAST_WINS}, !"{flag}", i32 1}}' for number, flag in enumerate(flags)]
     listed = ", ".join(f"!{number}" for number in range(len(flags)))
-    return "\n".join(
-        [text, f"attributes #0 = {{nounwind {attributes}}}", f"!llvm.module.flags = !{{{listed}}}", *lines]
-    )
+    if _GROUP not in text:
+        text += f'\n{_GROUP}nounwind "no-builtins"}}'
+    return "\n".join([text.replace(_GROUP, f"{_GROUP}{attributes} "), f"!llvm.module.flags = !{{{listed}}}", *lines])

@@ -225,6 +225,7 @@ def test_every_object_has_the_note_of_branch_protection_and_every_entry_a_landin
     emit(models.convolutions(), "net", "--target", target, "--threads", 2, "--no-self-test")
     succeeds(f"{tools}ld", "-r", "--whole-archive", "out/libnet.a", "-o", "all.o")
     assert note in succeeds(f"{tools}readelf", "-n", "all.o")
+    assert "mem" not in succeeds(f"{tools}nm", "--undefined-only", "all.o")  # the kernels keep their own attributes
     listing = succeeds(f"{tools}objdump", "-d", "--no-show-raw-insn", "all.o")
     first = dict(re.findall(r"<(net_\w+|help|after_fork|tosakit_work)>:\n\s*\w+:\s+(\w+)", listing))
     assert len(first) == 7 and set(first.values()) <= landing_pads
