@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
-from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, round_up
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
 from tosakit.compiler.cpu.fusion.steps import Check, Jump, Label, Move
 from tosakit.compiler.cpu.plan.records import Instruction, Place, Region
 from tosakit.compiler.cpu.plan.schedule import Phase
@@ -27,28 +28,122 @@ class _Buffer:
     moves: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
-def bytes_of(tensor: Tensor) -> int:
-    return round_up(tensor.size * tensor.dtype.itemsize, CACHE_LINE)
+@dataclass(frozen=True, eq=False)
+class Lifetime:
+    """Of a buffer in the arena: its bytes, and the first and the last instruction that need it."""
+
+    size: int
+    first: int
+    last: int
+
+
+class Layout(NamedTuple):
+    """`program` lacks the moves that are not needed."""
+
+    program: list[Instruction]
+    places: dict[Tensor, Place]
+    arena_bytes: int
+
+
+class Overlap(NamedTuple):
+    """A phase can write `target` over `source`, if it starts at least so many bytes `below` that, or `above` it."""
+
+    source: Tensor
+    target: Tensor
+    below: int
+    above: int
+
+    def goes_up(self, layout: Layout) -> bool:
+        """Whether the phase must therefore begin with its last row."""
+        source, target = (layout.places[x] for x in (self.source, self.target))
+        return source.region is target.region is Region.ARENA and 0 < target.at - source.at < bytes_of(self.source, 1)
+
+
+# For two buffers, how far the first one's start must lie below the second one's, where that is less than its size.
+_Gaps: TypeAlias = Mapping[tuple[Lifetime, Lifetime], int]
+
+
+def bytes_of(tensor: Tensor, alignment: int = CACHE_LINE) -> int:
+    return round_up(tensor.size * tensor.dtype.itemsize, alignment)
+
+
+def ring_bytes(tensor: Tensor, ring: Ring, alignment: int) -> int:
+    return round_up(ring.rows * ring.row_size * tensor.dtype.itemsize, alignment)
 
 
 def assign_memory(
     program: Sequence[Instruction], fixed: Mapping[Tensor, Place], read_only: Collection[Tensor]
-) -> tuple[list[Instruction], dict[Tensor, Place], int]:
-    """The program without the moves that are not needed, each tensor's place, and the size of the arena.
+) -> Layout:
+    """What is in a `fixed` place outlives the program. The largest go first, and reuse keeps the memory in cache."""
+    buffers = _Buffers(program, fixed, read_only, CACHE_LINE)
+    return buffers.layout(_fill_arena(sorted(buffers.in_arena, key=lambda life: -life.size), {}))
 
-    What is in a `fixed` place outlives the program.
-    """
-    buffers: dict[Tensor, _Buffer] = {}
-    for position, instruction in enumerate(program):
-        for tensor in (*_reads(instruction), *_writes(instruction)):
-            buffer = buffers.setdefault(tensor, _Buffer([tensor], fixed.get(tensor)))
-            buffer.read |= (tensor in _reads(instruction)) << position
-            buffer.written |= (tensor in _writes(instruction)) << position
-    dropped = _share_buffers(program, buffers, read_only)
-    distinct = list(dict.fromkeys(buffers.values()))
-    arena_bytes = _fill_arena([buffer for buffer in distinct if buffer.place is None], _loops(program))
-    places = {tensor: buffer.place for tensor, buffer in buffers.items() if buffer.place}
-    return [each for position, each in enumerate(program) if not dropped >> position & 1], places, arena_bytes
+
+def pack_memory(
+    program: Sequence[Instruction],
+    fixed: Mapping[Tensor, Place],
+    read_only: Collection[Tensor],
+    alignment: int,
+    overlaps: Mapping[int, Overlap],
+) -> Layout:
+    """The same in the least room, for one thread: rings lie in the arena too, and `overlaps` are by position."""
+    buffers, gaps = _Buffers(program, fixed, read_only, alignment), {}
+    for position, phase in enumerate(program):
+        for x, ring in phase.rings.items() if isinstance(phase, Phase) else ():
+            buffers.lives[x] = Lifetime(ring_bytes(x, ring, alignment), position, position)
+    for position, overlap in overlaps.items():
+        source, target = (buffers.lives.get(x) for x in (overlap.source, overlap.target))
+        others = {*_reads(program[position]), *_writes(program[position])} - {overlap.source, overlap.target}
+        have_no_alias = source is not target and {source, target}.isdisjoint(map(buffers.lives.get, others))
+        if source and target and have_no_alias and source.last == position == target.first:
+            gaps[target, source] = min(round_up(overlap.below, alignment), target.size)
+            gaps[source, target] = min(round_up(overlap.above, alignment), source.size)
+    keys: list[Callable[[Lifetime], tuple[int, ...]]] = [
+        lambda life: (-life.size,),
+        lambda life: (-life.size, -life.first),
+        lambda life: (life.first, -life.size),
+        lambda life: (-life.last, -life.size),
+    ]
+    layouts = (buffers.layout(_fill_arena(sorted(buffers.in_arena, key=key), gaps)) for key in keys)
+    return min(layouts, key=lambda layout: layout.arena_bytes)
+
+
+def lifetimes(
+    program: Sequence[Instruction], fixed: Mapping[Tensor, Place], read_only: Collection[Tensor], alignment: int
+) -> dict[Tensor, Lifetime]:
+    """Of the tensors in the arena. Those that share a buffer share one."""
+    return _Buffers(program, fixed, read_only, alignment).lives
+
+
+class _Buffers:
+    def __init__(
+        self,
+        program: Sequence[Instruction],
+        fixed: Mapping[Tensor, Place],
+        read_only: Collection[Tensor],
+        alignment: int,
+    ) -> None:
+        buffers: dict[Tensor, _Buffer] = {}
+        for position, instruction in enumerate(program):
+            for tensor in (*_reads(instruction), *_writes(instruction)):
+                buffer = buffers.setdefault(tensor, _Buffer([tensor], fixed.get(tensor)))
+                buffer.read |= (tensor in _reads(instruction)) << position
+                buffer.written |= (tensor in _writes(instruction)) << position
+        dropped, loops = _share_buffers(program, buffers, read_only), _loops(program)
+        self._program = [each for position, each in enumerate(program) if not dropped >> position & 1]
+        self._places = {tensor: buffer.place for tensor, buffer in buffers.items() if buffer.place}
+        self.lives: dict[Tensor, Lifetime] = {}
+        for buffer in (buffer for buffer in dict.fromkeys(buffers.values()) if buffer.place is None):
+            self.lives |= dict.fromkeys(buffer.tensors, _lifetime(buffer, loops, alignment))
+
+    @property
+    def in_arena(self) -> list[Lifetime]:
+        return list(dict.fromkeys(self.lives.values()))
+
+    def layout(self, offsets: Mapping[Lifetime, int]) -> Layout:
+        places = {tensor: Place(Region.ARENA, offsets[life]) for tensor, life in self.lives.items()}
+        size = max((offset + life.size for life, offset in offsets.items()), default=0)
+        return Layout(self._program, self._places | places, size)
 
 
 def _reads(instruction: Instruction) -> list[Tensor]:
@@ -138,20 +233,28 @@ class _Liveness:
         return live
 
 
-def _fill_arena(buffers: Sequence[_Buffer], loops: Sequence[tuple[int, int]]) -> int:
-    """The largest first, each at the lowest offset that is free for its time. Reuse keeps the memory in cache."""
-    taken: list[tuple[int, int, int, int]] = []  # start and end in memory, then in time
-    for buffer in sorted(buffers, key=lambda buffer: -bytes_of(buffer.tensors[0])):
-        touched = buffer.read | buffer.written
-        first, last = (touched & -touched).bit_length() - 1, touched.bit_length() - 1
-        for top, end in loops:  # inner ones end first
-            if first <= end and last >= top and not top < first <= last < end:
-                first, last = min(first, top), max(last, end)
-        size, offset = bytes_of(buffer.tensors[0]), 0
-        for start, stop in sorted(block[:2] for block in taken if block[2] <= last and block[3] >= first):
-            if start >= offset + size:
+def _lifetime(buffer: _Buffer, loops: Sequence[tuple[int, int]], alignment: int) -> Lifetime:
+    touched = buffer.read | buffer.written
+    first, last = (touched & -touched).bit_length() - 1, touched.bit_length() - 1
+    for top, end in loops:  # inner ones end first
+        if first <= end and last >= top and not top < first <= last < end:
+            first, last = min(first, top), max(last, end)
+    return Lifetime(bytes_of(buffer.tensors[0], alignment), first, last)
+
+
+def _fill_arena(lives: Sequence[Lifetime], gaps: _Gaps) -> dict[Lifetime, int]:
+    """Each in turn, at the lowest offset that is free for its time."""
+    offsets: dict[Lifetime, int] = {}
+    for life in lives:
+        taken = (
+            (at - gaps.get((life, other), life.size), at + gaps.get((other, life), other.size))
+            for other, at in offsets.items()
+            if other.first <= life.last and other.last >= life.first
+        )
+        offset = 0
+        for below, above in sorted(taken):
+            if below >= offset:
                 break
-            offset = max(offset, stop)
-        taken.append((offset, offset + size, first, last))
-        buffer.place = Place(Region.ARENA, offset)
-    return max((block[1] for block in taken), default=0)
+            offset = max(offset, above)
+        offsets[life] = offset
+    return offsets

@@ -1,0 +1,23 @@
+"""Integer layers for cores with a dozen registers, no cache to block for, and their weights in flash."""
+
+from __future__ import annotations
+
+from tosakit.compiler.cpu.kernels.convolution import Convolution
+from tosakit.compiler.cpu.kernels.cortex_m.convolution import PatchConvolution
+from tosakit.compiler.cpu.kernels.cortex_m.depthwise import SlidingDepthwise
+from tosakit.compiler.cpu.kernels.stage import Stage
+from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.cpu.kernels.window import Depthwise
+from tosakit.compiler.cpu.targets.cortex_m import CortexM
+
+
+def specialised(stage: Stage) -> Stage:
+    """The stage that does the same work best on its target."""
+    if not isinstance(stage.target, CortexM) or not isinstance(stage, Convolution | Depthwise):
+        return stage
+    weights = Weights.of(stage.ops[0])
+    if weights is None or weights.is_float:
+        return stage
+    if isinstance(stage, Convolution):
+        return PatchConvolution(stage, weights, stage.target)
+    return SlidingDepthwise(stage, weights) if SlidingDepthwise.suits(stage.x) else stage
