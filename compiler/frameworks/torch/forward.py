@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,10 @@ from tosakit.compiler.frameworks.torch.exported import ExportedModel
 from tosakit.compiler.frameworks.torch.memory import preserved
 from tosakit.compiler.frameworks.torch.models import Model, PythonModel
 from tosakit.compiler.frameworks.torch.places import Places
+from tosakit.compiler.frameworks.torch.program import Program, source_line
 from tosakit.runtime.base.errors import UnsupportedError
+
+_FORWARD_FRAME = re.compile(r'(?<!_export\.py)", line \d+, in forward')
 
 
 def run_forward(model: Model, values: Sequence[Any]) -> list[torch.Tensor]:
@@ -29,6 +33,7 @@ def run_forward(model: Model, values: Sequence[Any]) -> list[torch.Tensor]:
             raise UnsupportedError(
                 "the exported program uses detach or no_grad, which its gradients would ignore; give the Python module"
             )
+        _refuse_custom_functions(program)
         return list(_Graph(program.graph).run(*values))
     pairs = list(zip(program.arguments, values, strict=True))
     inputs = [value.clone() for x, value in pairs if x.kind == "input"]  # a leaf cannot be written to
@@ -41,6 +46,25 @@ def run_forward(model: Model, values: Sequence[Any]) -> list[torch.Tensor]:
     ):
         outputs = model(inputs, state)
     return [*outputs, *(state[name].detach() for name in program.updated)]
+
+
+def _refuse_custom_functions(program: Program) -> None:
+    """All that an export keeps of an `autograd.Function` is a call of `apply`, or a `forward` that is no module's."""
+    traced = [node for node in program.graph.graph.nodes if node.op == "call_function"]
+    if traced and not any(node.meta["stack_trace"] for node in traced):
+        raise UnsupportedError(
+            "the exported program has no source lines, so nothing shows whether it had a backward of its own; "
+            "give the Python module"
+        )
+    for node in traced:
+        trace = node.meta["stack_trace"]
+        forwards = len(_FORWARD_FRAME.findall(trace)) - trace.count(".forward(")
+        if ".apply(" in trace or forwards > node.meta["module_depth"] > 0:
+            file, line = source_line(node)
+            raise UnsupportedError(
+                f"the exported program has lost the backward of the autograd.Function at {file}:{line}; "
+                "give the Python module"
+            )
 
 
 def _mark_backward(result: Any, place: dict[str, Any], marked: set[Any]) -> None:

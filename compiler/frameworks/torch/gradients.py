@@ -59,4 +59,4 @@ def with_gradients(model: Model) -> Program:
     outputs = dict.fromkeys(program.outputs)
     for position in chosen:
         outputs[trees.distinct(f"grad_{arguments[position].name}", outputs)] = None
-    return Program(graph, [*arguments, *added], list(outputs), program.updated, program.root, program.unreturned)
+    return Program(graph, [*arguments, *added], list(outputs), program.updated, program.root)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -15,11 +14,12 @@ from torch.export import ExportedProgram
 from torch.fx.traceback import annotate_fn
 
 from tosakit.compiler.frameworks.torch import examples, trees
-from tosakit.compiler.frameworks.torch.memory import Path, Snapshot, assign, name_of, preserved
+from tosakit.compiler.frameworks.torch.effects import require_no_effect
+from tosakit.compiler.frameworks.torch.memory import Path, Snapshot, assign, left_as_it_was, name_of, preserved
 from tosakit.compiler.frameworks.torch.operators import recurrent_layers_whole
-from tosakit.compiler.frameworks.torch.program import Program, require_dense_on_cpu, tracing
-from tosakit.compiler.frameworks.torch.quantized import fake_quantizers_fixed, refuse_legacy
-from tosakit.compiler.frameworks.torch.state import Changes, DataAsDetach, carried_tensors, require_no_effect
+from tosakit.compiler.frameworks.torch.program import Program, refuse_changed_inputs, require_dense_on_cpu, tracing
+from tosakit.compiler.frameworks.torch.quantized import as_float32, fake_quantizers_fixed, refuse_legacy
+from tosakit.compiler.frameworks.torch.state import Changes, DataAsDetach, carried_tensors
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 Shapes = Mapping[str, Sequence[int]]
@@ -116,16 +116,30 @@ class PythonModel:
                 return [*self(tensors[: len(self.inputs)], state), *state.values()]
 
         try:
-            exported, state = self._export(watched, self.inputs), {}
+            with left_as_it_was(initial, self._registered.values()):
+                exported, state = self._export(watched, self.inputs), {}
         except _TraceAgain:
             state = {name: initial.tensors[paths[0]].detach().clone() for name, paths in self._carried.items()}
-            exported = self._export(carrying, self.inputs | state)
+            with left_as_it_was(initial, self._registered.values()):
+                exported = self._export(carrying, self.inputs | state)
         program = Program.of(exported, self.inputs | state, self._outputs, root="model", carried=list(state))
-        program = replace(program, unreturned=[*program.unreturned, *self._unreturned])
+        refuse_changed_inputs(self._unreturned)
         if seen[0].others:
-            with tracing("follow", quietly=False):
-                require_no_effect(self.memory, self._run, list(self.inputs.values()))
+            with left_as_it_was(initial, self._registered.values()):
+                self._require_no_effect(program, seen[0].others)
         return program
+
+    def _require_no_effect(self, program: Program, changed: Sequence[Path]) -> None:
+        kept = {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in program.updated}
+
+        def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            state = dict(zip(kept, tensors[len(self.inputs) :], strict=True))
+            with DataAsDetach():
+                return [*self(tensors[: len(self.inputs)], state), *state.values()]
+
+        places = [path for name in kept for path in self._carried.get(name, ())]
+        with self._tracing():
+            require_no_effect(self.memory, call, [*self.inputs.values(), *kept.values()], places, changed)
 
     def __call__(self, inputs: Sequence[torch.Tensor], state: Tensors) -> list[torch.Tensor]:
         """`state` gets any update."""
@@ -157,15 +171,19 @@ class PythonModel:
         return [torch.as_tensor(result) for result in results.values()]
 
     def _export(self, call: Any, tensors: Tensors) -> ExportedProgram:
-        owner = self._flattened.model
+        with self._tracing():
+            return torch.export.export(_Flattened(self._flattened.model, call), tuple(tensors.values()), strict=False)
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
         with (
             tracing("trace"),
             torch.inference_mode(False),
             torch.no_grad(),
             recurrent_layers_whole(),
-            fake_quantizers_fixed(owner),
+            fake_quantizers_fixed(self._flattened.model),
         ):
-            return torch.export.export(_Flattened(owner, call), tuple(tensors.values()), strict=False)
+            yield
 
 
 def _stored(module: torch.nn.Module) -> Tensors:
@@ -180,6 +198,6 @@ def widened(module: torch.nn.Module) -> torch.nn.Module:
         return module
     for key, tensor in stored.items():
         if tensor.dtype in (torch.bfloat16, torch.float16):
-            wide, is_parameter = tensor.detach().float(), isinstance(tensor, torch.nn.Parameter)
+            wide, is_parameter = as_float32(tensor.detach()), isinstance(tensor, torch.nn.Parameter)
             stored[key] = torch.nn.Parameter(wide, tensor.requires_grad) if is_parameter else wide
     return copy.deepcopy(module, stored)

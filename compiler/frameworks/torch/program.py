@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
@@ -44,7 +44,6 @@ class Program:
     outputs: list[str]
     updated: list[str]
     root: str = ""  # what our own wrapper put in front of every module path
-    unreturned: Sequence[str] = ()  # the inputs that the model changes, and does not return
 
     @classmethod
     def of(
@@ -108,8 +107,8 @@ class Program:
         for node in graph.nodes:
             _resolve_place(node, layers, text)
         module = torch.fx.GraphModule(exported.graph_module, graph)
-        unreturned = [name for name, node in written.items() if node not in results and name not in carried]
-        return cls(module, list(arguments.values()), list(outputs), list(updates), root, unreturned)
+        refuse_changed_inputs([name for name, node in written.items() if node not in results and name not in carried])
+        return cls(module, list(arguments.values()), list(outputs), list(updates), root)
 
     def bind(self, inputs: Sequence[Any], state: dict[str, Any]) -> list[Any]:
         """The graph's arguments, with `state` in place of the stored tensors of those names."""
@@ -120,6 +119,14 @@ class Program:
         """The path of the innermost module that ran the node."""
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         return str(paths[-1]).removeprefix(self.root).removeprefix(".") if paths else ""
+
+
+def refuse_changed_inputs(names: Sequence[str]) -> None:
+    if names:
+        raise UnsupportedError(
+            f"the model changes its input {', '.join(names)}, which a compiled model cannot do to the caller's array; "
+            "return the new value or keep it in a buffer, or, if nobody needs it, let the model work on a clone()"
+        )
 
 
 def _read_state(
@@ -138,6 +145,7 @@ def _read_state(
 def _resolve_place(node: torch.fx.Node, layers: set[str], text: Mapping[str, str]) -> None:
     """torch starts a path afresh inside a module whose `forward` was replaced on the instance."""
     layer = recorded = ""
+    node.meta["module_depth"] = len(node.meta.get("nn_module_stack", {}))
     for alias, _ in node.meta.get("nn_module_stack", {}).values():
         path = text.get(alias, alias)
         inner = f"{layer}.{path.removeprefix(f'{recorded}.')}"
@@ -173,10 +181,10 @@ def quiet() -> Iterator[None]:
 
 
 @contextmanager
-def tracing(verb: str, *, quietly: bool = True) -> Iterator[None]:
+def tracing(verb: str) -> Iterator[None]:
     """Turn whatever torch or the model's code raises into our own error."""
     try:
-        with quiet() if quietly else nullcontext(), _masks_unread():
+        with quiet(), _masks_unread():
             yield
     except Error:
         raise
@@ -217,6 +225,8 @@ def _raised_at(error: BaseException) -> str:
 
 
 def require_dense_on_cpu(tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UnsupportedError("a lazy layer of the model has no weights yet; call the model once first")
     if tensor.device.type != "cpu" or tensor.layout != torch.strided:
         raise UnsupportedError(
             f"the model holds a {tensor.layout} tensor on {tensor.device}; "

@@ -24,6 +24,17 @@ def refuse_legacy(model: torch.nn.Module | None) -> None:
             )
 
 
+def as_float32(tensor: Any) -> Any:
+    """Some of torchao's tensors ignore `float()`, so their scales and the dtype that they record are widened here."""
+    wide = tensor.float()
+    if wide.dtype == torch.float32:
+        return wide
+    names, fields = tensor.__tensor_flatten__()
+    parts = {name: part.float() if (part := getattr(tensor, name)).is_floating_point() else part for name in names}
+    fields = {key: torch.float32 if value is tensor.dtype else value for key, value in fields.items()}
+    return tensor.__tensor_unflatten__(parts, fields, tensor.shape, tensor.stride())
+
+
 @contextmanager
 def fake_quantizers_fixed(model: torch.nn.Module | None) -> Iterator[None]:
     """QAT's layers read their switches from tensors, and write their ranges even when these cannot change."""

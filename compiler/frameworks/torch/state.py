@@ -1,24 +1,22 @@
 """Finding a Python model's state.
 
 `torch.export` sees only the buffers that are written in place. Any other tensor that outlives a call is passed into
-the trace and out of it. What is no tensor of one shape cannot be state, and must then have no effect.
+the trace and out of it. What is no tensor of one shape cannot be state, and must then have no effect, which
+`effects.py` proves.
 """
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tosakit.compiler.frameworks.torch.memory import Path, Sandbox, Snapshot, assign, name_of
+from tosakit.compiler.frameworks.torch.memory import Path, Snapshot, name_of
 from tosakit.runtime.base.errors import UnsupportedError
 
 _GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
-_PROBED_CALLS = 3
-_REMEDY = "keep state in tensors that exist before the first call and keep their shape and dtype"
 
 
 @dataclass(frozen=True)
@@ -84,55 +82,3 @@ class DataAsDetach(torch.overrides.TorchFunctionMode):
         if not torch._C._is_alias_of(*args) or args[0].shape != args[1].shape:  # `x.data *= y` assigns x to itself
             raise UnsupportedError("the model assigns to a tensor's .data, which cannot be traced; use copy_()")
         return None
-
-
-def require_no_effect(root: Any, call: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[torch.Tensor]) -> None:
-    """The compiled model sees what is not a tensor as its first call does. Check on a few calls that this is harmless.
-
-    A table that is built on first use passes, and so does a result that is kept to be looked at.
-    """
-    generator = torch.Generator().manual_seed(0)
-    first = [_unlike(x, generator) for x in inputs]
-    later = [[x + _unlike(x, generator) if x.is_floating_point() else x for x in inputs] for _ in range(_PROBED_CALLS)]
-
-    def run(forget: bool, calls: Sequence[Sequence[torch.Tensor]]) -> tuple[list[torch.Tensor], list[list[Path]]]:
-        results, changed = [], []
-        with Sandbox(root).entered(), torch.no_grad(), torch.random.fork_rng([]):
-            for tensors in calls:
-                before = Snapshot(root)
-                results += [y.clone() for y in call(*(x.clone() for x in tensors))]
-                changes = Changes.between(before, after := Snapshot(root))
-                changed.append(changes.others)
-                if forget:
-                    before.restore()
-                    for path in changes.rebound:
-                        assign(root, path, after.tensors[path])
-        return results, changed
-
-    try:
-        calls = [first, *later]
-        compiled, _ = run(True, calls)
-    except (RuntimeError, IndexError, ValueError):  # the model is particular about its inputs' values
-        calls = [list(inputs)] * (1 + _PROBED_CALLS)
-        compiled, _ = run(True, calls)
-    eager, changed = run(False, calls)
-    if len(eager) != len(compiled) or not all(map(_agree, eager, compiled)):
-        raise UnsupportedError(f"the model's results depend on {_listed(changed[0])}, which a call changes; {_REMEDY}")
-    if changed[-1]:
-        warnings.warn(
-            f"each call of the model changes {_listed(changed[-1])}, which stays as it is now in the compiled model. "
-            f"That made no difference in {len(calls)} calls; if it does later, {_REMEDY}",
-            stacklevel=2,
-        )
-
-
-def _unlike(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return torch.rand(x.shape, generator=generator, dtype=x.dtype) if x.is_floating_point() else (x == 0).to(x.dtype)
-
-
-def _agree(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, 1e-6, 0, equal_nan=True)
-
-
-def _listed(paths: Sequence[Path]) -> str:
-    return ", ".join(list(dict.fromkeys(map(name_of, paths)))[:3])

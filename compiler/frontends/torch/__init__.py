@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -53,11 +52,4 @@ def _opened(source: Any, options: ImportOptions, shapes: Shapes) -> Iterator[Mod
 
 def _program(source: Any, options: ImportOptions, shapes: Shapes) -> Program:
     with _opened(source, options, shapes) as model:
-        program = trace(model, gradients=options.gradients)
-    if program.unreturned:
-        warnings.warn(
-            f"the model changes its input {', '.join(program.unreturned)}, and a compiled model never does; "
-            "if the caller needs the new value, return it, or keep it in a buffer",
-            stacklevel=2,
-        )
-    return program
+        return trace(model, gradients=options.gradients)

@@ -116,6 +116,28 @@ def test_an_exported_program_is_differentiated_unless_it_stops_gradients():
         tosakit.load(stopping, gradients=True)
 
 
+@pytest.mark.parametrize("by_another_name", [False, True])
+def test_an_exported_program_that_lost_its_own_backward_is_refused(by_another_name):
+    class Rounded(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.round()
+
+        @staticmethod
+        def backward(context, cotangent):
+            return cotangent
+
+    class Model(nn.Module):
+        def forward(self, x):
+            if by_another_name:
+                return rounded(x)
+            return Rounded.apply(x)
+
+    rounded = Rounded.apply
+    with pytest.raises(tosakit.Error, match="lost the backward"):
+        tosakit.load(torch.export.export(nn.Sequential(Model()), (floats(2),)), gradients=True)
+
+
 def test_verify_compares_gradients_with_autograd():
     model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4))
     assert tosakit.verify(model, (floats(5, 3),), gradients=True).ok

@@ -147,6 +147,16 @@ def test_torchao_keeps_its_weights_small(scheme, product, bytes_each):
     assert tosakit.verify(model, (x,)).ok
 
 
+def test_torchao_int4_weights_of_a_bfloat16_model():
+    torchao = pytest.importorskip("torchao.quantization")
+    model, x = nn.Sequential(nn.Linear(128, 24)).eval().bfloat16(), floats(2, 128).bfloat16()
+    torchao.quantize_(model, torchao.IntxWeightOnlyConfig(torch.int4, torchao.PerGroup(64)))
+    module, weight = tosakit.load(model, (x,)), model[0].weight
+    assert (weight_bytes(module), weight.dtype) == (128 * 24 / 2, torch.bfloat16)
+    exact = weight.qdata * weight.scale.float().repeat_interleave(64, 1)
+    assert_agree(tosakit.compile(module, threads=1)(x.float()), x.float() @ exact.T + model[0].bias.float())
+
+
 def test_float16_weights_stay_float16():
     model = network().half().eval()
     module = tosakit.load(model, (IMAGE.half(),))
