@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     if args.output:
         result.export(args.output)
     if args.html:
-        graph.by_tag("Parts", result).save(args.html, source.name, f"partitioned for {device.name}")
+        graph.save(graph.by_tag("Parts", result), args.html, source.name, f"partitioned for {device.name}")
     if args.json:
         flags.print_json("partition", result.to_dict())
         return

@@ -82,7 +82,7 @@ class Viewer:
         block = (
             graphs.changes("What the passes changed", whole | steps) if steps else graphs.by_tag("Graph", self._module)
         )
-        block.save(path, model, f"{len(steps)} of {len(self._reports)} passes changed the graph")
+        graphs.save(block, path, model, f"{len(steps)} of {len(self._reports)} passes changed the graph")
 
     def _print(self, lines: Iterable[str], coloured: bool = False) -> None:
         for line in map(printable, lines):

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
-
-if TYPE_CHECKING:
-    from tosakit.report.graph import Graphs
+from typing import Any, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,15 @@ class Diff:
     lines: Sequence[str]
 
 
-Block: TypeAlias = "Summary | Table | Notes | Roofline | Bars | Diff | Graphs"
+@dataclass(frozen=True)
+class Graphs:
+    """The reader picks one of the `views`, whose drawings stand side by side."""
+
+    title: str
+    views: Mapping[str, Sequence[dict[str, Any]]]
+
+
+Block: TypeAlias = Summary | Table | Notes | Roofline | Bars | Diff | Graphs
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from tosakit.report import charts
+from tosakit.report import charts, glossary
 from tosakit.report.document import Bars, Block, Document, Roofline
 from tosakit.report.names import short_cells
 from tosakit.runtime.base.terminal import printable
@@ -42,6 +42,8 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {
         "charts": charts,
+        "meaning_of": glossary.meaning_of,
+        "terms_in": glossary.terms_in,
         "rows_of": lambda blocks: [(narrow, list(row)) for narrow, row in itertools.groupby(blocks, _is_narrow)],
         "short_cells": lambda table: short_cells(table, _WIDEST_NAME),
         "template_of": lambda block: f"{type(block).__name__.lower()}.jinja",

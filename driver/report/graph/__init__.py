@@ -1,50 +1,32 @@
-"""The graph of a model on a page. The reader's browser lays it out, with the dagre that Netron ships."""
+"""The graph of a model on a page. The reader's browser lays it out."""
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from markupsafe import Markup
-
 from tosakit.compiler.tosa.core.module import Module
-from tosakit.report.document import Document
+from tosakit.report.document import Document, Graphs
 from tosakit.report.graph.layers import Node, nodes_of
 from tosakit.report.graph.repeats import repeats_of
 from tosakit.report.names import shortened
 from tosakit.runtime.base.files import atomic_write
 from tosakit.runtime.base.terminal import printable
 
-__all__ = ["Graphs", "Node", "by_amount", "by_tag", "changes", "nodes_of"]
+__all__ = ["Graphs", "Node", "by_amount", "by_tag", "changes", "nodes_of", "save"]
 
 _NAME_WIDTH, _LINES_LISTED = 38, 30
 _SERIES = 6  # the page's colours
 
 
-@dataclass(frozen=True)
-class Graphs:
-    """A block of a document. The reader picks one of the `views`, whose drawings stand side by side."""
+def save(graphs: Graphs, path: str, title: str, subtitle: str) -> None:
+    """Write a page that holds nothing else."""
+    from tosakit.report import html  # Jinja is loaded only for a page
 
-    title: str
-    views: Mapping[str, Sequence[dict[str, Any]]]
-
-    def save(self, path: str, title: str, subtitle: str) -> None:
-        """Write a page that holds nothing else."""
-        from tosakit.report import html  # Jinja is loaded only for a page
-
-        page = html.page(Document(title, subtitle, [self]))
-        with atomic_write(path) as file:
-            file.write(page.encode())
-
-    @property
-    def layout_script(self) -> Markup:
-        netron = importlib.metadata.distribution("netron")
-        source = Path(str(netron.locate_file("netron/dagre.js"))).read_text(encoding="utf-8")
-        return Markup(f"// From Netron {netron.version}, by Lutz Roeder, under the MIT licence.\n{source}")
+    page = html.page(Document(title, subtitle, [graphs]))
+    with atomic_write(path) as file:
+        file.write(page.encode())
 
 
 def by_amount(title: str, module: Module, amounts: Mapping[str, float], unit: Callable[[float], str]) -> Graphs:

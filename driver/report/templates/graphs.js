@@ -1,7 +1,7 @@
-// Draws each graph of the page. dagre's `layout` is defined above this, in the same module.
+// Draws each graph of the page. layout.js stands above this, in the same module.
 {
   const COLUMNS = 44, WIDTH = 280, LINE = 14, MARGIN = 12;
-  const MOST_NODES = 4000, MOST_FOR_BEST_RANKS = 1000;
+  const MOST_NODES = 4000;
 
   const add = (parent, tag, attributes = {}, text = "") => {
     const space = tag === "svg" ? "http://www.w3.org/2000/svg" : parent.namespaceURI;
@@ -13,22 +13,19 @@
   const clipped = (text, columns) => (text.length > columns ? text.slice(0, Math.max(columns - 1, 0)) + "…" : text);
   const linesOf = (node) => [[node.kind, node.note ?? ""], [node.name, ""], [node.ops, node.shape]].filter((line) => line.join(""));
 
-  // The boxes and the edges between them, where one box stands for all that a fold hides.
+  // One box stands for all that a fold hides.
   const visible = (drawing, folds) => {
-    const homes = drawing.nodes.map((node, at) => ({ v: `${at}`, node }));
-    for (const fold of folds) homes.fill({ v: `${fold.start}`, node: fold }, fold.start, fold.end);
-    const edges = new Map();
+    const homes = drawing.nodes.map((node) => ({ node }));
+    for (const fold of folds) homes.fill({ node: fold }, fold.start, fold.end);
+    const boxes = [...new Set(homes)];
+    for (const box of boxes) Object.assign(box, { width: WIDTH, height: linesOf(box.node).length * LINE + 8, sources: new Set() });
     drawing.nodes.forEach((node, at) => {
-      for (const source of node.sources) {
-        const [v, w] = [homes[source].v, homes[at].v];
-        if (v !== w) edges.set(`${v} ${w}`, { v, w, minlen: 1, weight: 1, width: 0, height: 0, labeloffset: 0, labelpos: "r" });
-      }
+      for (const source of node.sources) if (homes[source] !== homes[at]) homes[at].sources.add(homes[source]);
     });
-    const boxes = [...new Set(homes)].map((box) => ({ ...box, width: WIDTH, height: linesOf(box.node).length * LINE + 8 }));
-    return [boxes, [...edges.values()]];
+    return boxes;
   };
 
-  const drawEdge = (svg, { points }) => {
+  const drawEdge = (svg, points) => {
     const [before, tip] = points.slice(-2);
     const angle = Math.atan2(tip.y - before.y, tip.x - before.x);
     const [left, right] = [0.45, -0.45].map((turn) => `${tip.x - 6 * Math.cos(angle + turn)} ${tip.y - 6 * Math.sin(angle + turn)}`);
@@ -52,14 +49,14 @@
     return group;
   };
 
-  const draw = (canvas, drawing, folds) => {
-    const [boxes, edges] = visible(drawing, folds);
+  const draw = (canvas, drawing, folds, isSought) => {
+    const boxes = visible(drawing, folds);
     if (boxes.length > MOST_NODES) {
       canvas.textContent = `${boxes.length} layers are too many to draw. Cut out a part with tosakit extract.`;
       return;
     }
-    layout(boxes, edges, { nodesep: 20, ranksep: 20, ...(boxes.length > MOST_FOR_BEST_RANKS && { ranker: "longest-path" }) }, {});
-    const corners = boxes.map(({ x, y, height }) => ({ x: x + WIDTH / 2, y: y + height / 2 })).concat(edges.flatMap((edge) => edge.points));
+    const edges = layout(boxes);
+    const corners = boxes.map(({ x, y, height }) => ({ x: x + WIDTH / 2, y: y + height / 2 })).concat(edges.flat());
     const [width, height] = ["x", "y"].map((axis) => corners.reduce((most, corner) => Math.max(most, corner[axis]), 0) + 2 * MARGIN);
     const { scrollLeft, scrollTop } = canvas, isNew = !canvas.firstChild;
     canvas.replaceChildren();
@@ -71,8 +68,8 @@
       const group = drawBox(svg, box);
       if (folds.includes(box.node)) {
         group.classList.add("fold");
-        group.onclick = () => draw(canvas, drawing, folds.filter((fold) => fold !== box.node));
-      }
+        group.onclick = () => draw(canvas, drawing, folds.filter((fold) => fold !== box.node), isSought);
+      } else if (isSought(box.node)) group.classList.add("found");
     }
     const first = boxes.find(({ node }) => "series" in node) ?? boxes[0];
     const left = (first.x / width) * canvas.scrollWidth - canvas.clientWidth / 2;
@@ -81,10 +78,22 @@
   };
 
   for (const section of document.querySelectorAll(".tosakit .graphs")) {
-    const [choice, folding, panes] = ["select", "input", ".panes"].map((selector) => section.querySelector(selector));
+    const [choice, folding, search, tally, panes] = ["select", "[type=checkbox]", "[type=search]", "output", ".panes"].map(
+      (selector) => section.querySelector(selector));
     if (choice.onchange) continue; // a notebook may hold several pages
     const views = JSON.parse(section.querySelector('script[type="application/json"]').textContent);
+    let current = 0;
+    const step = (by) => {
+      const found = [...panes.querySelectorAll(".found")];
+      panes.querySelector(".current")?.classList.remove("current");
+      current = (current + by + found.length) % found.length || 0;
+      found[current]?.classList.add("current");
+      found[current]?.scrollIntoView({ block: "nearest", inline: "nearest" });
+      tally.value = found.length ? `${current + 1} of ${found.length}` : search.value.trim() && "not found";
+    };
     const show = () => {
+      const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+      const isSought = ({ kind, details }) => words.length && words.every((word) => `${kind} ${details}`.toLowerCase().includes(word));
       panes.replaceChildren();
       const canvases = views[choice.selectedIndex].map((drawing) => {
         const pane = add(panes, "div"), legend = add(pane, "p", { class: "legend" });
@@ -95,13 +104,18 @@
         }
         return [add(pane, "div", { class: "canvas" }), drawing];
       });
-      for (const [canvas, drawing] of canvases) draw(canvas, drawing, folding.checked ? drawing.folds : []);
+      for (const [canvas, drawing] of canvases) {
+        const folds = drawing.folds.filter(({ start, end }) => folding.checked && !drawing.nodes.slice(start, end).some(isSought));
+        draw(canvas, drawing, folds, isSought);
+      }
+      step(-current);
     };
     let zoom = 1;
     for (const button of section.querySelectorAll("[data-zoom]")) {
       button.onclick = () => section.style.setProperty("--zoom", (zoom *= button.dataset.zoom));
     }
-    choice.onchange = folding.onchange = show;
+    choice.onchange = folding.onchange = search.oninput = show;
+    search.onkeydown = ({ key, shiftKey }) => void (key === "Enter" && step(shiftKey ? -1 : 1));
     show();
   }
 }

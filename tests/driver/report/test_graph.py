@@ -40,6 +40,15 @@ for (const option of choice.options) {
 }
 document.querySelector(".fold")?.dispatchEvent(new Event("click"));
 seen.unfolded = look();
+const search = document.querySelector("[type=search]");
+seen.searches = ["H.2 sigmoid", "gate", "conv"].map((words) => {
+  search.value = words;
+  search.dispatchEvent(new Event("input"));
+  search.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter" }));
+  const layer = document.querySelector(".current title")?.textContent.split("\\n")[0];
+  return [document.querySelector("output").value, layer];
+});
+seen.terms = all(".glossary dt").map((term) => term.textContent);
 seen.injected = all("img").length + (window.ran ?? 0) + performance.getEntriesByType("resource").length;
 document.title = JSON.stringify(seen);
 </script>"""
@@ -77,6 +86,8 @@ def test_the_graph_in_a_browser(tmp_path):
     (unfolded,) = seen["unfolded"]
     assert (len(unfolded["boxes"]), unfolded["edges"]) == (12, 18)
     assert all(drawing["tidy"] for drawing in (before, after, parts, timed, unfolded))
+    assert seen["searches"] == [["1 of 1", "h.2.gate"], ["2 of 4", "h.1.gate"], ["not found", None]]
+    assert seen["terms"] == ["graph"]
     assert seen["injected"] == 0
 
 
