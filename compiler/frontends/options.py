@@ -30,6 +30,8 @@ class ImportOptions:
     gradients: bool = False
     context: int | None = None  # how many tokens a causal language model keeps in its cache
     weightless: bool = False  # weights that have no values get stand-ins, so the module is good only for its cost
+    # The shapes of the inputs that a call may make shorter, with a `Size` for each such axis. See docs/lengths.md.
+    lengths: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     custom_ops: CustomOps = field(default_factory=declared_custom_ops)
 
 
