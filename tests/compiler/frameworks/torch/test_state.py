@@ -316,7 +316,7 @@ def test_state_that_is_no_tensor_of_one_shape_is_refused(step, start):
 
 def test_pythons_own_random_numbers_are_refused():
     before = random.getstate()
-    with pytest.raises(tosakit.Error, match="results depend on .*random"):
+    with pytest.raises(tosakit.Error, match=r"results depend on .*random"):
         tosakit.load(lambda x: x * random.random(), (CALLS[0],))
     assert random.getstate() == before
 
