@@ -54,6 +54,7 @@ class Target:
     cpu: str = "generic"  # whose timings LLVM assumes
     features: frozenset[str] = frozenset()  # that a machine is asked for before it runs our code, by LLVM's names
     assumed_features: tuple[str, ...] = ()  # that LLVM is given unasked
+    llvm_options: tuple[str, ...] = ()  # as on its command line
     abi: str = ""  # LLVM's name, where the triple leaves it open
     is_position_independent: bool = True
     outputs: tuple[str, ...] = ("vmfb", "c")  # what `--emit` can make for it
@@ -61,6 +62,7 @@ class Target:
     lanes: int = 4  # 32-bit elements in a register: 1 without vectors
     registers: int = 16
     dots: tuple[Dot, ...] = ()  # the integer ones, the fastest first
+    short_dot: Dot | None = None  # faster still, of unsigned by signed bytes, but each half of a lane is a sum
     has_fma: bool = True
     multiplies_by_lane: bool = False  # by one lane of a register, so that one load serves several steps
     converts_halves: bool = False  # between float16 and float32

@@ -37,7 +37,7 @@ class Assembler(contextlib.AbstractContextManager["Assembler"]):
         features = (*(() if for_any_cpu else target.checked_features), *target.assumed_features)
         flags = ",".join(name if name.startswith("-") else f"+{name}" for name in features)
         relocation = "pic" if target.is_position_independent else "static"
-        request = text, target.triple, target.baseline_cpu, flags, target.abi, relocation
+        request = text, target.triple, target.baseline_cpu, flags, target.abi, relocation, *target.llvm_options
         self._objects.append(self._threads.submit(self._ask, request))
 
     def objects(self) -> list[bytes]:

@@ -13,7 +13,9 @@ import sys
 from llvmlite import binding as llvm
 
 
-def object_of(text: str, triple: str, cpu: str, features: str, abi: str, relocation: str) -> bytes:
+def object_of(text: str, triple: str, cpu: str, features: str, abi: str, relocation: str, *options: str) -> bytes:
+    for option in options:  # they last, but a worker serves only one target
+        llvm.set_option("tosakit", option)
     target = llvm.Target.from_triple(triple)
     machine = target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel="small", abiname=abi)
     return bytes(machine.emit_object(_optimized(text, machine)))
