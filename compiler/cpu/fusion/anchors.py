@@ -16,6 +16,7 @@ from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.fusion.attention import find_attention
 from tosakit.compiler.cpu.kernels.attention import Attention
 from tosakit.compiler.cpu.kernels.convolution import Convolution
+from tosakit.compiler.cpu.kernels.dynamic import DynamicDense, rounded_input
 from tosakit.compiler.cpu.kernels.gather import Gather
 from tosakit.compiler.cpu.kernels.matmul import Matmul
 from tosakit.compiler.cpu.kernels.reduction import reduction_shape
@@ -66,6 +67,8 @@ def _convolution(op: Op) -> Anchor | None:
     weights = Weights.of(op)
     if weights is None or not _has_computed_input(op):
         return None
+    if (rounded := rounded_input(op, weights)) and rounded.zero_point is None:
+        return Anchor([op], op.result.shape, partial(DynamicDense, weights=weights, rounded=rounded))
     channels = op.operands[0].shape[-1]
     if op.name != "tosa.depthwise_conv2d" or channels == 1:
         return Anchor([op], op.result.shape, partial(Convolution, weights=weights), weights.range)

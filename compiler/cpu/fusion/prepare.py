@@ -12,6 +12,7 @@ from tosakit.compiler.cpu.codegen.value import F32, I8, I32
 from tosakit.compiler.cpu.codegen.views import is_view
 from tosakit.compiler.cpu.fusion.anchors import reads_compact
 from tosakit.compiler.cpu.fusion.fallback import FALLBACKS
+from tosakit.compiler.cpu.kernels.dynamic import rounded_input
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.lowerings.transposed import by_phases
 from tosakit.compiler.tosa import Op, Tensor
@@ -82,22 +83,16 @@ def _integer_matmul(op: Op) -> Tensor | None:
     return sum(rest, first)
 
 
-def _quantized_rows(op: Op) -> Tensor | None:
-    """A dense layer on rows that were rounded at run time takes their integers, and their scales come afterwards."""
-    x, weight = op.operands[:2]
-    rows, weights = dynamic_range.match(x), None
-    if rows and rows.values.shape[-1] == x.shape[-1] and x.size // x.shape[-1] == op.result.size // op.result.shape[-1]:
-        weights = Weights.of(op)
-    if not rows or not weights or not weights.are_whole_numbers or weights.depth != x.shape[-1]:
+def _rows_with_zero_points(op: Op) -> Tensor | None:
+    """A dense layer takes the integers of rows that were rounded at run time, and their zero points come off after."""
+    x, *others = op.operands
+    rows = dynamic_range.match(x)
+    weights = Weights.of(op) if rows and rows.zero_point is not None else None
+    if not rows or not weights or not rounded_input(op, weights) or rows.values.shape[-1] != weights.depth:
         return None
-    if any(op.attrs.get("pad", ())) or op.attrs.get("local_bound"):
-        return None
-    right = weight if op.name == "tosa.matmul" else weight.reshape(1, -1, weights.depth).transpose(0, 2, 1)
-    y = tosa.cast(rows.values.reshape(1, -1, weights.depth), F32) @ right
-    if rows.zero_point is not None:
-        y -= rows.zero_point.reshape(1, -1, 1) * weights.real_sums.astype(F32)
-    y *= rows.scale.reshape(1, -1, 1)
-    return (y if op.name == "tosa.matmul" else y + weights.bias).reshape(op.result.shape)
+    assert rows.zero_point is not None
+    y = tosa.rebuild(op, [dynamic_range.Rows(rows.values, rows.scale).tensor().reshape(x.shape), *others])
+    return y - (rows.zero_point * rows.scale).reshape(*x.shape[:-1], 1) * weights.real_sums.astype(F32)
 
 
 def _depthwise_with_multiplier(op: Op) -> Tensor | None:
@@ -125,7 +120,7 @@ _REWRITES = [
     Pattern(_conv3d, ["tosa.conv3d"]),
     Pattern(_depthwise_with_multiplier, ["tosa.depthwise_conv2d"]),
     Pattern(_integer_matmul, ["tosa.matmul"]),
-    Pattern(_quantized_rows, ["tosa.conv2d", "tosa.matmul"]),
+    Pattern(_rows_with_zero_points, ["tosa.conv2d", "tosa.matmul"]),
     Pattern(_tile, ["tosa.tile"]),
     Pattern(_transposed_convolution, ["tosa.transpose_conv2d"]),
 ]

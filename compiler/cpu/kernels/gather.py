@@ -10,10 +10,11 @@ from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.target import Dot
 from tosakit.compiler.cpu.codegen.value import F32, Index, Value, clamped, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.delta_table import as_deltas
+from tosakit.compiler.cpu.kernels.dynamic import DynamicDense
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
+from tosakit.compiler.cpu.kernels.weighted import WeightedStage
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa import Op, Tensor
 
@@ -78,5 +79,9 @@ def tie_embeddings(stages: Sequence[Stage]) -> None:
     """A language model's last layer often shares its weights with the embedding, and then one copy serves both."""
     for gather in (stage for stage in stages if isinstance(stage, Gather)):
         for stage in stages:
-            if gather.weights and isinstance(stage, Convolution) and stage.weights.can_serve(gather.weights):
+            if (
+                gather.weights
+                and isinstance(stage, WeightedStage | DynamicDense)
+                and stage.weights.can_serve(gather.weights)
+            ):
                 gather.strips, gather.weight_bytes = Strips(stage.weights, stage.target.lanes, stage.dot), 0

@@ -32,6 +32,9 @@ class Columns:
     scale: Callable[[int, Index], Value] | None = None
     block: int = 0
 
+    def after(self, steps: Index) -> Columns:
+        return Columns(lambda vector, step: self.read(vector, steps + step), self.unroll)
+
     @classmethod
     def at(cls, start: Pointer, size: int, step_stride: int, vector_stride: int) -> Columns:
         return cls(lambda vector, step: (start + step * step_stride + vector * vector_stride).load(size))
@@ -51,6 +54,11 @@ class Columns:
 def widened(x: Value, lanes: int) -> Value:
     """The added lanes repeat the last, since stale bytes could be denormals, which are slow."""
     return x.broadcast(lanes) if x.lanes == 1 else x.shuffle([min(lane, x.lanes - 1) for lane in range(lanes)])
+
+
+def any_is_not_finite(x: Value) -> Value:
+    difference = x - x
+    return difference.compare("uno", difference).any()
 
 
 @dataclass(frozen=True)
@@ -134,15 +142,21 @@ class Tile:
         if not (columns.scale or (is_long and self.dot.dtype == F32)):
             self._add_steps(totals, inputs, columns, 0, steps, stride, prefetch)
             return
-        vectors = len(totals) // len(inputs)
+        vectors, before = len(totals) // len(inputs), list(totals)
         for first, count in code.spans(steps, columns.block or _block_of(steps), totals):
-            sums = [code.constant(0, self.dot.accumulator, self.target.lanes)] * len(totals)
+            sums = [code.constant(0, F32, self.target.lanes)] * len(totals)
             self._add_steps(sums, inputs, columns, first, count, stride, prefetch)
             factors = [columns.scale(vector, first) for vector in range(vectors)] if columns.scale else None
             for i, part in enumerate(sums):
-                totals[i] = (
-                    part.convert(F32).multiply_add(factors[i % vectors], totals[i]) if factors else totals[i] + part
-                )
+                totals[i] = part.multiply_add(factors[i % vectors], totals[i]) if factors else totals[i] + part
+        if columns.scale:
+            # A sum that waits for its scale may overflow where the product does not. Then each weight is scaled first.
+            for _ in code.loop(0, any_is_not_finite(sum(totals[1:], totals[0])), carrying=totals):
+                totals[:] = before
+                for step in code.loop(0, steps, carrying=totals):
+                    scaled = [columns.read(vector, step) * columns.scale(vector, step) for vector in range(vectors)]
+                    for i, (pixel, weights) in enumerate(product(inputs, scaled)):
+                        totals[i] = weights.multiply_add((pixel + step * stride).load(), totals[i])
 
     def _add_steps(
         self,

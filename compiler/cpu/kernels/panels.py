@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,7 +13,6 @@ from tosakit.compiler.cpu.kernels.weighted import Expansion, WeightedStage
 
 _LEAST_STREAMED_BYTES = 16 << 10
 _LEAST_BLOCK = 8
-_EXACT_TERMS = 256  # so many products of an int8 and a raised weight fit an int32
 
 
 class Panels:
@@ -33,9 +31,6 @@ class Panels:
         """How many steps are summed before their scale is applied, if it is not applied to each weight."""
         strips, stage = self.reader.strips, self.stage
         block = strips.block if strips.block < strips.steps else self.run_steps
-        if stage.scales_sums:
-            exact = _EXACT_TERMS // strips.dot.group
-            return block if block <= exact else exact if block == self.run_steps else math.gcd(block, exact)
         is_aligned = self.run_steps % block == 0 and block >= _LEAST_BLOCK
         is_worthwhile = strips.weights.scales is not None and stage.expansion == Expansion.IN_REGISTERS
         block = min(block, LONG_SUM // 2) if block == self.run_steps else block

@@ -25,6 +25,7 @@ from tosakit.compiler.tosa.core.types import Array
 from tosakit.compiler.tosa.patterns import compact
 
 _NIBBLES = 8  # in the 32 bits of a lane
+_RAISING = 1 << 28
 _ALIASING_BYTES = 4096  # strips a multiple of this apart would compete for the same sets of the cache
 _PACKED_AT_ONCE = 1 << 20
 
@@ -61,11 +62,14 @@ class Strips:
     def steps_per_load(self) -> int:
         return _NIBBLES // self.dot.group if self.weights.bits == 4 else 1
 
-    @property
+    @cached_property
     def raising(self) -> int:
         """An int4 is this much larger at the top of its lane, and a mask there is cheaper than a second shift."""
-        is_raised = self.weights.bits == 4 and self.weights.is_float and self.weights.zero_points is None
-        return 1 << (32 // self.dot.group - 4) if is_raised and self.dot.dtype.itemsize * self.dot.group == 4 else 1
+        weights = self.weights
+        if weights.bits != 4 or self.dot.dtype != F32 or weights.zero_points is not None or weights.scales is None:
+            return 1
+        underflows = (weights.scales != 0) & (np.abs(weights.scales) < F32.type(_RAISING * np.finfo(F32).tiny))
+        return 1 if underflows.any() else _RAISING
 
     @property
     def is_plain(self) -> bool:
@@ -195,17 +199,28 @@ class Reader:
 
     def unscaled(self, strip: Index, step: Index, lanes: int, first_lane: Index = 0, *, raised: bool = False) -> Value:
         """With `raised`, times `Strips.raising`."""
-        strips, sizes, start = self.strips, self.sizes, self.address(strip)
-        group, per_load = strips.dot.group, strips.steps_per_load
-        values = (start + sizes.values).cast(
-            strips.weights.stored.dtype if per_load == 1 else np.dtype(f"i{4 // group}")
-        )
-        row = step if per_load == 1 else step // per_load
-        value = (values + (row * sizes.width + first_lane) * group).load(lanes * group)
-        if per_load > 1:
-            place = start.code.index(step % per_load).convert(value.dtype)
+        strips, value = self.strips, self._load(strip, step, lanes, first_lane)
+        if strips.steps_per_load > 1:
+            place = self._place(step, value)
             value = _on_top(value, place) & -strips.raising if raised and strips.raising > 1 else _nibble(value, place)
-        return self._centred(value, start, step, first_lane, lanes)
+        return self._centred(value, self.address(strip), step, first_lane, lanes)
+
+    def plus(self, offset: int, strip: Index, step: Index, lanes: int) -> Value:
+        """`unscaled` with an offset. For an int4 one of 8 is a flip of its top bit, which leaves no sign to extend."""
+        if (offset, self.strips.steps_per_load) != (8, 2) or self.strips.weights.zero_points is not None:
+            return self.unscaled(strip, step, lanes) + offset
+        pairs = self._load(strip, step, lanes, 0).bitcast(I32) ^ ~0x77777777
+        return (pairs >> self._place(step, pairs) * 4 & 0x0F0F0F0F).bitcast(I8)
+
+    def _load(self, strip: Index, step: Index, lanes: int, first_lane: Index) -> Value:
+        group, per_load = self.strips.dot.group, self.strips.steps_per_load
+        dtype = self.strips.weights.stored.dtype if per_load == 1 else np.dtype(f"i{4 // group}")
+        values, row = (self.address(strip) + self.sizes.values).cast(dtype), step if per_load == 1 else step // per_load
+        return (values + (row * self.sizes.width + first_lane) * group).load(lanes * group)
+
+    def _place(self, step: Index, loaded: Value) -> Value:
+        """Among the steps that share a load."""
+        return loaded.code.index(step % self.strips.steps_per_load).convert(loaded.dtype)
 
     def read_along(self, channel: Index, first: Index, count: int) -> Value:
         """Weights of one channel as floats, no more than `count_along` allows."""

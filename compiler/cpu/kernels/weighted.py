@@ -9,14 +9,12 @@ from enum import Enum
 
 from tosakit.compiler.cpu.codegen.expression import Expression, reshaped
 from tosakit.compiler.cpu.codegen.target import Dot
-from tosakit.compiler.cpu.codegen.value import F32, I8
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
 from tosakit.compiler.cpu.kernels.stage import Options, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.core.graph import made_by
 
 FEW_PIXELS = 4  # with so few, fetching the weights takes longer than multiplying by them
 
@@ -35,14 +33,12 @@ class WeightedStage(Stage):
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, weights: Weights):
         super().__init__(ops, result, expression, options)
         op, self.weights = ops[0], weights
-        integers = _integers_behind(op, weights)
-        self.source = View.channels_last(op.operands[0] if integers is None else integers)
+        self.source = View.channels_last(op.operands[0])
         if op.name == "tosa.matmul":
             self.source, self.domain = reshaped(self.source, (1, *self.source.shape)), (1, *self.domain)
             self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
         else:
             self.y, self.x = window_axes(op, weights.shape[1:3])
-        self.scales_sums = integers is not None
         self.dot: Dot = self.target.dot(self.source.dtype, weights.fit_int8)
         strips = Strips(weights, self.target.lanes, self.dot)
         self.expansion = self._expansion(strips)
@@ -56,18 +52,7 @@ class WeightedStage(Stage):
         if strips.is_plain or self.options.small or math.prod(self.domain[:3]) <= FEW_PIXELS:
             return Expansion.IN_REGISTERS
         is_large = strips.expanded.nbytes > self.target.l2_bytes // 2
-        return Expansion.BY_PANELS if is_large or self.scales_sums else Expansion.ON_LOADING
+        return Expansion.BY_PANELS if is_large else Expansion.ON_LOADING
 
     def sources(self) -> list[tuple[View, Rows | None]]:
         return [(self.source, self.y.reach)]
-
-
-def _integers_behind(op: Op, weights: Weights) -> Tensor | None:
-    """A float matmul's input that was rounded to int8, if its weights are integers too. So is each block's sum then."""
-    cast = made_by(op.operands[0], "tosa.cast")
-    if op.name != "tosa.matmul" or cast is None or cast.operands[0].dtype != I8 or cast.attrs.get("input_unsigned"):
-        return None
-    # An input that does not span its range would lose precision to `Dot.input_bias`.
-    rounding = made_by(View.dense(cast.operands[0]).base, "tosa.cast")
-    suits = weights.is_float and weights.are_whole_numbers and weights.block % 4 == 0
-    return cast.operands[0] if suits and rounding and rounding.operands[0].dtype == F32 else None

@@ -126,10 +126,14 @@ class Weights:
 
     @property
     def fit_int8(self) -> bool:
-        """Once their zero points are taken off."""
-        if self.is_float:
-            return self.zero_points is None
-        return self.extremes[0] >= -128 and self.extremes[1] <= 127
+        """Whether those of an integer layer do, once their zero point is taken off."""
+        return not self.is_float and self.extremes[0] >= -128 and self.extremes[1] <= 127
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Of the whole numbers that a float layer scales."""
+        half, zero_points = 1 << self.bits - 1, np.zeros(1) if self.zero_points is None else self.zero_points
+        return -half - int(zero_points.max()), half - 1 - int(zero_points.min())
 
     @cached_property
     def signed_sums(self) -> tuple[Array, Array]:
@@ -155,7 +159,7 @@ class Weights:
     def folded_bias(self, input_bias: int = 0) -> Array:
         """What to start from when the inputs keep their zero point, and gain `input_bias`."""
         if self.is_float:
-            return np.asarray(self.bias - input_bias * self.real_sums, F32) if input_bias else self.bias
+            return self.bias
         return np.asarray((self.bias - sum(self.signed_sums) * (self.input_zp + input_bias)).astype(np.int32))
 
     @property

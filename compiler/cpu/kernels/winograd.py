@@ -10,7 +10,7 @@ import numpy as np
 from tosakit.compiler.cpu.codegen.expression import Evaluator
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Derived, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
-from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile, ranked_tiles
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile, any_is_not_finite, ranked_tiles
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.strips import Reader, Strips, at_run_time
 from tosakit.compiler.cpu.kernels.transforms import TRANSFORMS, Transform
@@ -124,7 +124,7 @@ class _Winograd:
                     start = (bias + strip * lanes).load(lanes)
                     corners = self._transform_products(products, patch, vector * lanes, halfway, start, target)
                     if stored:
-                        with code.when(_any_is_not_finite(corners)):
+                        with code.when(any_is_not_finite(corners)):
                             self._convolve_directly(frame, first + patch, stored, strip, start, target)
                 self._finish(epilogue, first + patch, panel * tile.panel, count, sums)
 
@@ -233,8 +233,3 @@ class _Planes:
 
     def at(self, plane: Index, patch: Index) -> Pointer:
         return self.start + plane * self.stride + patch * self.width
-
-
-def _any_is_not_finite(x: Value) -> Value:
-    difference = x - x
-    return difference.compare("uno", difference).any()

@@ -121,16 +121,23 @@ def _pmaddwd(total: Value, inputs: Value, weights: Value) -> Value:
     return total + total.code.intrinsic(name, [inputs, weights], I32, total.lanes)
 
 
+def _pmaddubsw(total: Value, inputs: Value, weights: Value) -> Value:
+    name = {4: "x86.ssse3.pmadd.ub.sw.128", 8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}[total.lanes]
+    return (total.bitcast(I16) + total.code.intrinsic(name, [inputs, weights], I16, 2 * total.lanes)).bitcast(I32)
+
+
 def _vpdpbusd(total: Value, inputs: Value, weights: Value) -> Value:
     return total.code.intrinsic(f"x86.avx512.vpdpbusd.{32 * total.lanes}", [total, inputs, weights], I32, total.lanes)
 
 
+_SHORT = Dot(I8, 4, "pmaddubsw", _pmaddubsw, cost=1.25, latency=2, input_bias=128, spare_registers=1)
 _PAIRS = Dot(I16, 2, "pmaddwd", _pmaddwd, cost=1.25, latency=2, spare_registers=1)
 _VNNI = Dot(I8, 4, "vpdpbusd", _vpdpbusd, cost=4 / 1.5, input_bias=128)
 
 
 def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target.l2_bytes) -> X86:
     lanes = 16 if "avx512bw" in features else 8 if "avx2" in features else 4
+    has_vnni = ("avx512vnni" if lanes == 16 else "avxvnni") in features and lanes > 4
     return X86(
         name=name,
         triple="x86_64-unknown-linux-gnu",
@@ -138,7 +145,8 @@ def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target
         features=features,
         lanes=lanes,
         registers=32 if lanes == 16 else 16,
-        dots=(_VNNI, _PAIRS) if "avx512vnni" in features else (_PAIRS,),
+        dots=(_VNNI, _PAIRS) if has_vnni else (_PAIRS,),
+        short_dot=_SHORT if "ssse3" in features and not has_vnni else None,
         has_fma="fma" in features,
         converts_halves="f16c" in features,
         l2_bytes=l2_bytes,
@@ -153,6 +161,7 @@ _V4 = _V3 | {"avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw"}
 RECORDS = (
     record("x86-64-v2", "x86-64-v2", _V2, 256 << 10),
     record("x86-64-v3", "x86-64-v3", _V3),
+    record("x86-64-v3+vnni", "x86-64-v3", _V3 | {"avxvnni"}),
     record("x86-64-v4", "x86-64-v4", _V4, 1 << 20),
     record("x86-64-v4+vnni", "x86-64-v4", _V4 | {"avx512vnni"}, 1 << 20),
 )

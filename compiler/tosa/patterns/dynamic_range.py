@@ -14,10 +14,12 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core.graph import Tensor, made_by
+from tosakit.compiler.tosa.core.rewriting import operator_of
 from tosakit.compiler.tosa.ops.window import Padding, Sizes, fit_window
 from tosakit.compiler.tosa.patterns.compact import Weights
 
-_TINY = 1e-35  # its reciprocal is finite, so a row of zeros stays zeros
+LEAST_SCALE = 1e-35  # its reciprocal is finite, so a row of zeros stays zeros
+STEP = 1 / 127  # of a symmetric grid, against its largest magnitude
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,11 @@ class Rows:
 def quantize_rows(x: Tensor, *, symmetric: bool = False) -> Rows:
     """Each row of the last axis gets the int8 grid that just holds it and zero."""
     if symmetric:
-        scale = tosa.clamp(tosa.reduce_max(abs(x), -1, keepdims=True) * (1 / 127), _TINY)
+        scale = tosa.clamp(tosa.reduce_max(abs(x), -1, keepdims=True) * STEP, LEAST_SCALE)
         return Rows(tosa.cast(x / scale, np.int8), scale)
     low = tosa.clamp(tosa.reduce_min(x, -1, keepdims=True), high=0)
     high = tosa.clamp(tosa.reduce_max(x, -1, keepdims=True), low=0)
-    scale = tosa.clamp((high - low) * (1 / 255), _TINY)
+    scale = tosa.clamp((high - low) * (1 / 255), LEAST_SCALE)
     steps = tosa.reciprocal(scale)
     zero_point = tosa.cast(tosa.cast(-128 - low * steps, np.int8), x.dtype)
     return Rows(tosa.cast(x * steps + zero_point, np.int8), scale, zero_point)
@@ -61,6 +63,22 @@ def match(x: Tensor) -> Rows | None:
     if any(part is not None and part.shape != (*x.shape[:-1], 1) for part in (scale, zero_point)):
         return None
     return Rows(cast.operands[0], scale, zero_point)
+
+
+def source_of(rows: Rows) -> Tensor | None:
+    """The floats that a symmetric `quantize_rows` made these of, once the back end has made its quotient one op."""
+    cast, clamp = made_by(rows.values, "tosa.cast"), made_by(rows.scale, "tosa.clamp")
+    quotient, product = cast and cast.operands[0].producer, clamp and made_by(clamp.operands[0], "tosa.mul")
+    peak = product and made_by(product.operands[0], "tosa.reduce_max")
+    sizes = peak and made_by(peak.operands[0], "tosa.abs")
+    if not (clamp and quotient and product and peak and sizes) or operator_of(quotient.mlir) != "tosakit.divide":
+        return None
+    x, step = sizes.operands[0], product.operands[1].constant
+    numbers = clamp.attrs["min_val"], clamp.attrs["max_val"], *(() if step is None else step.flat)
+    is_same = np.array_equal(np.float32(numbers), np.float32([LEAST_SCALE, np.inf, STEP]))
+    keeps_nans = "IGNORE" not in (op.attrs.get("nan_mode") for op in (clamp, peak))
+    is_by_row = peak.attrs["axis"] == x.rank - 1 and quotient.operands == [x, rows.scale]
+    return x if is_same and keeps_nans and is_by_row and rows.zero_point is None and x.dtype == np.float32 else None
 
 
 def matmul(x: Tensor, weights_kn: Weights, *, symmetric: bool = False) -> Tensor:

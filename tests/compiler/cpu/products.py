@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.building import build, run
 from tests.compiler.cpu.kernels import test_attention as attention
+from tests.compiler.cpu.kernels import test_dynamic as dynamic
 from tests.compiler.cpu.kernels.test_weights import assert_close, convolved, normal, stored
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.patterns import dynamic_range
@@ -14,6 +15,7 @@ class Products:
 
     def __init__(self):
         self.blocks, self.halves = stored("int4 blocks", (21, 64)), stored("float16", (5, 3, 3, 3))
+        self.bytes = stored("int8", (37, 64))
         self.nibbles, self.taps = stored("int4", (18, 3, 3, 32))[0], stored("int8", (3, 3, 3, 1))
         random = np.random.default_rng(0)
         integers = random.integers(-127, 128, (1, 12, 12, 32), np.int8)
@@ -29,6 +31,7 @@ class Products:
             return [
                 few @ dense.tensor(),
                 dynamic_range.matmul(rounded, dense, symmetric=True),
+                dynamic.rounded(rounded, 64) @ self.bytes[0].tensor().transpose(1, 0),
                 tosa.conv2d(image, self.halves[0].tensor(), pad=1),
                 tosa.conv2d(image, self.taps[0].tensor(), pad=1, groups=3),
                 tosa.conv2d(integers, self.nibbles.integers(), pad=1),
@@ -43,6 +46,7 @@ class Products:
     def check(self, outputs):
         few, rounded, image, integers, *matrices = self.feeds
         filters = self.halves[1], self.taps[1] * np.eye(3)[:, None, None]
-        expected = [*(x @ self.blocks[1].T for x in (few, rounded)), *(convolved(image, each) for each in filters)]
+        expected = [*(x @ self.blocks[1].T for x in (few, rounded)), rounded @ self.bytes[1].T]
+        expected += [convolved(image, each) for each in filters]
         expected += [convolved(integers, self.nibbles.values.astype(int)), attention.expected(*matrices, self.visible)]
         assert_close(outputs, expected)

@@ -41,6 +41,7 @@ def runs_here(record):
         ("x86-64-v3", "float32"),
         ("x86-64-v3", "uint8"),
         ("x86-64-v3", "compact"),
+        ("x86-64-v3+vnni", "compact"),
         ("x86-64-v4", "float32"),
         ("x86-64-v4", "int8"),
         ("x86-64-v4+vnni", "int8"),
@@ -54,14 +55,14 @@ def test_x86(target, dtype, monkeypatch):
         return
     assert compile_module(network.module(), target=target)
     dots = tuple(dataclasses.replace(dot, rule=None) for dot in record.dots)
-    check_on_this_cpu(network, monkeypatch, lanes=record.lanes, registers=record.registers, dots=dots)
+    check_on_this_cpu(network, monkeypatch, lanes=record.lanes, registers=record.registers, dots=dots, short_dot=None)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "compact"])
 def test_a_32_bit_target_without_vectors_caches_or_threads(dtype, monkeypatch):
     lacks = dict.fromkeys(["has_threads", "prefetches", "converts_halves"], False)
     network = Products() if dtype == "compact" else single_layers(dtype, "targets", 2)
-    check_on_this_cpu(network, monkeypatch, pointer_bytes=4, lanes=1, dots=(), alignment=4, **lacks)
+    check_on_this_cpu(network, monkeypatch, pointer_bytes=4, lanes=1, dots=(), short_dot=None, alignment=4, **lacks)
 
 
 @pytest.mark.parametrize(

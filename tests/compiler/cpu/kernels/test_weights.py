@@ -5,11 +5,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.building import build, run
-from tests.compiler.cpu.stages import plan_of
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.tosa.patterns import compact, dynamic_range
-from tosakit.runtime.base import host
 
 CODE_BYTES = 100_000
 
@@ -69,31 +67,12 @@ def test_layers_on_compact_weights(kind):
     assert_close(run(build(model, *feeds), *feeds), expected)
 
 
-def test_rows_that_are_rounded_at_run_time_are_multiplied_as_integers():
-    layers = [
-        ("int4 blocks", 1, 96, 43),
-        ("int4 blocks zero", 14, 6144, 35),
-        ("int8 zero", 7, 700, 9),
-        ("int8 blocks", 3, 60, 17),
-    ]
-    weights = [stored(kind, (channels, depth)) for kind, _, depth, channels in layers]
-    feeds = [normal(count, depth) + 1 for _, count, depth, _ in layers]
-    feeds[0] = np.eye(1, 96, 5, np.float32)  # its zero point cancels nearly all of the sum
-
-    def model(*xs):
-        rounded = [dynamic_range.quantize_rows(x, symmetric=x.shape[0] == 3).tensor() for x in xs]
-        first = tosa.conv2d(
-            rounded[0].reshape(1, 1, 1, 96), weights[0][0].tensor().reshape(43, 1, 1, 96), np.ones(43, "f")
-        )
-        others = (x @ record.tensor().transpose(1, 0) for x, (record, _) in zip(rounded[1:], weights[1:], strict=True))
-        return [first.reshape(1, 43) - 1, *others, *rounded]
-
-    module = build(model, *feeds)
-    stages = [stage for phase in plan_of(module).phases for stage in phase.stages if stage.name == "conv1x1"]
-    assert [stage.dot.dtype for stage in stages] == [np.int16] * len(layers)
-    for target in ("host", {"x86_64": "x86-64-v2"}.get(host.architecture(), "aarch64")):
-        results = run(module, *feeds, target=target)
-        assert_close(results[:4], [x @ real.T for x, (_, real) in zip(results[4:], weights, strict=True)])
+@pytest.mark.parametrize("kind", ["int8", "int4 blocks"])
+def test_compact_weights_take_any_input_that_float_ones_take(kind):
+    record, real = stored(kind, (21, 256))
+    feeds = [normal(rows, 256) * np.float32(size) for rows, size in [(1, 1e30), (3, 1e36), (2, 1e-30)]]
+    module = build(lambda *xs: [x @ record.tensor().transpose(1, 0) for x in xs], *feeds)
+    assert_close(run(module, *feeds), [x @ real.T for x in feeds])
 
 
 def test_integer_layers_on_int4_weights():

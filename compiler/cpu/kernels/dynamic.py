@@ -1,0 +1,277 @@
+"""Dense layers whose inputs are rounded to int8 as the model runs: each block is summed in integers, then scaled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, reshaped
+from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.target import Dot, Target
+from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser, share, unravel
+from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.gemm import Columns, Prefetch, Tile
+from tosakit.compiler.cpu.kernels.padded import unless_padding
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
+from tosakit.compiler.cpu.kernels.strips import Strips
+from tosakit.compiler.cpu.kernels.weights import Weights
+from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa.patterns import dynamic_range
+
+_LONGEST_BLOCK = 1 << 15  # whose sum fits an int32
+_TILE_ROWS = 4
+_MOST_ROWS = 256  # of an item
+_STEPS_PER_PREFETCH = 16
+_PREFETCHING_TILES = 4
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def rounded_input(op: Op, weights: Weights) -> dynamic_range.Rows | None:
+    """That of a dense layer in either spelling, if its blocks and the weights' can be summed in integers."""
+    x, depth = op.operands[0], weights.depth
+    is_dense = x.shape[-1] == depth and x.shape[:-1] == op.result.shape[:-1] and not any(op.attrs.get("pad", ()))
+    rows = dynamic_range.match(x) if is_dense and weights.is_float and weights.are_whole_numbers else None
+    if rows is None or depth % rows.values.shape[-1] or op.attrs.get("local_bound"):
+        return None
+    block = math.gcd(rows.values.shape[-1], weights.block)
+    return rows if block <= _LONGEST_BLOCK and (block == depth or block % 4 == 0) else None
+
+
+class DynamicDense(Stage):
+    """An item rounds a block of rows into cache, and takes them through one of the groups of panels.
+
+    Each of its sources has a row for each row of the result.
+    """
+
+    name = "dynamic_dense"
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        result: Tensor,
+        expression: Expression,
+        options: Options,
+        weights: Weights,
+        rounded: dynamic_range.Rows,
+    ) -> None:
+        super().__init__(ops, result, expression, options)
+        self.weights, self.count, self.channels = weights, math.prod(self.domain[:-1]), self.domain[-1]
+        floats = dynamic_range.source_of(rounded)
+        self.source = _as_rows(rounded.values if floats is None else floats, self.count)
+        self.scales = _as_rows(rounded.scale, self.count) if floats is None else None
+        self.input_block = rounded.values.shape[-1]
+        self.block = math.gcd(self.input_block, weights.block)
+        self.dot, self.short_steps = _dot_for(self.target, weights)
+        self.offset = -weights.bounds[0] if self.dot.input_bias else 0  # which makes the weights unsigned
+        self.strips = Strips(weights, self.target.lanes, self.dot)
+        self.weight_bytes = self.strips.nbytes
+        rows = min(self.count, _TILE_ROWS)
+        vectors = min(self.target.registers // 2 // rows, 4, self.strips.count)
+        self.tile = Tile(self.target, _swapped(self.dot) if self.dot.input_bias else self.dot, rows, max(vectors, 1))
+
+    def sources(self) -> list[tuple[View, Rows | None]]:
+        return [(view, None) for view in (self.source, self.scales) if view]
+
+    def program(self) -> Program:
+        threads, tiles = self.options.threads, ceil_div(self.count, self.tile.rows)
+        fitting = self.target.l2_bytes // 2 // (self.weights.depth * self.dot.dtype.itemsize)
+        most = 1 if self.options.small else max(min(fitting, _MOST_ROWS) // self.tile.rows, 1)
+        blocks, groups = ceil_div(tiles, most), 1
+        if self.padded or tiles < 8 * threads:  # there may be too few real rows to share
+            groups = min(threads, ceil_div(self.channels, self.tile.panel))
+        else:
+            blocks = round_up(blocks, threads)
+        cycles = self.strips.steps * self.dot.cost * self.tile.cycles(self.count, self.channels)
+        cycles += self.count * self.strips.count * (2 + self.expression.cost / 2) + self.weight_bytes / 16
+        return Program(groups * blocks, cycles, lambda frame, item: _Item(self, frame, (groups, blocks), item).emit())
+
+
+def _as_rows(x: Tensor, count: int) -> View:
+    shape = count, x.size // count
+    view = View.of(x).reshape(shape)
+    return view if view and view.strides[1] == 1 else reshaped(View.dense(x), shape)
+
+
+def _dot_for(target: Target, weights: Weights) -> tuple[Dot, int]:
+    """With the steps that it can take before its sums must be widened, or 0."""
+    low, high = weights.bounds
+    steps = np.iinfo(I16).max // (2 * 128 * (high - low))
+    if target.short_dot and steps >= 4:
+        return target.short_dot, steps
+    return target.dot(I8, low >= -128 and high <= 127), 0
+
+
+def _swapped(dot: Dot) -> Dot:
+    """The weights are the unsigned factor, since the inputs' sums, which undo that, are the fewer."""
+    return replace(dot, rule=lambda total, inputs, weights: dot.step(total, weights, inputs))
+
+
+class _Item:
+    """The real rows of its block lie side by side in scratch, each in a slot."""
+
+    def __init__(self, stage: DynamicDense, frame: Frame, grid: tuple[int, int], item: Index) -> None:
+        self.stage, self.frame, self.code, self.tile = stage, frame, frame.code, stage.tile
+        self.lanes, tile, depth = frame.target.lanes, stage.tile, stage.weights.depth
+        group, block = unravel(item, grid)
+        tiles = ceil_div(stage.count, tile.rows)
+        first, stop = share(block, grid[1], tiles)
+        self.rows = first * tile.rows, lesser(stop * tile.rows, stage.count)
+        self.panels = share(group, grid[0], ceil_div(stage.channels, tile.panel))
+        self.tiles = ceil_div(tiles, grid[1])
+
+        slots, self.blocks = self.tiles * tile.rows, depth // stage.block
+        line = CACHE_LINE // stage.dot.dtype.itemsize
+        self.stride = round_up(depth, 2 * line) + line  # an odd number of lines keeps rows in different cache sets
+        self.inputs = frame.scratch(slots * self.stride, stage.dot.dtype)
+        self.scale_count = depth // stage.input_block
+        self.scales = frame.scratch(slots * self.scale_count, F32)
+        self.corrections = frame.scratch(slots * self.blocks * bool(stage.offset), I32)
+        self.row_numbers = frame.scratch(slots, I32)
+        self.totals = frame.scratch(tile.rows * tile.panel, F32)
+        self.reader = stage.strips.stored(frame)
+        expands = self.tiles > 1 and (stage.offset or not stage.strips.is_plain)
+        size = stage.strips.steps * tile.panel * stage.dot.group
+        self.expanded = frame.scratch(size, stage.dot.dtype) if expands else None
+        self.bias = frame.constant(np.pad(stage.weights.bias, (0, -stage.channels % self.lanes)))
+        self.epilogue = Evaluator(frame, stage.expression, stage.domain, stage.destination)
+
+    def emit(self) -> None:
+        stage, code, tile = self.stage, self.code, self.tile
+        filled = code.variable(code.index(0))
+        for row in code.loop(*self.rows):
+            with unless_padding(self.frame, stage.padded, stage.domain, self._position(row), stage.channels):
+                self._stage_row(row, slot := filled.load())
+                (self.row_numbers + slot).store(code.index(row).convert(I32))
+                filled.store(slot + 1)
+        slots = filled.load()
+        with code.when(slots > 0):
+            for panel, count in tile.panels(code, *self.panels, stage.channels):
+                strip, vectors = panel * tile.vectors, ceil_div(count, self.lanes)
+                weights = self._panel(strip, vectors)
+                for slot in code.loop(0, slots, tile.rows) if self.tiles > 1 else [0]:
+                    self._multiply(slot, weights, strip, vectors)
+                    for p in code.loop(0, lesser(slots - slot, tile.rows)):
+                        self._finish(code.index((self.row_numbers + slot + p).load()), p, strip, count)
+
+    def _position(self, row: Index) -> list[Index]:
+        return unravel(row, self.stage.domain[:-1])
+
+    def _stage_row(self, row: Index, slot: Index) -> None:
+        stage, code, inputs = self.stage, self.code, self.inputs + slot * self.stride
+        integers = (self._given if stage.scales else self._rounded)(row, self.scales + slot * self.scale_count)
+        width = min(4 * self.lanes // inputs.dtype.itemsize, stage.block)
+        for block in code.loop(0, self.blocks):
+            sums = [code.constant(0, I32, width), code.constant(0, I32)]
+            for start, count in code.spans(stage.block, width, sums):
+                x = integers(block, block * stage.block + start, count)
+                (inputs + block * stage.block + start).store(x.convert(inputs.dtype))
+                sums[count < width] += x if count == width else x.fold(Value.__add__)
+            if stage.offset:
+                total = sums[0].fold(Value.__add__) + sums[1]
+                (self.corrections + slot * self.blocks + block).store(total * -stage.offset)
+        if rest := -stage.weights.depth % stage.dot.group:
+            (inputs + stage.weights.depth).store(code.constant(0, inputs.dtype, rest))
+
+    def _given(self, row: Index, scales: Pointer) -> Callable[[Index, Index, int], Value]:
+        """Store the row's scales. The result takes a block, a column and a count to those inputs, in int32."""
+        frame = self.frame
+        source, given = (frame.placed(view) for view, _ in self.stage.sources())
+        for start, count in self.code.overlapping_spans(self.scale_count, self.lanes):
+            (scales + start).store(frame.load(given, (row, start), count))
+        return lambda _, column, count: frame.load(source, (row, column), count).convert(I32)
+
+    def _rounded(self, row: Index, scales: Pointer) -> Callable[[Index, Index, int], Value]:
+        """The same from floats, as `dynamic_range.quantize_rows` defines it."""
+        code, size = self.code, self.stage.input_block
+        floats = self.frame.address(self.frame.placed(self.stage.source), (row, 0))
+        inverses, width = self.frame.scratch(self.scale_count, F32), min(self.lanes, size)
+        for block in code.loop(0, self.scale_count):
+            # Magnitudes are ordered as their bits are, and a NaN is above all.
+            largest = [code.constant(0, I32, width)]
+            for start, count in code.spans(size, 4 * width, largest):
+                for offset in range(0, count, width):
+                    place = floats + block * size + start + min(offset, count - width)
+                    largest[0] = largest[0].at_least(place.load(width).bitcast(I32) & 0x7FFFFFFF)
+            (scales + block).store(largest[0].fold(Value.at_least).bitcast(F32))
+        for start, count in code.spans(self.scale_count, self.lanes):
+            scale = ((scales + start).load(count) * dynamic_range.STEP).at_least(dynamic_range.LEAST_SCALE)
+            (scales + start).store(scale)
+            (inverses + start).store(scale.like(1) / scale)
+
+        def integers(block: Index, column: Index, count: int) -> Value:
+            steps = (floats + column).load(count) * (inverses + self._scale_of(block)).load()
+            return (steps + _ROUNDER).bitcast(I32) - int(F32.type(_ROUNDER).view(I32))
+
+        return integers
+
+    def _scale_of(self, block: Index) -> Index:
+        return 0 if self.scale_count == 1 else block // (self.blocks // self.scale_count)
+
+    def _panel(self, strip: Index, vectors: int) -> Columns:
+        """The weights as the instructions take them. If several tiles need them, they are expanded once."""
+        stage, lanes, per_load = self.stage, self.lanes, self.stage.strips.steps_per_load
+        stored = Columns(lambda vector, step: self.reader.plus(stage.offset, strip + vector, step, lanes), per_load)
+        if self.expanded is None:
+            return stored
+        size = lanes * stage.dot.group
+        for first, count in self.code.spans(stage.strips.steps, max(per_load, 2)):
+            for step in range(count):
+                for vector in range(vectors):
+                    (self.expanded + ((first + step) * vectors + vector) * size).store(
+                        stored.read(vector, first + step)
+                    )
+        return Columns.at(self.expanded, size, vectors * size, size)
+
+    def _multiply(self, slot: Index, weights: Columns, strip: Index, vectors: int) -> None:
+        """One tile's `totals`. They stay in memory, which leaves the registers to the integers."""
+        stage, code, lanes, rows = self.stage, self.code, self.lanes, self.tile.rows
+        steps = ceil_div(stage.block, stage.dot.group)
+        totals = [self.totals + p * self.tile.panel + vector * lanes for p in range(rows) for vector in range(vectors)]
+        for total in totals:
+            total.store(code.constant(0, F32, lanes))
+        turns = min(self.tiles, _PREFETCHING_TILES)
+        pace = vectors * stage.strips.stride / stage.strips.steps / turns
+        next_panel = Prefetch(self.reader.address(strip + vectors), pace).after(
+            slot // rows % turns * stage.strips.steps
+        )
+        for block in code.loop(0, self.blocks):
+            sums = self._block_sums(slot, block, weights, vectors, next_panel.after(block * steps))
+            factors = [self._block_scale(strip + vector, block * steps) for vector in range(vectors)]
+            for i, (total, part) in enumerate(zip(totals, sums, strict=True)):
+                scale = (self.scales + (slot + i // vectors) * self.scale_count + self._scale_of(block)).load()
+                term = part.convert(F32) * factor if (factor := factors[i % vectors]) else part.convert(F32)
+                total.store(term.multiply_add(scale, total.load(lanes)))
+
+    def _block_sums(self, slot: Index, block: Index, weights: Columns, vectors: int, ahead: Prefetch) -> list[Value]:
+        stage, code, tile, group = self.stage, self.code, self.tile, self.stage.dot.group
+        steps, zero = ceil_div(stage.block, group), code.constant(0, I32, self.lanes)
+        corrections = (self.corrections + (slot + p) * self.blocks + block for p in range(tile.rows))
+        starts = [each.load().broadcast(self.lanes) if stage.offset else zero for each in corrections]
+        sums = [start for start in starts for _ in range(vectors)]
+        for first, count in code.spans(steps, stage.short_steps or _STEPS_PER_PREFETCH, sums):
+            ahead.emit(first, count)
+            step = block * steps + first
+            inputs = [self.inputs + (slot + p) * self.stride + step * group for p in range(tile.rows)]
+            parts = [zero] * len(sums) if stage.short_steps else sums
+            tile.accumulate(parts, inputs, weights.after(step), count * group)
+            if stage.short_steps:
+                pairs, ones = stage.target.dot(I8, weights_fit_int8=False), code.constant(1, I16, 2 * self.lanes)
+                sums[:] = [pairs.step(total, part.bitcast(I16), ones) for total, part in zip(sums, parts, strict=True)]
+        return sums
+
+    def _block_scale(self, strip: Index, step: Index) -> Value | None:
+        """One for the whole channel waits for the end."""
+        weights = self.stage.weights
+        return self.reader.scale(strip, step, self.lanes) if weights.block < weights.depth else None
+
+    def _finish(self, row: Index, p: Index, strip: Index, count: int) -> None:
+        weights, lanes = self.stage.weights, self.lanes
+        for offset in range(0, count, lanes):
+            width, channel = min(lanes, count - offset), strip * lanes + offset
+            total, bias = (self.totals + p * self.tile.panel + offset).load(width), (self.bias + channel).load(width)
+            scale = self.reader.scale(strip + offset // lanes, 0, width) if weights.block == weights.depth else None
+            total = total.multiply_add(scale, bias) if scale else total + bias
+            self.epilogue.finish((*self._position(row), channel), total)

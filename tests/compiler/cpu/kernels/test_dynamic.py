@@ -1,0 +1,74 @@
+"""Dense layers whose inputs are rounded to int8 as the model runs."""
+
+import numpy as np
+import pytest
+
+from tests.building import build, run
+from tests.compiler.cpu.kernels.test_weights import assert_close, normal, stored
+from tests.compiler.cpu.stages import stage_names
+from tosakit.compiler import tosa
+from tosakit.compiler.tosa.patterns import compact, dynamic_range
+
+# The weights, the rows, the depth, the channels, and the inputs that share a scale.
+LAYERS = [
+    ("int4 blocks", 1, 96, 43, 32),
+    ("int4 blocks zero", 14, 192, 19, 64),
+    ("int8", 37, 64, 16, 32),
+    ("int8 zero", 7, 37, 9, 37),
+    ("int8 blocks", 3, 60, 5, 60),
+]
+
+
+def rounded(x, block):
+    rows = dynamic_range.quantize_rows(x.reshape(-1, x.shape[-1] // block, block), symmetric=True)
+    return rows.tensor().reshape(x.shape)
+
+
+def expected(x, block, real):
+    blocks = x.reshape(-1, block)
+    scale = np.maximum(np.abs(blocks).max(1, keepdims=True) * np.float32(1 / 127), np.float32(1e-35))
+    return (np.rint(blocks * (1 / scale)) * scale.astype(float)).reshape(x.shape) @ real.T
+
+
+def test_each_block_is_rounded_and_multiplied_in_one_kernel():
+    weights = [stored(kind, (channels, depth)) for kind, _, depth, channels, _ in LAYERS]
+    feeds = [normal(rows, depth) * np.exp(normal(depth)) for _, rows, depth, _, _ in LAYERS]
+    feeds[2][5] = 0
+    layers = [(block, *pair) for (*_, block), pair in zip(LAYERS, weights, strict=True)]
+
+    def model(*xs):
+        return [rounded(x, block) @ w.tensor().transpose(1, 0) for x, (block, w, _) in zip(xs, layers, strict=True)]
+
+    module = build(model, *feeds)
+    assert stage_names(module) == [("dynamic_dense",)] * len(LAYERS)
+    right = [expected(x, block, real) for x, (block, _, real) in zip(feeds, layers, strict=True)]
+    assert_close(run(module, *feeds, threads=2), right)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_products_do_not_saturate_and_a_nan_stays_in_its_row(bits):
+    values = np.repeat(np.int8([[-(2 ** (bits - 1))], [2 ** (bits - 1) - 1]]), 128, 1)
+    x = np.repeat(np.float32([[1], [-1], [1]]), 128, 1)
+    x[2, 77] = np.nan
+    weights = compact.Weights(values, np.ones((2, 2), np.float32) / 2, bits=bits)
+    [y] = run(build(lambda x: rounded(x, 64) @ weights.tensor().transpose(1, 0), x), x)
+    np.testing.assert_allclose(y, x @ values.T / 2, rtol=1e-6)
+
+
+def test_rows_with_zero_points_as_litert_rounds_them():
+    layers = [("int4 blocks", 1, 96, 43), ("int4 blocks zero", 14, 6144, 35), ("int8 zero", 7, 700, 9)]
+    weights = [stored(kind, (channels, depth)) for kind, _, depth, channels in layers]
+    feeds = [normal(count, depth) + 1 for _, count, depth, _ in layers]
+    feeds[0] = np.eye(1, 96, 5, np.float32)  # its zero point cancels nearly all of the sum
+
+    def model(*xs):
+        rows = [dynamic_range.quantize_rows(x).tensor() for x in xs]
+        filters = weights[0][0].tensor().reshape(43, 1, 1, 96)
+        first = tosa.conv2d(rows[0].reshape(1, 1, 1, 96), filters, np.ones(43, "f"))
+        others = (x @ record.tensor().transpose(1, 0) for x, (record, _) in zip(rows[1:], weights[1:], strict=True))
+        return [first.reshape(1, 43) - 1, *others, *rows]
+
+    module = build(model, *feeds)
+    assert stage_names(module).count(("dynamic_dense",)) == len(layers)
+    results = run(module, *feeds)
+    assert_close(results[:3], [x @ real.T for x, (_, real) in zip(results[3:], weights, strict=True)])
