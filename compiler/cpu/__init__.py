@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from iree.compiler import ir
 
 from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.compiler.cpu.fusion.control import forward_constants
 from tosakit.compiler.cpu.fusion.prepare import prepare
+from tosakit.compiler.cpu.fusion.pruning import PRUNING
+from tosakit.compiler.cpu.fusion.sinking import sink_into_loops
 from tosakit.compiler.cpu.fusion.tabulate import tabulate
 from tosakit.compiler.cpu.kernels.stage import Options
 from tosakit.compiler.cpu.lowered import LoweredModule
@@ -15,6 +19,7 @@ from tosakit.compiler.cpu.plan.records import Plan
 from tosakit.compiler.cpu.plan.tuning import Tuner
 from tosakit.compiler.cpu.targets import TARGETS, target_for
 from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.rewriting import rewrite_all
 
 __all__ = ["TARGETS", "LoweredModule", "Options", "Plan", "Target", "plan", "target_for"]
 
@@ -24,9 +29,9 @@ def plan(module: Module, options: Options, tune_seconds: float = 0.0) -> Plan:
     with module.mlir.context, ir.Location.unknown():
         forward_constants(module)
         prepare(module)
+        if options.target.is_microcontroller:
+            rewrite_all(module, [PRUNING])
+            sink_into_loops(module)
+            options = replace(options, small=True)
         tabulate(module)
         return make_plan(module, options, Tuner(tune_seconds) if tune_seconds else None)
-
-
-Image = LoweredModule  # these go once the emitters have the new names
-machine_for = target_for

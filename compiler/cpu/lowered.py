@@ -112,8 +112,11 @@ class LoweredModule:
         addresses = {x: self._address(launch.places[x]) for x in (*phase.inputs, *phase.outputs)}
         ring_bytes = 0
         for tensor, ring in phase.rings.items():
-            addresses[tensor] = SCRATCH, ring_bytes
-            ring_bytes += round_up(ring.rows * ring.row_size * tensor.dtype.itemsize, self._alignment)
+            if tensor in launch.places:  # with one thread, a ring can lie in the arena
+                addresses[tensor] = self._address(launch.places[tensor])
+            else:
+                addresses[tensor] = SCRATCH, ring_bytes
+                ring_bytes += round_up(ring.rows * ring.row_size * tensor.dtype.itemsize, self._alignment)
         calls = [
             self._add_call(
                 stage.name, stage.write(program, phase.rings), [addresses[x] for x in stage.tensors], ring_bytes

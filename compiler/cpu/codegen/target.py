@@ -72,6 +72,7 @@ class Target:
     prefetches: bool = True
     has_threads: bool = True
 
+    is_microcontroller: ClassVar[bool] = False  # with no system, its weights in flash, and memory dearer than time
     flush_denormals: ClassVar[int] = 0  # the bits of the float mode that do so
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ from tosakit.compiler.cpu.codegen.views import ALIASES, View, is_view
 from tosakit.compiler.cpu.fusion import control
 from tosakit.compiler.cpu.fusion.anchors import Anchor, find_anchor, is_row_reduction
 from tosakit.compiler.cpu.fusion.steps import Move, Step, reads_of
-from tosakit.compiler.cpu.kernels import custom
+from tosakit.compiler.cpu.kernels import cortex_m, custom
 from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
 from tosakit.compiler.cpu.kernels.reduction import Reduction
 from tosakit.compiler.cpu.kernels.scatter import Scatter, ScatterReduce
@@ -209,7 +209,7 @@ class _Fusion:
         ops = self._grow_backwards(epilogue.ops, anchor.shape, seed)
         if anchor.build:
             expression = Expression(ops, result, anchor.shape, seed, anchor.range)
-            return anchor.build([*anchor.ops, *ops], result, expression, self._options)
+            return cortex_m.specialised(anchor.build([*anchor.ops, *ops], result, expression, self._options))
         before = self._grow_backwards(anchor.ops[:1], anchor.reduces)[:-1]
         operand = Expression(before, anchor.ops[0].operands[0], anchor.reduces)
         seed_range = anchor.range

@@ -32,11 +32,6 @@ class Options:
     winograd: bool = True
     small: bool = False  # memory matters more than speed: derive no weights, and keep scratch small
 
-    @property
-    def machine(self) -> Target:
-        """Goes once the C emitter says `target`."""
-        return self.target
-
 
 @dataclass(frozen=True)
 class Program:

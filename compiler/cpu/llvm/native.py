@@ -17,7 +17,6 @@ from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import CompileError
 
-BASELINES = ("x86_64", "aarch64")  # goes once the C emitter asks the `Target`
 _WORKER = Path(__file__).with_name("worker.py")
 _MOST_WORKERS = 8
 _CAUSE_LENGTH = 300
@@ -32,12 +31,13 @@ class Assembler(contextlib.AbstractContextManager["Assembler"]):
         self._workers: dict[int, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
         self._objects: list[Future[bytes]] = []
 
-    def add(self, text: str, *, for_any_cpu: bool = False) -> None:
+    def add(self, text: str, *, for_any_cpu: bool = False, as_text: bool = False) -> None:
+        """With `as_text` its object is a listing, in assembly language."""
         target = self._target
         features = (*(() if for_any_cpu else target.checked_features), *target.assumed_features)
         flags = ",".join(name if name.startswith("-") else f"+{name}" for name in features)
         relocation = "pic" if target.is_position_independent else "static"
-        request = text, target.triple, target.baseline_cpu, flags, target.abi, relocation, *target.llvm_options
+        request = text, target.triple, target.baseline_cpu, flags, target.abi, relocation, as_text, *target.llvm_options
         self._objects.append(self._threads.submit(self._ask, request))
 
     def objects(self) -> list[bytes]:
@@ -53,7 +53,7 @@ class Assembler(contextlib.AbstractContextManager["Assembler"]):
             with contextlib.suppress(BrokenPipeError), worker, log:
                 worker.kill()
 
-    def _ask(self, request: tuple[str, ...]) -> bytes:
+    def _ask(self, request: tuple[object, ...]) -> bytes:
         if threading.get_ident() not in self._workers:
             self._workers[threading.get_ident()] = _start_worker()
         worker, log = self._workers[threading.get_ident()]

@@ -13,12 +13,15 @@ import sys
 from llvmlite import binding as llvm
 
 
-def object_of(text: str, triple: str, cpu: str, features: str, abi: str, relocation: str, *options: str) -> bytes:
+def object_of(
+    text: str, triple: str, cpu: str, features: str, abi: str, relocation: str, as_text: bool = False, *options: str
+) -> bytes:
     for option in options:  # they last, but a worker serves only one target
         llvm.set_option("tosakit", option)
     target = llvm.Target.from_triple(triple)
     machine = target.create_target_machine(cpu, features, opt=3, reloc=relocation, codemodel="small", abiname=abi)
-    return bytes(machine.emit_object(_optimized(text, machine)))
+    module = _optimized(text, machine)
+    return bytes(machine.emit_assembly(module).encode() if as_text else machine.emit_object(module))
 
 
 def loaded(text: str) -> llvm.ExecutionEngine:

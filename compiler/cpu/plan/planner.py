@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -14,7 +14,8 @@ from tosakit.compiler.cpu.fusion.stages import fuse, has_effects
 from tosakit.compiler.cpu.fusion.steps import Control, Move, Step, Storage, in_line, reads_of, writes_of
 from tosakit.compiler.cpu.kernels.gather import tie_embeddings
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
-from tosakit.compiler.cpu.plan.memory import assign_memory, bytes_of
+from tosakit.compiler.cpu.plan.least_memory import plan_least_memory
+from tosakit.compiler.cpu.plan.memory import Layout, assign_memory, bytes_of
 from tosakit.compiler.cpu.plan.padding import mark_padded_rows
 from tosakit.compiler.cpu.plan.records import FunctionPlan, Instruction, Launch, Place, Plan, Region
 from tosakit.compiler.cpu.plan.schedule import Phase, schedule
@@ -52,7 +53,7 @@ def make_plan(module: Module, options: Options, tuner: Tuner | None = None) -> P
             break
         variables = {name: x for name, x in variables.items() if name not in lost}
 
-    offsets = list(accumulate(map(bytes_of, variables.values()), initial=0))
+    offsets = list(accumulate((bytes_of(x, options.target.alignment) for x in variables.values()), initial=0))
     state = {x: Place(Region.STATE, offset) for x, offset in zip(variables.values(), offsets, strict=False)}
     planner = _Planner(state, options, tuner)
     functions = [planner.function(function, *each) for function, each in zip(module.functions, fused, strict=True)]
@@ -118,27 +119,33 @@ class _Planner:
     ) -> Launch:
         """The steps know the `inputs` as `sources`, and the `outputs` as `targets`."""
         every_stage = [step for step in steps if isinstance(step, Stage)]
-        uses = Counter(x for stage in every_stage for x in {*stage.tensors})
         fits_cache = sum(stage.weight_bytes for stage in every_stage) <= self._options.target.last_cache_bytes
         for stage in every_stage:
             stage.has_cached_weights = fits_cache
-        program: list[Instruction] = []
-        stages: list[Stage] = []
-        for step in steps:
-            if isinstance(step, Stage):
-                stages.append(step)
-            else:
-                program += [*schedule(stages, uses, self._options), step]
-                stages = []
-        program += schedule(stages, uses, self._options)
         arguments = {x: Place(Region.ARGUMENT, position) for position, x in enumerate([*sources, *targets])}
-        program, places, arena_bytes = assign_memory(program, {**self._state, **arguments}, set(sources))
+        arrange = plan_least_memory if self._options.target.is_microcontroller else _plan_for_speed
+        program, places, arena_bytes = arrange(steps, {**self._state, **arguments}, set(sources), self._options)
         phases = [each for each in program if isinstance(each, Phase)]
         if self._tuner:
             self._tuner.tune(phases)
         is_parallel = sum(phase.cycles for phase in phases if len(phase.tasks) > 1) >= _MIN_PARALLEL_CYCLES
         workers = min(self._options.threads, max(len(phase.tasks) for phase in phases)) if is_parallel else 1
         return Launch(inputs, outputs, program, places, arena_bytes, workers)
+
+
+def _plan_for_speed(
+    steps: Sequence[Stage | Control], fixed: Mapping[Tensor, Place], read_only: Collection[Tensor], options: Options
+) -> Layout:
+    uses = Counter(x for step in steps if isinstance(step, Stage) for x in {*step.tensors})
+    program: list[Instruction] = []
+    stages: list[Stage] = []
+    for step in steps:
+        if isinstance(step, Stage):
+            stages.append(step)
+        else:
+            program += [*schedule(stages, uses, options), step]
+            stages = []
+    return assign_memory(program + schedule(stages, uses, options), fixed, read_only)
 
 
 def _ours(steps: Sequence[Step]) -> list[Step]:
