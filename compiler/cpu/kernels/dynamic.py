@@ -143,9 +143,9 @@ class _Item:
         filled = code.variable(code.index(0))
         for row in code.loop(*self.rows):
             with unless_padding(self.frame, stage.padded, stage.domain, self._position(row), stage.channels):
-                self._stage_row(row, slot := filled.load())
-                (self.row_numbers + slot).store(code.index(row).convert(I32))
-                filled.store(slot + 1)
+                self._stage_row(row, free := filled.load())
+                (self.row_numbers + free).store(code.index(row).convert(I32))
+                filled.store(free + 1)
         slots = filled.load()
         with code.when(slots > 0):
             for panel, count in tile.panels(code, *self.panels, stage.channels):

@@ -75,7 +75,7 @@ def source_of(rows: Rows) -> Tensor | None:
         return None
     x, step = sizes.operands[0], product.operands[1].constant
     numbers = clamp.attrs["min_val"], clamp.attrs["max_val"], *(() if step is None else step.flat)
-    is_same = np.array_equal(np.float32(numbers), np.float32([LEAST_SCALE, np.inf, STEP]))
+    is_same = np.array_equal(np.array(numbers, np.float32), np.array([LEAST_SCALE, np.inf, STEP], np.float32))
     keeps_nans = "IGNORE" not in (op.attrs.get("nan_mode") for op in (clamp, peak))
     is_by_row = peak.attrs["axis"] == x.rank - 1 and quotient.operands == [x, rows.scale]
     return x if is_same and keeps_nans and is_by_row and rows.zero_point is None and x.dtype == np.float32 else None
