@@ -122,11 +122,10 @@ class Accumulator(nn.Module):
         self.register_buffer("total", torch.ones(2))
 
     def forward(self, x):
-        self.total += x.mul_(2)
+        self.total += x * 2
         return self.total
 
 
-@pytest.mark.filterwarnings("ignore:the model changes its input x")
 def test_a_buffer_that_the_model_writes_is_state():
     model, x = Accumulator(), torch.tensor([1.0, 2.0])
     exe = tosakit.compile(model, (x,), threads=1)
