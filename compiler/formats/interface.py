@@ -12,6 +12,7 @@ from iree.compiler import ir
 from tosakit.compiler.formats.values import Declared
 from tosakit.compiler.tosa.core.attributes import to_python
 from tosakit.compiler.tosa.core.types import Shape
+from tosakit.runtime.abi.metadata import METADATA_ATTRIBUTE, Metadata
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError, UsageError
@@ -34,7 +35,9 @@ class Port:
         dtype = np.dtype(f"u{declared.dtype.itemsize}") if unsigned else declared.dtype
         scale = self.attrs.get("tosakit.scale", declared.scale)
         zero_point = int(self.attrs.get("tosakit.zero_point", declared.zero_point))
-        return TensorSpec(self.name, shape, dtype, None if scale is None else float(scale), zero_point)
+        metadata = Metadata.from_json(self.attrs.get(METADATA_ATTRIBUTE))
+        scale = None if scale is None else float(scale)
+        return TensorSpec(self.name, shape, dtype, scale, zero_point, metadata=metadata)
 
     def input_spec(self, input_shapes: Mapping[str, Sequence[int]]) -> TensorSpec:
         """A dynamic batch is 1 unless `input_shapes` says otherwise."""

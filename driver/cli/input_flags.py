@@ -49,11 +49,11 @@ def add_scaling(parser: argparse.ArgumentParser) -> None:
     flags.add_argument(
         "--normalize",
         choices=["signed", "unit", "imagenet", "none"],
-        help="scale an image's pixels to -1..1 (default for floats), to 0..1, by ImageNet's statistics, or not at all",
+        help="scale pixels to -1..1, to 0..1, by ImageNet's statistics, or not at all (default: as the model says)",
     )
     flags.add_argument("--quantize", action="store_true", help="quantize float arrays given for quantized inputs")
     flags.add_argument(
-        "--sample-rate", metavar="HZ", type=int, default=16000, help="the rate that a WAV must have (default: 16000)"
+        "--sample-rate", metavar="HZ", type=int, help="the rate of recordings (default: the model's own, or else 16000)"
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tosakit.cli import flags, input_flags
+from tosakit.runtime.abi.metadata import Metadata
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.terminal import printable
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser, compiled=True)
     parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as a .npz, or a single one as a .npy")
     parser.add_argument(
-        "--labels", metavar="FILE", help="show the five best classes, or a detector's boxes; one label a line"
+        "--labels", metavar="FILE", help="name the best classes or the boxes; one a line (default: the model's own)"
     )
     flags.add_json(parser)
     input_flags.add_inputs(parser)
@@ -65,10 +67,11 @@ def run(args: argparse.Namespace) -> None:
         write_outputs(args.output, entry.outputs, outputs)
     if args.json:
         flags.print_json("run", fields)
-    elif labels:
-        print(_named(fields.get("detections", fields["top"]), boxes="detections" in fields))
-    else:
+        return
+    if not labels:
         print("\n".join(map(_summary, entry.outputs, outputs)))
+    if fields["top"] or "detections" in fields:
+        print(_named(fields.get("detections", fields["top"]), boxes="detections" in fields))
 
 
 def _run_many(args: argparse.Namespace, entry: Entry, dataset: DataSet, labels: Sequence[str] | None) -> None:
@@ -108,16 +111,27 @@ def _results(entry: Entry, dataset: DataSet) -> Iterator[tuple[str, Outputs]]:
 def _fields(
     specs: Sequence[TensorSpec], outputs: Outputs, labels: Sequence[str] | None, *, with_values: bool
 ) -> dict[str, Any]:
-    from tosakit.inputs.data.detections import detections
-    from tosakit.inputs.data.labels import best_guesses
-
     rows = [
-        spec.to_dict() | {"shape": array.shape, "values": array.tolist() if with_values else None}
+        _described(spec) | {"shape": array.shape, "values": array.tolist() if with_values else None}
         for spec, array in zip(specs, outputs, strict=True)
     ]
-    if labels and (found := detections(labels, specs, outputs)) is not None:
-        return {"outputs": rows, "top": [], "detections": list(map(vars, found))}
-    return {"outputs": rows, "top": list(map(vars, best_guesses(labels, specs, outputs))) if labels else []}
+    return {"outputs": rows} | _names(specs, outputs, labels)
+
+
+def _described(spec: TensorSpec) -> dict[str, Any]:
+    """Without its labels, which every line of results would repeat."""
+    return dataclasses.replace(spec, metadata=Metadata()).to_dict()
+
+
+def _names(specs: Sequence[TensorSpec], outputs: Outputs, labels: Sequence[str] | None) -> dict[str, Any]:
+    """Labels that the user gives must fit. The model's own are shown where they do."""
+    from tosakit.inputs.data.detections import detections
+    from tosakit.inputs.data.labels import best_guesses, own_guesses, own_labels
+
+    with contextlib.suppress(*([] if labels else [UsageError])):
+        if (names := labels or own_labels(specs)) and (found := detections(names, specs, outputs)) is not None:
+            return {"top": [], "detections": list(map(vars, found))}
+    return {"top": list(map(vars, best_guesses(labels, specs, outputs) if labels else own_guesses(specs, outputs)))}
 
 
 def _named(rows: Sequence[dict[str, Any]], *, boxes: bool) -> str:

@@ -19,6 +19,7 @@ from tosakit.compiler.frontends.tflite.structure import reachable
 from tosakit.compiler.frontends.tflite.values import Complex, Ragged, Resource, Value
 from tosakit.compiler.tosa import Origin, Tensor
 from tosakit.compiler.tosa.core.module import Module
+from tosakit.runtime.abi.metadata import Metadata
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
@@ -51,7 +52,8 @@ class Importer:
         """Add the entry point's function. If `tapped`, it also returns the result of every op."""
         subgraph = self._model.subgraphs[entry.subgraph]
         infos = [subgraph.tensors[index] for index in subgraph.inputs]
-        inputs = list(map(_spec, entry.input_names, infos, entry.input_shapes))
+        metadata = defaultdict(Metadata, {} if entry.subgraph else self._model.metadata)
+        inputs = list(map(_spec, entry.input_names, infos, entry.input_shapes, (metadata[i] for i in subgraph.inputs)))
         with self.module.function(entry.name, inputs) as function:
             arguments = list(map(_across_boundary, function.arguments, inputs, infos))
             for argument, info in zip(arguments, infos, strict=True):
@@ -70,7 +72,7 @@ class Importer:
                     raise UnsupportedError(f"output {name!r}: {Ragged.REFUSAL}")
                 if not isinstance(value, Tensor):
                     raise UnsupportedError(f"output {name!r} has the type {info.type}, which cannot be returned")
-                specs.append(_spec(name, info, value.shape))
+                specs.append(_spec(name, info, value.shape, metadata[index]))
                 tensors.append(_across_boundary(value, specs[-1], info))
             with Origin("outputs", "OUTPUT", next(self._indices)).location():
                 function.returns(tensors, specs)
@@ -171,16 +173,16 @@ def _note_scale(value: Value, info: TensorInfo) -> None:
         value.quantized_as(quantization.scale, quantization.zero_point)
 
 
-def _spec(name: str, info: TensorInfo, shape: Sequence[int]) -> TensorSpec:
+def _spec(name: str, info: TensorInfo, shape: Sequence[int], metadata: Metadata) -> TensorSpec:
     dtype, quantization = info.source_dtype, info.quantization
     if dtype.name != info.type or dtype.kind == "c":
         raise UnsupportedError(f"{name!r} has the type {info.type}, which cannot be an input or an output")
     if 0 in shape:
         raise UnsupportedError(f"{name!r} has the shape {list(shape)}, and an input or an output cannot be empty")
     if quantization is None or quantization.per_channel:
-        return TensorSpec(name, tuple(shape), dtype)
+        return TensorSpec(name, tuple(shape), dtype, metadata=metadata)
     zero_point = quantization.zero_point + UINT8_OFFSET * (info.type == "uint8")
-    return TensorSpec(name, tuple(shape), dtype, quantization.scale, zero_point)
+    return TensorSpec(name, tuple(shape), dtype, quantization.scale, zero_point, metadata=metadata)
 
 
 def _across_boundary(x: Tensor, spec: TensorSpec, info: TensorInfo) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler.tosa.core.types import Array, DType, Shape, signless
+from tosakit.runtime.abi.metadata import Metadata
 from tosakit.runtime.base.errors import UnsupportedError
 
 # Inside the graph a uint8 is the int8 that is this much smaller, so that it keeps its order.
@@ -142,3 +143,4 @@ class SignatureDef:
 class Model:
     subgraphs: list[Subgraph]
     signatures: list[SignatureDef]
+    metadata: dict[int, Metadata]  # of the first subgraph's inputs and outputs, by tensor

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tosakit.compiler.frontends.tflite import constants
+from tosakit.compiler.frontends.tflite import constants, metadata
 from tosakit.compiler.frontends.tflite.model import (
     UINT8_OFFSET,
     Model,
@@ -42,7 +42,6 @@ _BAD_OFFSET = (struct.error, IndexError, ValueError, TypeError, AttributeError, 
 
 
 def read_model(data: bytes) -> Model:
-    """Bytes after the flatbuffer, such as an appended zip of labels, are ignored."""
     if data[4:8] != b"TFL3" or sniff.line_endings_converted(data):
         raise FileError(f"it is {sniff.describe(data) or 'not a TFLite model: the identifier TFL3 is missing'}")
     try:
@@ -69,7 +68,7 @@ def _at(items: Sequence[Item], index: int, what: str) -> Item:
 
 class _Reader:
     def __init__(self, data: bytes) -> None:
-        self._bytes = np.frombuffer(data, np.uint8)
+        self._data, self._bytes = data, np.frombuffer(data, np.uint8)
         self._root = schema.Model.GetRootAs(data, 0)
         # Tables can be shared, so a small damaged file could list them without end. A sound one spends bytes on each.
         self._tables_left = len(data) // 4
@@ -83,7 +82,11 @@ class _Reader:
         if not subgraphs:
             raise FileError("it is damaged: it has no subgraph")
         signatures = [self._signature(table, subgraphs) for table in self._tables(self._root, "SignatureDefs")]
-        return Model(subgraphs, signatures)
+        return Model(subgraphs, signatures, metadata.read_metadata(self._metadata(), self._data, subgraphs[0]))
+
+    def _metadata(self) -> bytes:
+        indices = [table.Buffer() for table in self._tables(self._root, "Metadata") if table.Name() == metadata.NAME]
+        return self._buffer(indices[0]).tobytes() if indices and indices[0] < len(self._buffers) else b""
 
     def _tables(self, parent: Any, field: str) -> list[Any]:
         count = getattr(parent, f"{field}Length")()

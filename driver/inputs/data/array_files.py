@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from tosakit.inputs.data import audio, images
+from tosakit.inputs.data import audio, images, pixels
 from tosakit.runtime.abi.signature import TensorSpec, type_name
 from tosakit.runtime.arguments import conform
 from tosakit.runtime.base import sniff
@@ -38,7 +38,7 @@ class InputReader:
     normalize: str | None
     quantize: bool
     say: Callable[[str], None]
-    sample_rate: int = audio.USUAL_RATE
+    sample_rate: int | None = None
 
     def read(self, arguments: Sequence[str]) -> list[NDArray[Any]]:
         """An argument is `FILE` for the next input, `NAME=FILE`, or an .npz of several."""
@@ -100,7 +100,7 @@ class InputReader:
             self.say(f"{path.name}: {treatment} (see --normalize)")
             return array
         if audio.is_recording(path, head):
-            array, treatment = audio.read_start(path, spec, self.sample_rate)
+            array, treatment = audio.read_whole(path, spec, self.sample_rate)
             self.say(f"{path.name}: {treatment}")
             return array
         found = sniff.describe(head) or "of no kind that tosakit knows"
@@ -108,11 +108,15 @@ class InputReader:
 
 
 def converted(array: NDArray[Any], spec: TensorSpec, normalize: str | None, quantize: bool) -> NDArray[Any]:
-    """`array` in the shape and the dtype of `spec`. Real values are quantized, and bytes scaled, only on request."""
+    """`array` in the shape and the dtype of `spec`.
+
+    Real values are quantized only on request, and bytes are scaled only as the user or the model's metadata says.
+    """
     spec = shaped_for(spec, array.shape)
     array = array.reshape(spec.shape)
-    if normalize and array.dtype == np.uint8 != spec.dtype and (spec.scale or spec.dtype.kind == "f") and spec.shape:
-        array = images.scaled_pixels(array, spec, normalize)
+    takes_reals = spec.shape and (spec.scale or spec.dtype.kind == "f")
+    if array.dtype == np.uint8 != spec.dtype and takes_reals and pixels.normalization_of(spec, normalize):
+        array = pixels.scaled_array(array, spec, normalize)
     elif quantize and spec.scale and array.dtype.kind == "f" and spec.dtype.kind != "f":
         array = spec.quantize(array)
     return conform(array, spec)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,10 @@ from numpy.typing import NDArray
 
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import FileError, UsageError
+from tosakit.runtime.sizes import shaped_for
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
-USUAL_RATE = 16000  # of speech models; a model's file does not say what it was trained on
+_USUAL_RATE = 16000  # of speech models, for one that does not say its own
 
 
 def is_wav(head: bytes) -> bool:
@@ -25,54 +25,84 @@ def is_recording(path: Path, head: bytes) -> bool:
     return is_wav(head) or path.suffix.lower() in SUFFIXES
 
 
-def read_start(path: Path, spec: TensorSpec, rate: int) -> tuple[NDArray[Any], str]:
-    """As much of the recording as one call takes, and what was done to it, in words."""
-    first, *more = itertools.islice(frames(path, spec, rate), 2)
-    _, length, _ = _layout(spec)
-    rest = "; --dataset takes all of it" if more else ", with silence after the recording if it is shorter"
-    return first, f"the first {length} samples{rest}"
+def read_whole(path: Path, spec: TensorSpec, rate: int | None) -> tuple[NDArray[Any], str]:
+    """The recording as one call's input, and what was done to it, in words."""
+    samples, axis, rate = _read(path, spec, rate)
+    spec = shaped_for(spec, _with_length(spec.shape, axis, len(samples)))
+    length, words = spec.shape[axis], f"{len(samples)} samples at {rate} Hz"
+    if len(samples) > length:
+        raise UsageError(
+            f"{path} has {len(samples)} samples, and a call takes {length}; "
+            "give it as --dataset, which makes a call for each stretch"
+        )
+    return _stretch(samples, spec, axis, length), words + f", and silence up to {length}" * (len(samples) < length)
 
 
-def frames(path: Path, spec: TensorSpec, rate: int) -> Iterator[NDArray[Any]]:
-    """Consecutive stretches of the recording, each shaped like `spec`. Silence fills up the last."""
-    import soundfile  # a device that only runs models need not have it
-
-    channels, length, channels_first = _layout(spec)
-    try:
-        with soundfile.SoundFile(path) as recording:
-            _check(path, recording, spec, channels, rate)
-            for frame in recording.blocks(length, always_2d=True, fill_value=0):
-                yield _scaled(frame.T if channels_first else frame, spec).reshape(spec.shape)
-    except soundfile.SoundFileError as error:
-        raise FileError(f"cannot read the recording {path}: {getattr(error, 'error_string', error)}") from None
+def stretches(path: Path, spec: TensorSpec, rate: int | None, open_axes: Container[int]) -> Iterator[NDArray[Any]]:
+    """The recording in pieces shaped like `spec`. Silence fills up the last, unless a call may be shorter."""
+    samples, axis, _ = _read(path, spec, rate)
+    length = spec.shape[axis]
+    for start in range(0, len(samples), length):
+        piece = samples[start : start + length]
+        yield _stretch(piece, spec, axis, len(piece) if axis in open_axes else length)
 
 
-def _layout(spec: TensorSpec) -> tuple[int, int, bool]:
-    """Channels, samples, and whether the channels come first."""
-    match [size for size in spec.shape if size != 1]:
-        case [length]:
-            return 1, length, False
-        case [length, 2]:
-            return 2, length, False
-        case [2, length]:
-            return 2, length, True
+def _stretch(samples: NDArray[np.float32], spec: TensorSpec, axis: int, length: int) -> NDArray[Any]:
+    filled = np.pad(samples, [(0, length - len(samples)), (0, 0)])
+    channels_first = 2 in spec.shape[:axis]
+    return _scaled(filled.T if channels_first else filled, spec).reshape(_with_length(spec.shape, axis, length))
+
+
+def _with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _layout(spec: TensorSpec) -> tuple[int, int]:
+    """The number of channels, and the axis of time."""
+    match [(axis, size) for axis, size in enumerate(spec.shape) if size != 1]:
+        case [(axis, _)]:
+            return 1, axis
+        case [(axis, _), (_, 2)] | [(_, 2), (axis, _)]:
+            return 2, axis
     raise UsageError(f"the input {spec} is not shaped like samples of sound; compute its features, and give a .npy")
 
 
-def _check(path: Path, recording: Any, spec: TensorSpec, channels: int, rate: int) -> None:
-    if not recording.frames:
+def _read(path: Path, spec: TensorSpec, rate: int | None) -> tuple[NDArray[np.float32], int, int]:
+    """The samples, the axis of `spec` that they lie along, and their rate.
+
+    They are decoded in one read: GSM cannot seek, and an MP3 loses its bit reservoir wherever it does.
+    """
+    import soundfile  # a device that only runs models need not have it
+
+    channels, axis = _layout(spec)
+    try:
+        with soundfile.SoundFile(path) as recording:
+            _check(path, recording, spec, channels, rate)
+            samples = recording.read(recording.frames, "float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise FileError(f"cannot read the recording {path}: {getattr(error, 'error_string', error)}") from None
+    except (MemoryError, ValueError):
+        raise FileError(f"{path} gives no length, or one too great for memory; save it again in parts") from None
+    if not len(samples):
         raise FileError(f"{path} holds no samples")
+    return samples, axis, recording.samplerate
+
+
+def _check(path: Path, recording: Any, spec: TensorSpec, channels: int, given_rate: int | None) -> None:
+    rate = given_rate or spec.metadata.sample_rate or _USUAL_RATE
     convert = f"convert it, as with `ffmpeg -i IN -ar {rate} -ac {channels} OUT.wav`"
     if (found := recording.channels) != channels:
         raise UsageError(f"{path} has {found} channel(s), and the input {spec} takes {channels}; {convert}")
     if (found := recording.samplerate) != rate:
+        if rate == spec.metadata.sample_rate:
+            raise UsageError(f"{path} is sampled at {found} Hz, and the model's metadata asks for {rate}; {convert}")
         raise UsageError(
             f"{path} is sampled at {found} Hz, not {rate}; {convert}, or give --sample-rate {found} if the model "
             "takes that rate"
         )
 
 
-def _scaled(samples: NDArray[np.float64], spec: TensorSpec) -> NDArray[Any]:
+def _scaled(samples: NDArray[np.float32], spec: TensorSpec) -> NDArray[Any]:
     if spec.dtype.kind == "f":
         return samples.astype(spec.dtype)
     if spec.scale:

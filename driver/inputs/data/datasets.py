@@ -18,10 +18,10 @@ from typing import IO, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.inputs.data import audio, images
 from tosakit.inputs.data.array_files import converted, without_ones
 from tosakit.inputs.data.items import Item, ItemReader
 from tosakit.inputs.data.labels import read_labels
+from tosakit.inputs.data.pixels import NORMALIZATIONS
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature, type_name
 from tosakit.runtime.base import progress
@@ -72,12 +72,12 @@ class DataSet:
         *,
         normalize: str | None = None,
         quantize: bool = False,
-        sample_rate: int = audio.USUAL_RATE,
+        sample_rate: int | None = None,
         labels: Sequence[str] | str | os.PathLike[str] | None = None,
         say: Callable[[str], None] = warnings.warn,
     ) -> None:
-        if normalize not in (None, *images.NORMALIZATIONS):
-            raise UsageError(f"normalize is one of {', '.join(map(repr, images.NORMALIZATIONS))}, not {normalize!r}")
+        if normalize not in (None, *NORMALIZATIONS):
+            raise UsageError(f"normalize is one of {', '.join(map(repr, NORMALIZATIONS))}, not {normalize!r}")
         if isinstance(labels, str | os.PathLike):
             labels = read_labels(os.fspath(labels))
         if isinstance(data, str | os.PathLike):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tosakit.inputs.data.labels import numbers_of, own_labels
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import UsageError
 
@@ -46,7 +47,12 @@ def detections(
     if len(columns) != 2 or not any(map(_is_whole, columns)):
         return None
     classes, scores = sorted(columns, key=lambda column: (not _is_whole(column), -column.max()))
-    if counts and labels[0].lower() in _NOT_A_CLASS:
+    if numbers := numbers_of(labels):
+        raise UsageError(
+            f"the labels are numbered from {min(numbers)}, and a detector may count its classes either way; "
+            "number them as the model does, with a line for 0"
+        )
+    if counts and labels[0].lower() in _NOT_A_CLASS and labels != own_labels(specs):
         labels = labels[1:]
     found = [at for at in np.argsort(-scores[: min([places, *counts])], kind="stable") if scores[at] > 0]
     if beyond := [int(classes[at]) for at in found if classes[at] >= len(labels)]:

@@ -47,7 +47,7 @@ class ItemReader:
 
     signature: Signature
     normalize: str | None
-    sample_rate: int
+    sample_rate: int | None
     label_names: Sequence[str] | None
     say: Callable[[str], None]
 
@@ -123,8 +123,9 @@ class ItemReader:
         elif suffix in RAW_SUFFIXES:
             yield from self._raw_file(path, name)
         elif audio.is_recording(path, head):
-            for index, frame in enumerate(audio.frames(path, self._only_input(path), self.sample_rate)):
-                yield Item(f"{name}[{index}]", [frame])
+            open_axes = [axis for padding in self.signature.padding for _, axis in padding.inputs]
+            for index, piece in enumerate(audio.stretches(path, self._only_input(path), self.sample_rate, open_axes)):
+                yield Item(f"{name}[{index}]", [piece])
         elif suffix in images.SUFFIXES or head.startswith(images.MAGICS):
             spec = self._only_input(path)
             one = replace(spec, shape=(1, *spec.shape[1:])) if len(spec.shape) == 4 else spec

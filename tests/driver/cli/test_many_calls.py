@@ -118,5 +118,5 @@ def test_published_models_name_what_they_see_and_hear(corpus):
     model, inputs = corpus / "models/ssd_mobilenet_v1_uint8.tflite", corpus / "inputs"
     flags = ["--input", inputs / "cats_and_dogs.jpg", "--labels", inputs / "coco_labels.txt"]
     assert {each["label"] for each in as_json("run", model, *flags)["detections"][:4]} == {"cat", "dog"}
-    heard = as_json("run", corpus / "models/yamnet.tflite", "--input", inputs / "speech.wav")
-    assert np.argmax(heard["outputs"][0]["values"]) == 0
+    heard = tosakit("run", corpus / "models/yamnet.tflite", "--dataset", inputs / "speech.wav").out.splitlines()
+    assert len(heard) > 1 and json.loads(heard[0])["top"][0]["label"] == "Speech"

@@ -114,7 +114,7 @@ def test_subfolders_are_labels_and_litter_is_skipped(folders, labels, expected):
         saved(Image.new("L", (9, 7), 255).save, f"d/{folder}/a.PNG")
         for litter in (".DS_Store", "._a.png", "Thumbs.db", "notes.txt"):
             Path("d", folder, litter).write_text("litter")
-    samples = read("d", taking(("x", (1, 6, 6, 1), "float32")), labels=labels)
+    samples = read("d", taking(("x", (1, 6, 6, 1), "float32")), labels=labels, normalize="unit")
     assert [(sample.label, sample.arrays[0].min()) for sample in samples] == [(label, 1) for label in expected]
 
 

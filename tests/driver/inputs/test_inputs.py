@@ -149,7 +149,7 @@ def test_floats_are_quantized_only_when_asked():
 @pytest.mark.parametrize(
     ("spec", "normalize", "expected"),
     [
-        (((1, 6, 5, 3), "float32"), None, PIXELS / 127.5 - 1),
+        (((1, 6, 5, 3), "float32"), "signed", PIXELS / 127.5 - 1),
         (((1, 3, 6, 5), "float32"), "unit", PIXELS.transpose(2, 0, 1) / 255),
         (((6, 5, 3), "float32"), "imagenet", (PIXELS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]),
         (((1, 6, 5, 3), "uint8", 1 / 128, 128), None, PIXELS),
