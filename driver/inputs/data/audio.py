@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import FileError, UsageError
-from tosakit.runtime.sizes import shaped_for
+from tosakit.runtime.sizes import OpenSpec
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 _USUAL_RATE = 16000  # of speech models, for one that does not say its own
@@ -28,8 +28,7 @@ def is_recording(path: Path, head: bytes) -> bool:
 def read_whole(path: Path, spec: TensorSpec, rate: int | None) -> tuple[NDArray[Any], str]:
     """The recording as one call's input, and what was done to it, in words."""
     samples, axis, rate = _read(path, spec, rate)
-    spec = shaped_for(spec, _with_length(spec.shape, axis, len(samples)))
-    length, words = spec.shape[axis], f"{len(samples)} samples at {rate} Hz"
+    length, words = _call_length(spec, axis, len(samples)), f"{len(samples)} samples at {rate} Hz"
     if len(samples) > length:
         raise UsageError(
             f"{path} has {len(samples)} samples, and a call takes {length}; "
@@ -38,13 +37,20 @@ def read_whole(path: Path, spec: TensorSpec, rate: int | None) -> tuple[NDArray[
     return _stretch(samples, spec, axis, length), words + f", and silence up to {length}" * (len(samples) < length)
 
 
-def stretches(path: Path, spec: TensorSpec, rate: int | None, open_axes: Container[int]) -> Iterator[NDArray[Any]]:
+def stretches(path: Path, spec: TensorSpec, rate: int | None) -> Iterator[NDArray[Any]]:
     """The recording in pieces shaped like `spec`. Silence fills up the last, unless a call may be shorter."""
     samples, axis, _ = _read(path, spec, rate)
     length = spec.shape[axis]
     for start in range(0, len(samples), length):
         piece = samples[start : start + length]
-        yield _stretch(piece, spec, axis, len(piece) if axis in open_axes else length)
+        yield _stretch(piece, spec, axis, _call_length(spec, axis, len(piece)))
+
+
+def _call_length(spec: TensorSpec, axis: int, count: int) -> int:
+    """How many samples a call on `count` of them has."""
+    if not isinstance(spec, OpenSpec):
+        return spec.shape[axis]
+    return next((length for length in spec.accepted(axis) if length >= count), spec.shape[axis])
 
 
 def _stretch(samples: NDArray[np.float32], spec: TensorSpec, axis: int, length: int) -> NDArray[Any]:

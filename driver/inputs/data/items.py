@@ -26,6 +26,7 @@ from tosakit.runtime.base import sniff
 from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import open_file
 from tosakit.runtime.memory import byte_count
+from tosakit.runtime.sizes import open_inputs
 
 _SUFFIXES = (".npy", ".npz", *audio.SUFFIXES, *RAW_SUFFIXES, *images.SUFFIXES)
 _UNREAD_MEDIA = (".heic", ".heif", ".avif", ".m4a")  # skipping these would lose data
@@ -123,8 +124,8 @@ class ItemReader:
         elif suffix in RAW_SUFFIXES:
             yield from self._raw_file(path, name)
         elif audio.is_recording(path, head):
-            open_axes = [axis for padding in self.signature.padding for _, axis in padding.inputs]
-            for index, piece in enumerate(audio.stretches(path, self._only_input(path), self.sample_rate, open_axes)):
+            self._only_input(path)
+            for index, piece in enumerate(audio.stretches(path, open_inputs([self.signature])[0], self.sample_rate)):
                 yield Item(f"{name}[{index}]", [piece])
         elif suffix in images.SUFFIXES or head.startswith(images.MAGICS):
             spec = self._only_input(path)

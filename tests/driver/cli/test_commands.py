@@ -197,7 +197,8 @@ def test_a_reader_that_leaves_early_gets_no_complaint():
 def test_photographs_are_labelled_as_by_litert(corpus, photo, label, place):
     """This small model puts "suit" before the uniform, in LiteRT too, unless the resizing is nearest-neighbour."""
     model, photo = corpus / "models/mobilenet_v1_025_f32.tflite", corpus / "inputs" / photo
-    top = as_json("run", model, "--input", photo, "--labels", corpus / "inputs/imagenet_labels.txt")["top"]
+    flags = ["--normalize", "signed", "--labels", corpus / "inputs/imagenet_labels.txt"]
+    top = as_json("run", model, "--input", photo, *flags)["top"]
     pixels = np.asarray(Image.open(photo).convert("RGB").resize((224, 224)), np.float32)
     [[expected]] = models.litert(model.read_bytes())(pixels[None] / 127.5 - 1)
     assert [guess["index"] for guess in top] == np.argsort(-expected)[:5].tolist()

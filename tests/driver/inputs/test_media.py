@@ -20,7 +20,8 @@ from tosakit.inputs.data.datasets import DataSet
 from tosakit.inputs.data.detections import detections
 from tosakit.inputs.data.labels import classes_of_folders, read_labels
 from tosakit.runtime.abi.metadata import Metadata
-from tosakit.runtime.abi.signature import Signature, TensorSpec
+from tosakit.runtime.abi.signature import Length, Signature, TensorSpec
+from tosakit.runtime.sizes import open_inputs
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 5, 3), np.uint8)
 RAMP = np.linspace(0, 1, 48).reshape(6, 8)
@@ -211,3 +212,12 @@ def test_the_models_labels_name_the_folders_of_a_data_set():
     outputs = [TensorSpec("y", (1, 2), "float32", metadata=Metadata(labels=("owl", "cat")))]
     assert classes_of_folders(["cat", "owl"], None, outputs) == {"cat": 1, "owl": 0}
     assert classes_of_folders(["cat", "night"], None, outputs) == {}
+
+
+def test_no_silence_is_added_where_a_call_may_be_shorter():
+    soundfile.write("a.wav", TONE, 16000)
+    time = Length("time", ((0, 1),), least=10, step=10)
+    signature = Signature("main", "main", (TensorSpec("x", (1, 3990), "float32"),), (), lengths=(time,))
+    assert [sample.unpadded[0].shape for sample in DataSet("a.wav").samples([signature])] == [(1, 3990)] * 2 + [(1, 20)]
+    sizes = [Signature("main", "main", (TensorSpec("x", (n,), "float32"),), ()) for n in (4000, 16000, 9000)]
+    assert InputReader(open_inputs(sizes), None, False, say=print).read(["a.wav"])[0].shape == (9000,)
