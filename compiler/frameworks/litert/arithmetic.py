@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ai_edge_litert import schema_py_generated as schema
 
 _FLOATS = (schema.TensorType.FLOAT16, schema.TensorType.FLOAT32, schema.TensorType.FLOAT64)
-_QUANTIZED = (schema.TensorType.INT4, schema.TensorType.INT8, schema.TensorType.UINT8, schema.TensorType.INT16)
+_QUANTIZED = tuple(getattr(schema.TensorType, name) for name in ("INT2", "INT4", "UINT4", "INT8", "UINT8", "INT16"))
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,14 @@ def arithmetic_of(model_bytes: bytes) -> Arithmetic:
                 continue
             inputs = [graph.Tensors(op.Inputs(i)) for i in range(op.InputsLength()) if op.Inputs(i) >= 0]
             outputs = [graph.Tensors(op.Outputs(i)) for i in range(op.OutputsLength()) if op.Outputs(i) >= 0]
-            floating |= any(tensor.Type() in _FLOATS for tensor in outputs)
+            floating |= any(tensor.Type() in _FLOATS for tensor in outputs) or any(map(_is_in_blocks, inputs))
             quantized |= any(tensor.Type() in _QUANTIZED and _has_scale(tensor) for tensor in inputs + outputs)
     return Arithmetic(floating, quantized)
+
+
+def _is_in_blocks(tensor: schema.Tensor) -> bool:
+    """A sum over blocks of unlike scales is a float, even between integer layers."""
+    return tensor.Quantization() is not None and bool(tensor.Quantization().DetailsType())
 
 
 def _has_scale(tensor: schema.Tensor) -> bool:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tosakit.compiler.frameworks.keras.framework import quiet
 from tosakit.compiler.frameworks.litert.batches import built_in_batch
+from tosakit.compiler.frameworks.litert.channel_scales import with_channel_scales_heeded
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 _RESOLVERS = {
@@ -80,7 +81,7 @@ class LiteRTReference:
         if kernels not in _RESOLVERS:
             raise UsageError(f"LiteRT has no {kernels!r} kernels; choose from {', '.join(_RESOLVERS)}")
         self.name = f"LiteRT ({kernels} kernels)"
-        self._model = bytes(model_bytes)
+        self._model = with_channel_scales_heeded(bytes(model_bytes))
         self._settings = {"num_threads": threads, "experimental_op_resolver_type": _RESOLVERS[kernels]}
         root = schema.Model.GetRootAs(self._model, 0)
         signatures = [

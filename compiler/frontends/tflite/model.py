@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,16 +23,26 @@ _OPAQUE = ("string", "resource", "variant", "float8_e4m3fn", "float8_e5m2")
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """`real = scale * (stored - zero_point)`: once, along `axis`, or for each block of the last axis."""
+    """`real = scale * (stored - zero_point)`: once, along `axis`, or in `blocks`.
+
+    In blocks, both are floats of the tensor's rank, and each of their sizes divides the tensor's.
+    """
 
     scales: Array
     zero_points: Array
     axis: int = 0
-    block_size: int = 0
+    blocks: Literal["", "along rows", "shaped"] = ""
 
     @property
     def per_channel(self) -> bool:
-        return self.scales.size > 1
+        return self.scales.size > 1 or bool(self.blocks)
+
+    def parts(self, rank: int) -> tuple[Array, Array]:
+        """The scales and the zero points, in the tensor's rank."""
+        if self.blocks:
+            return self.scales, self.zero_points
+        shape = [-1 if axis == self.axis and self.per_channel else 1 for axis in range(rank)]
+        return self.scales.reshape(shape), self.zero_points.reshape(shape)
 
     @property
     def scale(self) -> float:
@@ -42,7 +52,7 @@ class Quantization:
 
     @property
     def zero_point(self) -> int:
-        if (self.zero_points != self.zero_points[0]).any():
+        if self.blocks or (self.zero_points != self.zero_points[0]).any():
             raise UnsupportedError("a tensor has a zero point for each channel, where only one is supported")
         return int(self.zero_points[0])
 
@@ -75,6 +85,10 @@ class TensorInfo:
         """The type of its elements inside the graph; of each part, for a complex tensor."""
         dtype = self.source_dtype
         return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else signless(dtype)
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.quantization is not None and bool(self.quantization.blocks)
 
     @property
     def zero_point(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import ActivationFunctionType as Activation
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.arithmetic import tables
+from tosakit.compiler.frontends.tflite.arithmetic import division, tables
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import (
     Affine,
     centred,
@@ -47,19 +47,18 @@ def affine(info: TensorInfo) -> Affine:
     return Affine(np.float32(quantization.scale), quantization.zero_point, info.dtype)
 
 
-def along_axis(values: Array, quantization: Quantization, shape: Shape) -> Array:
-    """Scales or zero points, shaped to broadcast over their tensor."""
-    if quantization.block_size:
-        return np.repeat(values.reshape(*shape[:-1], -1), quantization.block_size, -1)[..., : shape[-1]]
-    if values.size == 1:
-        return values.reshape(())
-    return values.reshape([-1 if axis == quantization.axis else 1 for axis in range(len(shape))])
+def broadcast_parts(quantization: Quantization, shape: Shape) -> list[Array]:
+    """The scales and the zero points as float32, shaped to broadcast over their tensor."""
+    parts = [part.astype(np.float32) for part in quantization.parts(len(shape))]
+    for axis, size in enumerate(shape if quantization.blocks else ()):
+        parts = [part.repeat(size // part.shape[axis], axis) if part.shape[axis] > 1 else part for part in parts]
+    return parts
 
 
 def channel_scales(weight: Operand, channel_axis: int) -> Array:
     """One scale, or one for each output channel, as float64."""
     quantization = quantization_of(weight.info)
-    if quantization.block_size or (quantization.per_channel and quantization.axis != channel_axis):
+    if quantization.blocks or (quantization.per_channel and quantization.axis != channel_axis):
         raise UnsupportedError("integer arithmetic needs weights with one scale, or one for each output channel")
     return quantization.scales.astype(np.float64)
 
@@ -74,11 +73,14 @@ def dequantize(x: Operand) -> Tensor:
     """As float32."""
     if x.dtype.kind == "f":
         return tosa.cast(x, np.float32)
-    quantization = quantization_of(x.info)
+    scales, zero_points = broadcast_parts(quantization_of(x.info), x.shape)
     steps = tosa.cast(x, np.float32)
-    if quantization.zero_points.any():
-        steps = steps - along_axis(quantization.zero_points, quantization, x.shape)
-    return steps * along_axis(quantization.scales, quantization, x.shape)
+    return (steps - zero_points if zero_points.any() else steps) * scales
+
+
+def quantize(x: Tensor, output: TensorInfo) -> Tensor:
+    """Floats as the integers of `output`."""
+    return division.quantize(tosa.cast(x, np.float32), *broadcast_parts(quantization_of(output), x.shape), output.dtype)
 
 
 def activation_range(node: Node) -> tuple[float, float]:

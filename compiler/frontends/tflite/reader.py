@@ -12,6 +12,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler.frontends.tflite import constants, metadata
+from tosakit.compiler.frontends.tflite.blocks import blockwise
 from tosakit.compiler.frontends.tflite.model import (
     UINT8_OFFSET,
     Model,
@@ -187,40 +188,30 @@ class _Reader:
         )
 
     def _quantization(self, entry: Any, name: str, shape: Shape, neighbours: Sequence[Any]) -> Quantization | None:
-        table, block_size = entry.quantization, 0
+        table, offset = entry.quantization, UINT8_OFFSET if entry.type == schema.TensorType.UINT8 else 0
         if table is None:
             return None
-        scales, zero_points, axis = table.scale, table.zeroPoint, table.quantizedDimension
         if table.detailsType == schema.QuantizationDetails.BlockwiseQuantization:
-            details, axis = table.details, len(shape) - 1
-            block_size, block_shape = details.blockSize, _ints(details.blockShape)
-            if math.prod(block_shape[:-1]) != 1:
-                raise UnsupportedError(f"tensor {name!r} is quantized in blocks that span several axes")
-            block_size = block_shape[-1] if block_shape else block_size
-            scales = self._parameter(neighbours, details.scales)
-            zero_points = self._parameter(neighbours, details.zeroPoints) if details.zeroPoints > 0 else None
-            if block_size < 1 or scales.size != math.prod(shape[:-1]) * -(-shape[-1] // block_size):
-                raise FileError(f"it is damaged: the block scales of tensor {name!r} do not fit its shape")
-        elif table.detailsType == schema.QuantizationDetails.MultiAxisQuantization:
+            if in_blocks := blockwise(table.details, shape, partial(self._parameter, neighbours), offset):
+                return in_blocks
+            raise FileError(f"it is damaged: the block scales of tensor {name!r} do not fit its shape")
+        if table.detailsType == schema.QuantizationDetails.MultiAxisQuantization:
             raise UnsupportedError(f"tensor {name!r} is quantized along several axes; quantize it per channel")
+        scales, axis = table.scale, table.quantizedDimension
         if scales is None or not len(scales):  # float models may record a range and no scale
             return None
-        if len(scales) > 1 and not block_size:
+        if len(scales) > 1:
             axis = 0 if len(shape) == 1 else axis  # old converters give a bias its filter's axis
             if not 0 <= axis < len(shape) or shape[axis] != len(scales):
                 raise FileError(f"it is damaged: tensor {name!r} has {len(scales)} scales for axis {axis} of {shape}")
-        zero_points = np.array(_ints(zero_points) or [0], np.int64)
+        zero_points = np.array(_ints(table.zeroPoint) or [0], np.int64)
         fits = len(zero_points) in (1, len(scales)) and (zero_points == zero_points.astype(np.int32)).all()
         # Converters divide by a dead channel's range of zero. LiteRT's multiplier for such a scale is zero, as ours is.
-        per_channel = len(scales) > 1 and not block_size
-        if not fits or not (per_channel or np.isfinite(scales).all()):
+        if not fits or not (len(scales) > 1 or np.isfinite(scales).all()):
             raise FileError(f"it is damaged: the scales and zero points of tensor {name!r} are not valid")
-        offset = UINT8_OFFSET if entry.type == schema.TensorType.UINT8 else 0
-        return Quantization(
-            scales.astype(np.float32), np.broadcast_to(zero_points - offset, len(scales)), axis, block_size
-        )
+        return Quantization(scales.astype(np.float32), np.broadcast_to(zero_points - offset, len(scales)), axis)
 
     def _parameter(self, tensors: Sequence[Any], index: int) -> Array:
         entry = _at(tensors, index, "a blockwise quantization's tensor")
         type_name = _TYPE_NAMES.get(entry.type, "variant")
-        return constants.decode(self._buffer(entry.buffer), type_name, _ints(entry.shape)).reshape(-1)
+        return constants.decode(self._buffer(entry.buffer), type_name, _ints(entry.shape))

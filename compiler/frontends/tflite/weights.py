@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization
+from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET
 from tosakit.compiler.frontends.tflite.node import require
 from tosakit.compiler.frontends.tflite.quantized import dequantize, quantization_of
 from tosakit.compiler.frontends.tflite.values import Dequantized, Operand
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.core.types import Array, Shape
+from tosakit.compiler.tosa.core.types import Array
 from tosakit.compiler.tosa.patterns import dynamic_range
 from tosakit.compiler.tosa.patterns.compact import Weights
 
@@ -30,23 +30,9 @@ def stored_weights(x: Operand) -> Weights | None:
     if x.dtype != np.int8 or (quantization := x.quantization) is None:
         return None
     offset, bits = _IN_FOUR_BITS.get(x.info.type, 0), 4 if x.info.type in _IN_FOUR_BITS else 8
-    scale, zero_point = (
-        _fitted(part, quantization, x.shape) for part in (quantization.scales, quantization.zero_points - offset)
-    )
-    scale, zero_point = _narrowed(scale, np.float16), _narrowed(zero_point.astype(np.float32), np.int8)
+    scale, zero_point = quantization.parts(x.rank)
+    scale, zero_point = _narrowed(scale, np.float16), _narrowed(zero_point.astype(np.float32) - offset, np.int8)
     return Weights(x.constant - np.int8(offset), scale, zero_point if zero_point.any() else None, bits)
-
-
-def _fitted(part: Array, quantization: Quantization, shape: Shape) -> Array:
-    """Scales or zero points, in the weights' rank. A last block that is cut short makes all of them smaller."""
-    if not quantization.block_size:
-        return part.reshape(
-            [-1 if axis == quantization.axis else 1 for axis in range(len(shape))]
-            if part.size > 1
-            else [1] * len(shape)
-        )
-    starts = np.arange(0, shape[-1], np.gcd(quantization.block_size, shape[-1]))
-    return part.reshape(*shape[:-1], -1)[..., starts // quantization.block_size]
 
 
 def _narrowed(part: Array, dtype: type) -> Array:
@@ -61,15 +47,15 @@ def integer_weights(x: Operand) -> Tensor:
 
 
 def _layer_weights(weight: Operand) -> Weights | None:
-    """Old converters stored symmetric int8 weights under the type uint8."""
-    if not _is_mislabelled(weight) or weight.constant is None:
+    if not is_mislabelled(weight) or weight.constant is None:
         return stored_weights(weight)
     scale = np.full([1] * weight.rank, quantization_of(weight.info).scale, np.float32)
     return Weights(weight.constant ^ np.int8(-UINT8_OFFSET), scale)
 
 
-def _is_mislabelled(weight: Operand) -> bool:
-    return weight.info.type == "uint8" and weight.info.zero_point == -UINT8_OFFSET
+def is_mislabelled(weight: Operand) -> bool:
+    """Old converters stored symmetric int8 weights under the type uint8."""
+    return weight.info.type == "uint8" and not weight.info.in_blocks and weight.info.zero_point == -UINT8_OFFSET
 
 
 def float_weights(weight: Operand, like: Tensor) -> Tensor:
@@ -78,7 +64,7 @@ def float_weights(weight: Operand, like: Tensor) -> Tensor:
         return tosa.cast(weight, like.dtype)
     if (weights := _layer_weights(weight)) is not None:
         return tosa.cast(weights.tensor(), like.dtype)
-    if _is_mislabelled(weight):
+    if is_mislabelled(weight):
         return tosa.cast(weight ^ -UINT8_OFFSET, like.dtype) * quantization_of(weight.info).scale
     return tosa.cast(dequantize(weight), like.dtype)
 

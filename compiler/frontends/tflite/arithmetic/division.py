@@ -11,13 +11,15 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.types import Array, DType
-from tosakit.compiler.tosa.ops import real
+from tosakit.compiler.tosa.ops import checks, real
 
 _MANTISSA_BITS = 24
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    """Of floats. The back ends make a true division of any but a product with a constant reciprocal."""
+    """Of floats, the back ends make a true division of any but a product with a constant reciprocal."""
+    if a.dtype.kind != "f":
+        return tosa.intdiv(a, checks.divisor(b))
     if b.constant is None or b.dtype != np.float32 or not np.all(np.abs(np.frexp(b.constant)[1]) < 100):
         return a / b
     return real.exact_quotient(a, b)
@@ -26,7 +28,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind == "f":
         return tosa.select(tosa.maximum(abs(a), abs(b)) < np.inf, real.floor_quotient(a, b), a / b)
-    count = tosa.intdiv(a, b)
+    count = divide(a, b)
     return tosa.select(real.opposes(a - count * b, b), count - 1, count)
 
 
@@ -34,7 +36,7 @@ def floor_modulo(a: Tensor, b: Tensor) -> Tensor:
     """With the sign of `b`."""
     if a.dtype.kind == "f":
         return real.floor_remainder(a, b)
-    rest = a - tosa.intdiv(a, b) * b
+    rest = a - divide(a, b) * b
     return tosa.select(real.opposes(rest, b), rest + b, rest)
 
 

@@ -15,7 +15,7 @@ from tosakit.compiler.frontends.tflite.node import Node, broadcast
 from tosakit.compiler.frontends.tflite.quantized import activate, affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.ops import real
+from tosakit.compiler.tosa.ops import checks, real
 from tosakit.runtime.base.errors import UnsupportedError
 
 Binary = Callable[[Tensor, Tensor], Tensor]
@@ -100,11 +100,9 @@ def mul(node: Node) -> Tensor:
 @lowering("DIV")
 def div(node: Node) -> Tensor:
     if not is_quantized(node.output):
-        return activate(
-            node, _on_plain_numbers(node, division.divide if node.output.dtype.kind == "f" else tosa.intdiv)
-        )
+        return activate(node, _on_plain_numbers(node, division.divide))
     first, second, target = _affines(node)
-    a, b = centred(node.input(0), first.zero_point), centred(node.input(1), second.zero_point)
+    a, b = centred(node.input(0), first.zero_point), checks.divisor(centred(node.input(1), second.zero_point))
     a = tosa.select(b < 0, -a, a)
     inverse, magnitude = fixed_point.reciprocal(abs(b), 31)
     headroom = tosa.clz(tosa.select(a < 0, ~a, a)) - 1
@@ -134,6 +132,7 @@ def squared_difference(node: Node) -> Tensor:
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
     if base.dtype.kind == "f":
         return tosa.power(base, exponent)
+    checks.expect(exponent >= 0, "an integer is raised to a negative power")
     if exponent.constant is not None and exponent.size == 1 and 0 <= exponent.constant.item() <= 16:
         return tosa.broadcast_to(base ** exponent.constant.item(), broadcast(base.shape, exponent.shape))
     bits = 8 * base.dtype.itemsize

@@ -9,7 +9,7 @@ from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.ops import checks, extensions
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 
@@ -22,6 +22,8 @@ def non_max_suppression(node: Node) -> list[Tensor]:
     iou_threshold, score_threshold, sigma = node.input(3), node.input(4), node.optional(5)
     corners = tosa.concat([order(boxes[:, :2], boxes[:, 2:]) for order in (tosa.minimum, tosa.maximum)], 1)
     running = tosa.select(scores > score_threshold, scores, -np.inf)[None]
+    if sigma is not None:
+        checks.expect(~(sigma < 0), "its sigma is negative")
     decay = tosa.const(0.0) if sigma is None else tosa.select(sigma > 0, -0.5 / sigma, 0)
     # These ops also remove a box whose overlap equals the threshold, so step to the float just below it.
     below = iou_threshold * (1 - 2**-24) - np.finfo(np.float32).tiny

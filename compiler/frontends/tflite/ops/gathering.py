@@ -1,8 +1,9 @@
-"""Ops that read at positions given by a tensor. LiteRT fails on a position out of range; we clamp it."""
+"""Ops that read at positions given by a tensor. As in LiteRT, a position out of range fails the call."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,22 +11,25 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
-from tosakit.compiler.frontends.tflite.weights import integer_weights
+from tosakit.compiler.frontends.tflite.weights import integer_weights, is_mislabelled
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.emit import normalize_axis
-from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.ops import checks, extensions
+from tosakit.compiler.tosa.patterns.compact import in_blocks
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
-_CLAMPED = "an index out of range is clamped"
 
-
-def _require_within(indices: Tensor, extents: int | tuple[int, ...]) -> None:
-    if indices.constant is not None and ((indices.constant < 0) | (indices.constant >= extents)).any():
-        raise FileError(f"its constant indices are out of range for {extents} elements")
+def check_coordinates(coordinates: Tensor, extents: Sequence[int]) -> None:
+    """Fail the call unless they lie within the extents. Of several extents, each has a place on the last axis."""
+    for axis, extent in enumerate(extents if coordinates.size else ()):
+        indices = coordinates if len(extents) == 1 else coordinates[..., axis]
+        if indices.constant is not None and (indices.constant.min() < 0 or indices.constant.max() >= extent):
+            raise FileError(f"its constant indices are out of range for {extent} elements")
+        checks.positions(indices, extent)
 
 
 def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    _require_within(indices, x.shape[axis])
     known = indices.constant
     if known is None or not known.size or (np.diff(known.reshape(-1)) != 1).any():
         return tosa.take(x, indices, axis)
@@ -33,11 +37,12 @@ def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return run.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
-@lowering("GATHER", types="moved", note=_CLAMPED)
+@lowering("GATHER", types="moved")
 def gather(node: Node) -> Tensor:
     x, indices = node.input(0), node.input(1, kinds="i")
     axis, shared = normalize_axis(node.options.axis, x.rank), node.options.batch_dims
     shared += indices.rank * (shared < 0)
+    check_coordinates(indices, [x.shape[axis]])
     if not shared:
         return _take(x, indices, axis)
     if not 0 < shared <= axis or x.shape[:shared] != indices.shape[:shared]:
@@ -55,34 +60,41 @@ def flat_positions(coordinates: Tensor, extents: tuple[int, ...]) -> Tensor:
     return tosa.reduce_sum(tosa.cast(coordinates, np.int32) * np.array(strides), -1)
 
 
-@lowering("GATHER_ND", types="moved", note=_CLAMPED)
+@lowering("GATHER_ND", types="moved")
 def gather_nd(node: Node) -> Tensor:
     x, indices = node.input(0), node.input(1, kinds="i")
     require(indices.rank and indices.shape[-1] <= x.rank, f"{indices} are not coordinates in {x}")
     extents, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
-    _require_within(indices, extents)
-    inside = tosa.minimum(tosa.clamp(indices, 0), np.minimum(np.array(extents) - 1, np.iinfo(indices.dtype).max))
-    return _take(x.reshape(math.prod(extents), *rest), flat_positions(inside, extents), 0)
+    check_coordinates(indices, extents)
+    return _take(x.reshape(math.prod(extents), *rest), flat_positions(indices, extents), 0)
 
 
-@lowering("EMBEDDING_LOOKUP", note=f"{_CLAMPED}; a quantized table stays quantized")
+@lowering("EMBEDDING_LOOKUP", note="a quantized table stays quantized")
 def embedding_lookup(node: Node) -> Tensor:
     ids, table = node.input(0, kinds="i"), node.rows(1)
+    check_coordinates(ids, table.shape[:1])
     quantization = table.quantization
     if node.output.dtype.kind != "f" or table.dtype.kind == "f":
         return tosa.cast(_take(table, ids, 0), node.output.dtype)
-    if quantization is None or (quantization.per_channel and quantization.axis and not quantization.block_size):
+    if quantization is None or (quantization.per_channel and quantization.axis):
         raise UnsupportedError("a quantized table needs one scale, or scales for each row")
-    if (quantization.zero_points != table.info.raw_zero).any():
+    if not quantization.blocks and (quantization.zero_points != table.info.raw_zero).any():
         raise UnsupportedError("a quantized table must have zero points of 0")
     rows = _take(integer_weights(table), ids, 0)
-    if table.info.type == "uint8":  # old converters stored int8 under this name
-        rows = flip_unsigned(rows)
-    scales = tosa.const(quantization.scales[0])
-    if quantization.per_channel:
-        scales = tosa.take(quantization.scales.reshape(table.shape[0], -1, 1), ids)
-    blocks = tosa.cast(rows, np.float32).reshape(*ids.shape, quantization.scales.size // table.shape[0] or 1, -1)
-    return tosa.cast((blocks * scales).reshape(rows.shape), node.output.dtype)
+    y = tosa.cast(flip_unsigned(rows) if is_mislabelled(table) else rows, np.float32)
+    scales, zero_points = quantization.parts(table.rank)
+    if quantization.blocks and zero_points.any():
+        y = tosa.sub(*_beside_its_blocks(y, zero_points, ids, table.shape)).reshape(rows.shape)
+    return tosa.cast(tosa.mul(*_beside_its_blocks(y, scales, ids, table.shape)).reshape(rows.shape), node.output.dtype)
+
+
+def _beside_its_blocks(rows: Tensor, part: Array, ids: Tensor, table: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Rows of a table, and their own scales or zero points, in shapes that broadcast."""
+    split, spread = in_blocks(table[1:], part.shape[1:])
+    if len(part) == 1:
+        return rows.reshape(*ids.shape, *split), tosa.const(part.reshape(spread))
+    each_row = part.repeat(table[0] // len(part), 0).reshape(-1, *spread)
+    return rows.reshape(*ids.shape, *split), tosa.take(each_row, ids)
 
 
 @lowering("HASHTABLE_LOOKUP")

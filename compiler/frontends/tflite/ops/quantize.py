@@ -6,7 +6,6 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite import quantized
-from tosakit.compiler.frontends.tflite.arithmetic import division
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import requantize, round_half_away
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.registry import lowering
@@ -23,12 +22,7 @@ _NARROW_RANGES = {"int2": (-2, 1), "int4": (-8, 7), "uint4": (0, 15)}
 def quantize(node: Node) -> Tensor:
     x, output = node.input(0), node.output
     if x.dtype.kind == "f":
-        quantization = quantized.quantization_of(output)
-        scales, zero_points = (
-            quantized.along_axis(values.astype(np.float32), quantization, x.shape)
-            for values in (quantization.scales, quantization.zero_points)
-        )
-        y = division.quantize(tosa.cast(x, np.float32), scales, zero_points, output.dtype)
+        y = quantized.quantize(x, output)
     else:
         y = requantize(x, quantized.affine(x.info), quantized.affine(output))
     return tosa.clamp(y, *_NARROW_RANGES.get(output.type, (None, None)))

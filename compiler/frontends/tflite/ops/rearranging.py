@@ -11,6 +11,7 @@ from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.emit import normalize_axis
+from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 
@@ -34,6 +35,7 @@ def reverse_sequence(node: Node) -> Tensor:
     leading = [normalize_axis(axis, x.rank) for axis in (node.options.batch_dim, node.options.seq_dim)]
     order = leading + [axis for axis in range(x.rank) if axis not in leading]
     moved = x.transpose(order)
+    checks.within(lengths, 0, moved.shape[1], "the length of a sequence")
     steps = tosa.const(np.arange(moved.shape[1]), lengths.dtype)
     rows = tosa.select(steps < lengths, lengths - 1 - steps, steps)
     reversed_rows = tosa.gather(moved.reshape(*moved.shape[:2], -1), rows)

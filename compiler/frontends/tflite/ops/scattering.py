@@ -1,4 +1,4 @@
-"""Ops that write or accumulate at positions given by a tensor. An update out of range is dropped."""
+"""Ops that write or accumulate at positions given by a tensor."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node, require
-from tosakit.compiler.frontends.tflite.ops.gathering import flat_positions
+from tosakit.compiler.frontends.tflite.ops.gathering import check_coordinates, flat_positions
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.ops import extensions
+from tosakit.compiler.tosa.ops import checks, extensions
+from tosakit.compiler.tosa.ops.elementwise import widened
 from tosakit.compiler.tosa.ops.extensions import Combiner
 
-_DROPPED = "an update out of range is dropped"
 _SEGMENT_COMBINERS: dict[str, Combiner] = {
     "UNSORTED_SEGMENT_SUM": "add",
     "UNSORTED_SEGMENT_PROD": "mul",
@@ -25,7 +25,7 @@ _SEGMENT_COMBINERS: dict[str, Combiner] = {
 
 
 def scatter_at(x: Tensor, coordinates: Tensor, updates: Tensor, combiner: Combiner) -> Tensor:
-    """`coordinates` `[W, D]` address the first D axes of `x`."""
+    """`coordinates` `[W, D]` address the first D axes of `x`. An update out of range is dropped."""
     count, depth = coordinates.shape
     require(depth <= x.rank and coordinates.dtype.kind == "i", f"{coordinates} are not coordinates in {x}")
     extents, inner = x.shape[:depth], math.prod(x.shape[depth:])
@@ -37,18 +37,21 @@ def scatter_at(x: Tensor, coordinates: Tensor, updates: Tensor, combiner: Combin
     return flat.reshape(x.shape)
 
 
-@lowering("SCATTER_ND", note=_DROPPED)
+@lowering("SCATTER_ND")
 def scatter_nd(node: Node) -> Tensor:
-    indices, updates = node.input(0), node.input(1)
+    indices, updates = node.input(0, kinds="i"), node.input(1)
     bits = flip_unsigned if updates.info.type == "uint8" else lambda x: x
     zeros = tosa.full(node.shape(2), 0, updates.dtype)
-    return bits(scatter_at(zeros, indices.reshape(math.prod(indices.shape[:-1]), -1), bits(updates), "add"))
+    coordinates = indices.reshape(math.prod(indices.shape[:-1]), -1)
+    check_coordinates(coordinates, zeros.shape[: coordinates.shape[1]])
+    return bits(scatter_at(zeros, coordinates, bits(updates), "add"))
 
 
-@lowering("SPARSE_TO_DENSE", ignores=["validate_indices"], note=_DROPPED)
+@lowering("SPARSE_TO_DENSE", ignores=["validate_indices"])
 def sparse_to_dense(node: Node) -> Tensor:
     shape = node.shape(1)
-    coordinates = node.input(0).reshape(-1, len(shape))
+    coordinates = node.input(0, kinds="i").reshape(-1, len(shape))
+    check_coordinates(coordinates, shape)
     background = tosa.broadcast_to(node.input(3).reshape(()), shape)
     return scatter_at(background, coordinates, tosa.broadcast_to(node.input(2), coordinates.shape[:1]), "replace")
 
@@ -60,10 +63,12 @@ def _reduce_segments(x: Tensor, ids: Tensor, count: int, combiner: Combiner) -> 
     return scatter_at(tosa.full((count, *x.shape[ids.rank :]), neutral, x.dtype), ids.reshape(-1, 1), x, combiner)
 
 
-@lowering(*_SEGMENT_COMBINERS, note=_DROPPED)
+@lowering(*_SEGMENT_COMBINERS, note="a negative id drops its row")
 def unsorted_segments(node: Node) -> Tensor:
     (count,) = node.shape(2, 1)
-    return _reduce_segments(node.input(0), node.input(1), count, _SEGMENT_COMBINERS[node.name])
+    ids = node.input(1, kinds="i")
+    checks.expect(widened(ids) < count, f"a segment id is {count} or more")
+    return _reduce_segments(node.input(0), ids, count, _SEGMENT_COMBINERS[node.name])
 
 
 @lowering("SEGMENT_SUM", note="the segment ids set the shape, so they must be constant")

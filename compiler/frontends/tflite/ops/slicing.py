@@ -14,12 +14,18 @@ from tosakit.compiler.frontends.tflite.symbolic import Sum, sums
 from tosakit.compiler.frontends.tflite.values import Ragged
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.emit import normalize_axis
+from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 
 def _clamped(start: Tensor, room: int) -> Tensor:
     """A window that would stick out is moved back inside."""
     return tosa.cast(tosa.clamp(start, 0, room), np.int32)
+
+
+def _fitting(start: Tensor, extent: int, size: int) -> Tensor:
+    """`start`, in a call where the window does not stick out."""
+    return checks.within(start, 0, extent - size, "the start of a slice")
 
 
 def _element(positions: Tensor, axis: int) -> Tensor:
@@ -83,7 +89,7 @@ def slice_(node: Node) -> Tensor | Ragged:
         return tosa.slice(x, [start.offset for start in starts], counts)
     y: Tensor = x
     for axis, count in enumerate(counts):
-        y = _read(y, axis, _element(begin, axis), count)
+        y = _read(y, axis, _fitting(_element(begin, axis), x.shape[axis], count), count)
     return y
 
 
@@ -104,7 +110,8 @@ def splice(parts: Sequence[object], axis: int) -> Tensor | None:
                 item.rank == x.rank
                 and item.shape[:axis] + item.shape[axis + 1 :] == x.shape[:axis] + x.shape[axis + 1 :]
             ):
-                return _write(x, axis, _element(tail.begin, axis) - item.shape[axis], item)
+                start = _element(tail.begin, axis) - item.shape[axis]
+                return _write(x, axis, _fitting(start, x.shape[axis], item.shape[axis]), item)
     return None
 
 
@@ -134,8 +141,14 @@ def strided_slice(node: Node) -> Tensor:
             stop = None if to_edge else end.offset
             key.append(start.offset if shrink else slice(None if from_edge else start.offset, stop, stride))
         elif shrink or (stride > 0 and not to_edge and (end - start).known is not None):
-            first = _element(begin, position)
-            x = _read(x, axis, tosa.select(first < 0, first + extent, first), 1 if shrink else (end - start).offset)
+            first, span = _element(begin, position), 1 if shrink else (end - start).offset
+            size = span - (span - 1) % stride if span > 1 else span  # up to the last element that is kept
+            checks.within(first, -extent, extent - size, "the start of a slice")
+            if not shrink and span:
+                checks.expect(
+                    (first >= 0) | (first < -span), "a slice runs from a negative start to an end that is not"
+                )
+            x = _read(x, axis, tosa.select(first < 0, first + extent, first), size)
             key.append(0 if shrink else slice(None, None, stride))
         else:
             raise UnsupportedError(Ragged.REFUSAL)

@@ -12,8 +12,9 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, cen
 from tosakit.compiler.frontends.tflite.node import Node
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
+from tosakit.compiler.frontends.tflite.values import Operand
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.ops import real
+from tosakit.compiler.tosa.ops import checks, real
 from tosakit.runtime.base.errors import UnsupportedError
 
 _RSQRT_BITS = 20
@@ -75,11 +76,17 @@ def log(node: Node) -> Tensor:
     return tables.apply_real(x, function, affine(x.info), target)
 
 
+def _check_not_negative(x: Operand) -> None:
+    """Integers have no NaN to give."""
+    checks.expect(centred(x, affine(x.info).zero_point) >= 0, "it takes the root of a negative number")
+
+
 @lowering("SQRT")
 def sqrt(node: Node) -> Tensor:
     x = node.input(0)
     if x.dtype.kind == "f":
         return tosa.sqrt(x)
+    _check_not_negative(x)
     target = affine(node.output)
     steps = np.trunc(np.sqrt(np.maximum(tables.dequantized_values(affine(x.info)), 0)) / target.scale)
     return tables.look_up(x, tables.saturated(steps + target.zero_point, target.dtype))
@@ -90,6 +97,7 @@ def rsqrt(node: Node) -> Tensor:
     x = node.input(0)
     if x.dtype.kind == "f":
         return tosa.rsqrt(x)
+    _check_not_negative(x)
     source, target = affine(x.info), affine(node.output)
     if x.dtype == np.int16:
         return tables.apply_real(x, lambda v: np.where(v > 0, 1 / np.sqrt(v), 32767 * target.scale), source, target)

@@ -18,11 +18,11 @@ MATCHING = """
     mlperf_vww_f32 mlperf_vww_int8 mobilenet_v1_025_f32 mp_face_detection_short mp_face_detection_sparse
     mp_hand_landmark_lite mp_selfie_segmentation ssd_mobilenet_v1_uint8 text_classifier_movie_review
     tflm_dtln_int8 tflm_hello_world_int8 tflm_micro_speech tflm_micro_speech_lstm tflm_mnist_lstm_f32
-    tflm_mnist_lstm_int8 tflm_seanet_conv_int16 litert_qwen_fc_blockwise mlperf_kws_hybrid
+    tflm_mnist_lstm_int8 tflm_seanet_conv_int16 litert_qwen_fc_blockwise mlperf_kws_hybrid litert_attn_einsum_int16
 """
 # These mix floats and integers, so LiteRT's own kernels disagree on them.
 MIXED = "lyra_gan_decoder ocr_captcha_bilstm_hybrid yamnet"
-CONSTANT_OUTPUTS = "ambiq_speaker_id_int16 litert_attn_einsum_int16 mww_hey_jarvis_v2"
+CONSTANT_OUTPUTS = "ambiq_speaker_id_int16 mww_hey_jarvis_v2"
 FOREIGN_OPS = {
     "coral_posenet_decoder": ["PosenetDecoderOp"],
     "mp_face_landmark_attention": ["Landmarks2TransformMatrix", "TransformLandmarks", "TransformTensorBilinear"],
@@ -60,7 +60,6 @@ def test_is_close_to_litert(model, name):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*scale of zero")
 @pytest.mark.parametrize("name", CONSTANT_OUTPUTS.split())
 def test_matches_in_every_layer_where_the_outputs_prove_little(model, name):
     result = tosakit.verify(model(name), layers=True)

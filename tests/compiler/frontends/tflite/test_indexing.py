@@ -39,11 +39,8 @@ GATHERS = {
     "gather-constant": gather(x(2, 6), [5, 2, 2], 1),
     "gather-batch": gather(x(2, 3, 5, 2), x(2, 4, dtype="int32", low=0, high=4), 2, 1),
     "gather-negative-batch": gather(x(2, 5), x(2, 4, dtype="int32", low=0, high=4), 1, -1),
-    "gather-clamps": gather(Input(ROWS), Input(np.array([-7, 2**40])), expected=[ROWS[[0, 2]]]),
     "gather-nd-elements": Case("GATHER_ND", [x(3, 4), Input(np.array([[[2, 3]], [[0, 1]]]))]),
-    "gather-nd-clamps": Case("GATHER_ND", [Input(ROWS), Input([[1, 9], [-1, 0]])], expected=[[3.0, 0.0]]),
     "lookup-float": lookup(rand((5, 2, 3))),
-    "lookup-clamps": lookup(ROWS, (99, -1), expected=[ROWS[[2, 0]]]),
     "lookup-int8": lookup(Const(TABLE, 0.1)),
     "lookup-old-uint8": lookup(Const(TABLE.view(np.uint8), 0.1)),
     "lookup-per-row": lookup(Const(TABLE, rand((5,), low=0.1))),
@@ -66,9 +63,6 @@ SCATTERS = {
     },
     "scatter-nd-elements": Case("SCATTER_ND", [Input([[[1, 2], [0, 0]]]), x(1, 2), [2, 3]], [Output()]),
     "scatter-nd-constant": Case("SCATTER_ND", [[[1], [1]], [2, 3], [3]]),
-    "scatter-nd-drops": Case(
-        "SCATTER_ND", [Input([[0, 2], [0, 1]]), Input([5, 6]), [2, 2]], expected=[[[0, 6], [0, 0]]]
-    ),
     "sparse-to-dense": Case("SPARSE_TO_DENSE", [Input([[0, 1], [2, 2]]), [3, 4], x(2), Input(9.0)], [Output()]),
     "sparse-to-dense-one-value": Case("SPARSE_TO_DENSE", [Input([3, 1]), [5], Input(4), np.int32(-1)]),
     "segment-sum": Case("SEGMENT_SUM", [x(4, 3), [0, 0, 1, 2]]),

@@ -3,7 +3,6 @@
 import struct
 
 import numpy as np
-import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from tests.compiler.frontends.tflite.harness import Case, Const, Input, Output, Suite, graph_of, load, rand, refusal
@@ -190,12 +189,6 @@ def test_a_quantized_convolution_is_three_ops():
 def test_a_dense_layer_follows_the_batch_size():
     case = dense("float32", (1, 5, 24), keep=True)
     assert ops_of(case, input_shapes={"t0": (3, 5, 24)})[-1].result.shape == (3, 5, 7)
-
-
-def test_a_product_with_scales_per_channel_warns_that_it_is_constant():
-    right = Const(rand((8, 5), "int8"), [0.01] * 5, axis=1)
-    with pytest.warns(UserWarning, match="scale of zero"):
-        ops_of(Case("BATCH_MATMUL", [tensor((3, 8), "int16"), right]))
 
 
 def test_what_is_not_implemented_is_refused():
