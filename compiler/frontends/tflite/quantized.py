@@ -80,7 +80,8 @@ def dequantize(x: Operand) -> Tensor:
 
 def quantize(x: Tensor, output: TensorInfo) -> Tensor:
     """Floats as the integers of `output`."""
-    return division.quantize(tosa.cast(x, np.float32), *broadcast_parts(quantization_of(output), x.shape), output.dtype)
+    scales, zero_points = broadcast_parts(quantization_of(output), x.shape)
+    return division.quantize(tosa.cast(x, np.float32), scales, zero_points, output.dtype)
 
 
 def activation_range(node: Node) -> tuple[float, float]:

@@ -23,7 +23,7 @@ class Normalization(NamedTuple):
     def channels(self) -> int:
         return max(len(self.mean), len(self.deviation))
 
-    def apply(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
+    def apply(self, pixels: NDArray[Any]) -> NDArray[Any]:
         return (pixels.astype(np.float32) - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
 
 
