@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.sizes import varies
 
 # Beyond this many steps, a loop saves more compile time than it costs at run time.
 _MAX_UNROLLED_STEPS = 4
@@ -19,7 +20,7 @@ def scan(
     Unless it is unrolled, `step` may use constants but no other tensor from outside.
     """
     length, shape = sequence.shape[0], states[0].shape
-    if unroll or length <= _MAX_UNROLLED_STEPS:
+    if not varies(length) and (unroll or length <= _MAX_UNROLLED_STEPS):
         history = []
         for time in range(length):
             states = step(sequence[time], *states)
