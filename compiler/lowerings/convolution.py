@@ -29,21 +29,20 @@ def as_rows(windows: Windows) -> Windows:
     return Windows((1, *image), (1, *grid), (1, *kernel), (1, *stride), (1, *dilation), (0, *before))
 
 
-def convolve(x: Tensor, weight_ohwi: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
-    if x.dtype != np.float32:  # TOSA's convolutions cannot accumulate in float64
-        return _biased(patches.convolve(x, weight_ohwi, windows, groups), bias)
+def convolve(x: Tensor, weight_ohwi: Tensor, bias: Tensor | None, windows: Windows, groups: int, **zps: int) -> Tensor:
+    """`zps` are the `input_zp` and the `weight_zp` of int8 operands."""
+    if x.dtype not in (np.float32, np.int8) or x.rank > 5 or (x.rank == 5 and groups > 1):  # TOSA has no such op
+        return _biased(patches.convolve(x, weight_ohwi, windows, groups, **zps), bias)
     if x.rank == 3:
-        return convolve(x[:, None], weight_ohwi[:, None], bias, as_rows(windows), groups)[:, 0]
+        return convolve(x[:, None], weight_ohwi[:, None], bias, as_rows(windows), groups, **zps)[:, 0]
     options: dict[str, Any] = {"stride": windows.stride, "dilation": windows.dilation, "pad": windows.padding.ravel()}
     if x.rank == 4:
-        return tosa.conv2d(x, weight_ohwi, bias, groups=groups, **options)
-    if groups == 1:
-        return tosa.conv3d(x, weight_ohwi, bias, **options)
-    return _biased(patches.convolve(x, weight_ohwi, windows, groups), bias)
+        return tosa.conv2d(x, weight_ohwi, bias, groups=groups, **options, **zps)
+    return tosa.conv3d(x, weight_ohwi, bias, **options, **zps)
 
 
 def convolve_transposed(x: Tensor, weight_ihwo: Tensor, bias: Tensor | None, windows: Windows, groups: int) -> Tensor:
-    if x.dtype != np.float32 or x.rank == 5:
+    if x.dtype != np.float32 or x.rank >= 5:
         return _biased(patches.convolve_transposed(x, weight_ihwo, windows, groups), bias)
     if x.rank == 3:
         return convolve_transposed(x[:, None], weight_ihwo[:, None], bias, as_rows(windows), groups)[:, 0]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.core import emit
@@ -42,16 +40,20 @@ def attend(
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = scores if scale == 1 else scores * scale
     if is_causal:
-        scores = scores + _additive(tosa.const(np.tri(*scores.shape[-2:], dtype=bool)), scores)
+        scores = scores + _additive(_causal(scores), scores)
     if mask is None:
         return _by_group(tosa.softmax(scores), _before_repeating(value))
     mask = _additive(mask, scores)
     hides_nothing = mask.constant is not None and not mask.constant.any()
     y = _by_group(tosa.softmax(scores if hides_nothing else scores + mask), _before_repeating(value))
     # A query that may look at nothing gives zeros, where the softmax gives NaN.
-    visible = _additive(tosa.const(np.tri(*scores.shape[-2:], dtype=bool)), scores) + mask if is_causal else mask
+    visible = _additive(_causal(scores), scores) + mask if is_causal else mask
     blind = tosa.equal(tosa.reduce_max(visible, -1, keepdims=True), -math.inf)
     return y if blind.constant is not None and not blind.constant.any() else tosa.select(blind, 0, y)
+
+
+def _causal(scores: Tensor) -> Tensor:
+    return tosa.arange(scores.shape[-2])[:, None] >= tosa.arange(scores.shape[-1])
 
 
 def _additive(mask: Tensor, scores: Tensor) -> Tensor:

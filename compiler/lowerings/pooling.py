@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,8 @@ from tosakit.compiler.tosa.core.types import Array
 from tosakit.compiler.tosa.ops import real
 
 
-def _is_native(x: Tensor, windows: Windows) -> bool:
-    return (
-        x.dtype == np.float32 and windows.dilation == (1, 1) and bool(np.less(windows.padding.T, windows.kernel).all())
-    )
+def _is_native(windows: Windows) -> bool:
+    return windows.dilation == (1, 1) and bool(np.less(windows.padding.T, windows.kernel).all())
 
 
 def _native_options(windows: Windows) -> dict[str, Any]:
@@ -36,7 +35,7 @@ def position_of_maximum(taps: Tensor, best: Tensor, positions: Array, padding: i
 
 def max_pool(x: Tensor, windows: Windows, *, with_positions: bool = False) -> list[Tensor]:
     shape = (x.shape[0], *windows.grid, x.shape[-1])
-    native = _is_native(x, windows)
+    native = x.dtype in (np.float32, np.int8) and _is_native(windows)
     if native and not with_positions:
         return [tosa.max_pool2d(x, **_native_options(windows))]
     taps = patches.unfold(x, windows, -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
@@ -47,12 +46,21 @@ def max_pool(x: Tensor, windows: Windows, *, with_positions: bool = False) -> li
 
 
 def pixel_counts(windows: Windows) -> Array:
-    return np.asarray((windows.pixels < math.prod(windows.image)).sum(1).reshape(*windows.grid, 1))
+    """`[*grid, 1]`: how many taps of each window lie within the image."""
+    counts = np.ones((), np.int64)
+    for size, count, taps, stride, dilation, before in zip(*astuple(windows), strict=True):
+        starts = np.arange(count) * stride - before
+        first, end = (np.clip(-((starts - edge) // dilation), 0, taps) for edge in (0, size))
+        counts = np.multiply.outer(counts, end - first)
+    return counts[..., None]
 
 
-def avg_pool(x: Tensor, windows: Windows, divisors: Array) -> Tensor:
-    if _is_native(x, windows):
-        y, factors = tosa.avg_pool2d(x, **_native_options(windows)), pixel_counts(windows) / divisors
+def avg_pool(x: Tensor, windows: Windows, divisors: Array | None = None) -> Tensor:
+    """Without `divisors`, each window's is the count of its pixels."""
+    if x.dtype == np.float32 and _is_native(windows):
+        y = tosa.avg_pool2d(x, **_native_options(windows))
+        factors = np.ones(1) if divisors is None else pixel_counts(windows) / divisors
         return y if (factors == 1).all() else y * factors
+    divisors = pixel_counts(windows) if divisors is None else divisors
     sums = tosa.reduce_sum(patches.unfold(x, windows), 2).reshape(x.shape[0], *windows.grid, -1)
     return sums / divisors if x.dtype.kind == "f" else tosa.intdiv(sums, divisors)

@@ -22,6 +22,7 @@ class Grid:
     low: int
     high: int
     rounds_last: bool = False  # after the zero point is added, which decides a tie
+    divides: bool = False  # by the scale, where that is not a constant
 
     @property
     def shift(self) -> int:
@@ -40,7 +41,7 @@ class Grid:
         blocks, scale, zero_point = self._blocks(tosa.cast(x, np.float32))
         # torch multiplies by the rounded inverse. The clamp keeps the back end from making that a division, which
         # would tip the tie that a symmetric grid puts at each row's peak.
-        scaled = blocks * tosa.clamp(tosa.reciprocal(scale), 0)
+        scaled = blocks / scale if self.divides else blocks * tosa.clamp(tosa.reciprocal(scale), 0)
         is_narrow = self.high - self.low < 256 and -128 <= self.low - self.shift <= self.high - self.shift < 128
         if self.rounds_last:
             steps = real.round_half_even(scaled + tosa.cast(zero_point + self.shift, np.float32)) - self.shift

@@ -27,24 +27,28 @@ def mix(x: Tensor, matrices: Sequence[Array]) -> Tensor:
         if matrix.all():
             x = tosa.move_axis(tosa.move_axis(x, axis, -1) @ matrix, -1, axis)
         else:
-            rows = tosa.move_axis(x, axis, 0)
-            x = tosa.move_axis(
-                _weighted_rows(rows.reshape(len(matrix), -1), matrix).reshape(-1, *rows.shape[1:]), 0, axis
-            )
+            counts = np.count_nonzero(matrix, 0)
+            x = blend(x, axis, *_taps(matrix, counts))
+            x = x if counts.all() else tosa.select(counts.reshape(-1, *[1] * (x.rank - axis - 1)) > 0, x, 0)
     return x
 
 
-def _weighted_rows(rows: Tensor, matrix: Array) -> Tensor:
-    """`matrix.T @ rows` from the weights that are not zero. A short window repeats its last row, at a share each."""
-    counts = np.count_nonzero(matrix, 0)
+def _taps(matrix: Array, counts: Array) -> tuple[Array, Array]:
+    """The weights that are not zero, and their sources. A short window repeats its last, at a share each."""
     taps, last = np.arange(counts.max(initial=1))[:, None], np.maximum(counts - 1, 0)
     sources = np.take_along_axis(np.argsort(matrix == 0, 0, kind="stable"), np.minimum(taps, last), 0)
-    weights = (np.take_along_axis(matrix, sources, 0) / np.where(taps < last, 1, len(taps) - last))[..., None]
-    if len(taps) <= _MAX_UNROLLED_TAPS:
+    return sources, np.take_along_axis(matrix, sources, 0) / np.where(taps < last, 1, len(taps) - last)
+
+
+def blend(x: Tensor, axis: int, sources: Array, weights: Array) -> Tensor:
+    """Along an axis, the sums of the elements at `sources` times `weights`, which are both `[taps, new]`."""
+    moved = tosa.move_axis(x, axis, 0)
+    rows, weights = moved.reshape(x.shape[axis], -1), weights[..., None]
+    if len(sources) <= _MAX_UNROLLED_TAPS:
         y = reduce(tosa.add, (tosa.take(rows, each) * weight for each, weight in zip(sources, weights, strict=True)))
     else:
         y = tosa.reduce_sum(tosa.take(rows, sources) * weights, 0)
-    return y if counts.all() else tosa.select(counts[:, None] > 0, y, 0)
+    return tosa.move_axis(y.reshape(-1, *moved.shape[1:]), 0, axis)
 
 
 def _bins(old: int, new: int) -> Array:

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from tosakit.compiler import tosa
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.graph import Op, Tensor
 from tosakit.compiler.tosa.ops.control import custom
 
@@ -101,7 +102,7 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
     if b.constant is not None and np.all((np.frexp(np.abs(b.constant))[0] == 0.5) & (np.abs(b.constant) >= 1)):
         size, step = abs(a), abs(b)  # a power of two divides without rounding
         return negated_where(has_sign_bit(a), size - tosa.floor(size / step) * step)
-    shape = np.broadcast_shapes(a.shape, b.shape)
+    shape = sizes.broadcast_shapes(a.shape, b.shape)
     if 0 in shape:
         return tosa.full(shape, 0, a.dtype)
     return custom("remainder", [x.reshape((1,) * (len(shape) - x.rank) + x.shape) for x in (a, b)], [(shape, a.dtype)])[

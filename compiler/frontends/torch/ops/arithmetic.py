@@ -11,8 +11,9 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.frontends.torch.values import numpy_dtype, working_dtype
+from tosakit.compiler.lowerings import integers
 from tosakit.compiler.tosa import Tensor, TensorLike
-from tosakit.compiler.tosa.ops import checks, real
+from tosakit.compiler.tosa.ops import real
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
@@ -41,18 +42,10 @@ def rsub(call: Call, a: Tensor, b: TensorLike, alpha: float = 1) -> Tensor:
     return call.promote(b) - _scaled(call, a, alpha)
 
 
-def _truncating_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Of integers."""
-    quotient = tosa.intdiv(a, checks.divisor(b))
-    return quotient, a - quotient * b
-
-
 def _flooring_divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if a.dtype.kind == "f":
         return real.floor_quotient(a, b), real.floor_remainder(a, b)
-    quotient, rest = _truncating_divmod(a, b)
-    wrapped = ~tosa.equal(rest, 0) & ((rest < 0) ^ (b < 0))
-    return tosa.select(wrapped, quotient - 1, quotient), tosa.select(wrapped, rest + b, rest)
+    return integers.flooring_divmod(a, b)
 
 
 @lowers("div", "true_divide")
@@ -62,7 +55,7 @@ def div(call: Call, a: Tensor, b: TensorLike, *, rounding_mode: str | None = Non
     if rounding_mode == "floor":
         return _flooring_divmod(a, b)[0]
     if rounding_mode == "trunc":
-        return tosa.trunc(real.exact_quotient(a, b)) if a.dtype.kind == "f" else _truncating_divmod(a, b)[0]
+        return tosa.trunc(real.exact_quotient(a, b)) if a.dtype.kind == "f" else integers.truncating_divmod(a, b)[0]
     return real.exact_quotient(a, b) if exact else a / b
 
 
@@ -73,36 +66,14 @@ def power(call: Call, base: TensorLike, exponent: TensorLike) -> Tensor:
         return tosa.select(tosa.equal(exponent, 0) | tosa.equal(base, 1), 1, base**exponent)  # TOSA has no 0 ** 0
     if call.dtype.kind == "f" or (exponent.size == 1 and exponent.constant is not None and 0 <= exponent.numpy() < 16):
         return base ** (exponent.reshape(()) if exponent.size == 1 else exponent)
-    result, square = tosa.const(1, call.dtype), base
-    for bit in range(6):  # a larger exponent overflows, unless the base is 0, 1 or -1
-        result, square = tosa.select(tosa.cast(exponent & (1 << bit), bool), result * square, result), square * square
-    outside = (exponent < 0) | (exponent > 63)
-    return tosa.select(outside & ~tosa.equal(abs(base), 1), 0, result)
-
-
-def _within_width(bits: Tensor) -> Tensor:
-    """TOSA leaves any other shift undefined, and in torch it shifts everything out."""
-    return (bits >= 0) & (bits < 8 * bits.dtype.itemsize)
-
-
-def _shift_left(x: Tensor, bits: Tensor) -> Tensor:
-    within = _within_width(bits)
-    return x << bits if _always(within) else tosa.select(within, x << tosa.select(within, bits, 0), 0)
-
-
-def _shift_right(x: Tensor, bits: Tensor) -> Tensor:
-    return x >> tosa.select(_within_width(bits), bits, 8 * bits.dtype.itemsize - 1)
-
-
-def _always(condition: Tensor) -> bool:
-    return condition.constant is not None and bool(condition.constant.all())
+    return integers.power(base, exponent)
 
 
 _BINARY: dict[str, Binary] = {
     "mul": _multiply,
     "floor_divide": lambda a, b: _flooring_divmod(a, b)[0],
     "remainder": lambda a, b: _flooring_divmod(a, b)[1],
-    "fmod": lambda a, b: real.remainder(a, b) if a.dtype.kind == "f" else _truncating_divmod(a, b)[1],
+    "fmod": lambda a, b: real.remainder(a, b) if a.dtype.kind == "f" else integers.truncating_divmod(a, b)[1],
     "maximum": tosa.maximum,
     "minimum": tosa.minimum,
     "clamp_min": tosa.maximum,
@@ -114,10 +85,10 @@ _BINARY: dict[str, Binary] = {
     "bitwise_and": Tensor.__and__,
     "bitwise_or": Tensor.__or__,
     "bitwise_xor": Tensor.__xor__,
-    "bitwise_left_shift": _shift_left,
-    "bitwise_right_shift": _shift_right,
-    "__lshift__": _shift_left,
-    "__rshift__": _shift_right,
+    "bitwise_left_shift": integers.shift_left,
+    "bitwise_right_shift": integers.shift_right,
+    "__lshift__": integers.shift_left,
+    "__rshift__": integers.shift_right,
     "logical_and": Tensor.__and__,
     "logical_or": Tensor.__or__,
     "logical_xor": Tensor.__xor__,

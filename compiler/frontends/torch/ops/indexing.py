@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.lowerings import indexing
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.ops import checks, extensions
 from tosakit.runtime.base.errors import UnsupportedError
@@ -79,36 +79,13 @@ def embedding(call: Call, table: Tensor, positions: Tensor, *gradient_options: A
 @lowers("index_select")
 def index_select(call: Call, x: Tensor, axis: int, positions: Tensor) -> Tensor:
     x = x if x.rank else x[None]
-    checks.positions(positions, x.shape[axis])
-    if math.prod(x.shape[:axis]) == 1:
-        return tosa.take(x, positions, axis)
-    return tosa.move_axis(tosa.take(tosa.move_axis(x, axis, 0), positions.reshape(-1)), 0, axis)
-
-
-def lanes(x: Tensor, axis: int) -> Tensor:
-    """`[lanes, length, 1]`: each line of elements along `axis`."""
-    return tosa.move_axis(x, axis, -1).reshape(-1, x.shape[axis], 1)
-
-
-def from_lanes(rows: Tensor, shape: Sequence[int], axis: int) -> Tensor:
-    sizes = list(shape)
-    sizes.append(sizes.pop(axis))
-    return tosa.move_axis(rows.reshape(sizes), -1, axis)
-
-
-def covered(x: Tensor, positions: Tensor, axis: int) -> Tensor:
-    """The corner of `x` that `positions` reach, as they may be smaller on the other axes."""
-    sizes = list(positions.shape)
-    sizes[axis] = x.shape[axis]
-    return tosa.slice(x, [0] * x.rank, sizes)
+    return indexing.take(x, checks.positions(positions.reshape(-1), x.shape[axis]), axis)
 
 
 @lowers("gather")
 def gather(call: Call, x: Tensor, axis: int, positions: Tensor, *, sparse_grad: bool = False) -> Tensor:
     x, positions = (y if y.rank else y[None] for y in (x, positions))
-    checks.positions(positions, x.shape[axis])
-    picked = tosa.gather(lanes(covered(x, positions, axis), axis), lanes(positions, axis)[..., 0])
-    return from_lanes(picked, positions.shape, axis)
+    return indexing.take_along(x, checks.positions(positions, x.shape[axis]), axis)
 
 
 @lowers("masked_scatter")

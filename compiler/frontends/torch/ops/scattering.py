@@ -9,36 +9,18 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.torch.ops.indexing import Selection, covered, from_lanes, lanes
-from tosakit.compiler.frontends.torch.ops.layout import slice_scatter, strided_positions
+from tosakit.compiler.frontends.torch.ops.indexing import Selection
+from tosakit.compiler.frontends.torch.ops.layout import strided_positions
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.lowerings import patches
+from tosakit.compiler.lowerings.indexing import put_along, write_rows
 from tosakit.compiler.tosa import Tensor, TensorLike
 from tosakit.compiler.tosa.core.types import DType
 from tosakit.compiler.tosa.ops import checks, extensions
-from tosakit.compiler.tosa.ops.extensions import Combiner
-
-_COMBINERS: dict[str | None, Combiner] = {None: "replace", "sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
 
 def _identity(mode: str, dtype: DType) -> float:
     low, high = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return {"sum": 0, "prod": 1, "amax": low, "amin": high}[mode]
-
-
-def write_rows(table: Tensor, rows: Tensor, updates: Tensor, mode: str | None) -> Tensor:
-    """`table` with the rows of `updates` written at `rows`, or combined by `mode`. Each is read as a matrix."""
-    count = table.shape[0]
-    old, new, rows = table.reshape(count, -1), updates.reshape(rows.size, -1), rows.reshape(-1)
-    if rows.constant is None or mode not in (None, "sum") or table.dtype.kind == "b":
-        return extensions.scatter_reduce(old, rows, new, _COMBINERS[mode]).reshape(table.shape)
-    # Positions that are known now need only TOSA's gather.
-    targets = np.clip(rows.constant, 0, count - 1)
-    if mode:
-        return table + patches.sum_rows(new[None], targets, count).reshape(table.shape)
-    sources = np.arange(count, dtype=np.int32)
-    sources[targets] = count + np.arange(targets.size)
-    return tosa.take(tosa.concat([old, new], 0), sources).reshape(table.shape)
 
 
 @lowers("index_put", "_unsafe_index_put")
@@ -101,15 +83,7 @@ def _scatter(call: Call, x: Tensor, axis: int, positions: Tensor, source: Tensor
     x, positions, source = (y if y.rank else y[None] for y in (x, positions, call.promote(source)))
     if source.size == 1:
         source = tosa.broadcast_to(source, positions.shape)
-    source, corner = tosa.slice(source, [0] * x.rank, positions.shape), covered(x, positions, axis)
-    old, within = lanes(corner, axis), tosa.cast(tosa.clamp(positions, 0, x.shape[axis] - 1), np.int32)
-    rows = lanes(within, axis) + np.arange(0, old.size, x.shape[axis]).reshape(-1, 1, 1)
-    written = write_rows(old.reshape(-1), rows, lanes(source, axis), mode)
-    y = from_lanes(written, corner.shape, axis)
-    for i, size in enumerate(corner.shape):  # put the corner back, one axis at a time
-        whole = tosa.slice(x, [0] * x.rank, x.shape[: i + 1] + corner.shape[i + 1 :])
-        y = slice_scatter(call, whole, y, i, 0, size, 1)
-    return y
+    return put_along(x, positions, tosa.slice(source, [0] * x.rank, positions.shape), axis, mode)
 
 
 def _check(x: Tensor, axis: int, positions: Tensor) -> None:
