@@ -28,7 +28,7 @@ _BY_IDENTIFIER = {  # a flatbuffer's comes after the offset of its root
     b"TFL3": "a TFLite model; name it .tflite",
     b"TOSA": "a TOSA flatbuffer; name it .tosa",
     b"ET12": "an ExecuTorch program, which tosakit does not read; use the .pt2 that it was made from",
-    b"ORTM": "an ONNX Runtime model, which tosakit does not read; export the model from PyTorch or Keras",
+    b"ORTM": "an ONNX Runtime model, which tosakit does not read; use the .onnx that it was made from",
 }
 _BY_ZIP_MEMBER = {
     b"module.fb": "a compiled IREE module; name it .vmfb",
@@ -67,8 +67,8 @@ def describe(data: bytes) -> str | None:
         return "a tar archive; unpack it first"
     if head.startswith(b"\x08\x01\x12") and (b"serve" in head or b"tensorflow" in head or b"NoOp" in head):
         return "the saved_model.pb of a SavedModel; give the folder that holds it"
-    if _ONNX.match(head):
-        return "an ONNX model, which tosakit does not read; export the model from PyTorch or Keras, or as a .tflite"
+    if is_onnx(head):
+        return "an ONNX model; name it .onnx"
     if head[8:10] == b'{"':
         return "a safetensors file, which holds weights but no graph; export the model with torch.export"
     if re.match(rb"\x80[\x02-\x05]", head):
@@ -76,6 +76,11 @@ def describe(data: bytes) -> str | None:
     if not head.strip(b"\0"):
         return "filled with zeros; the download probably did not finish"
     return _describe_text(head)
+
+
+def is_onnx(data: bytes) -> bool:
+    """Whether it starts as an ONNX model does. Protobuf has no magic number."""
+    return bool(_ONNX.match(data)) and not line_endings_converted(data)
 
 
 def line_endings_converted(data: bytes) -> bool:

@@ -23,7 +23,8 @@ class Frontend:
     suffixes: tuple[str, ...]
     package: str = ""  # has the entry points that `compiler.frontends.options` describes
     distributions: tuple[str, ...] = ()  # whose versions decide what an import gives
-    traces: bool = False  # whether it runs a framework that is an optional extra, and may hold the user's code
+    traces: bool = False  # whether it runs a framework, which may hold the user's code
+    is_extra: bool = False  # whether those distributions are optional, in the extra of this name
     reference: Callable[[Any, ImportOptions, str, int], Reference] | None = None  # given kernels and threads
     exact_kernels: tuple[str, ...] = ()  # the reference's, best first for checking
     fast_kernels: tuple[str, ...] = ()  # and for timing
@@ -36,6 +37,10 @@ class Frontend:
 
     def entry_point(self, name: str) -> Any:
         return getattr(importlib.import_module(self.package), name, None) if self.package else None
+
+    def files_beside(self, model: Path) -> list[Path]:
+        """Those that hold a part of the model. Only ONNX has any, and the others' packages are slow to load."""
+        return list(self.entry_point("external_files")(model)) if self is ONNX else []
 
 
 def tflite_bytes(model: Any) -> bytes:
@@ -75,6 +80,16 @@ def _exported_axes(model: Any) -> tuple[Mapping[str, Sequence[Any]], Mapping[str
     return named_dimensions(model)
 
 
+def _in_onnx_runtime(model: Any, _: ImportOptions, kernels: str, threads: int) -> Reference:
+    from tosakit.compiler.frameworks.onnx.reference import OnnxReference
+
+    return OnnxReference(model, optimized=kernels == "optimized", threads=threads)
+
+
+def _declared_axes(model: Any) -> tuple[Mapping[str, Sequence[Any]], Mapping[str, tuple[int, float]]]:
+    return ONNX.entry_point("named_axes")(model), {}
+
+
 TFLITE = Frontend(
     "tflite",
     (".tflite",),
@@ -90,6 +105,7 @@ KERAS = Frontend(
     "tosakit.compiler.frontends.keras",
     ("keras", "tensorflow"),
     traces=True,
+    is_extra=True,
     reference=_in_keras,
 )
 TORCH = Frontend(
@@ -98,12 +114,24 @@ TORCH = Frontend(
     "tosakit.compiler.frontends.torch",
     ("torch",),
     traces=True,
+    is_extra=True,
     reference=_in_torch,
     reference_resizes=True,
     options=("gradients", "context"),
     named_axes=_exported_axes,
 )
+ONNX = Frontend(
+    "onnx",
+    (".onnx",),
+    "tosakit.compiler.frontends.onnx",
+    ("onnx",),
+    is_extra=True,
+    reference=_in_onnx_runtime,
+    fast_kernels=("optimized",),
+    reference_resizes=True,
+    named_axes=_declared_axes,
+)
 TOSA = Frontend("tosa", (".mlir", ".mlirbc", ".tosa"), "tosakit.inputs.models.tosa_files")
 COMPILED = Frontend("vmfb", (".vmfb",))
 
-BY_SUFFIX = {suffix: each for each in (TFLITE, KERAS, TORCH, TOSA, COMPILED) for suffix in each.suffixes}
+BY_SUFFIX = {suffix: each for each in (TFLITE, KERAS, TORCH, ONNX, TOSA, COMPILED) for suffix in each.suffixes}

@@ -1,0 +1,1 @@
+"""Reading an ONNX model, for the frontend and the reference alike."""

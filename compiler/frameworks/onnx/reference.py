@@ -1,0 +1,87 @@
+"""An ONNX model run by ONNX Runtime."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from tosakit.compiler.frameworks.onnx.inputs import inputs_of
+from tosakit.compiler.frameworks.onnx.reading import Model, messages, text
+from tosakit.runtime.base.errors import UnsupportedError
+
+_ROUNDING_OPS = ("Quantize", "QLinear", "QGemm", "QAttention")
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise UnsupportedError(
+            'ONNX Runtime is missing; in your clone of tosakit, run: pip install ".[onnx]"'
+        ) from None
+    except Exception as error:  # its errors have no common base
+        raise UnsupportedError(f"ONNX Runtime cannot run the model: {textwrap.shorten(str(error), 400)}") from None
+
+
+class OnnxReference:
+    """The `optimized` graph is for timing. Its fusions change the rounding, and hide the inner tensors."""
+
+    name = "ONNX Runtime"
+
+    def __init__(self, source: Any, *, optimized: bool = False, threads: int = 1) -> None:
+        self._model, self._optimized, self._threads = Model.read(source), optimized, threads
+        self._model.external_files()  # which refuses any outside the model's folder
+        self._inputs = list(inputs_of(self._model.proto.graph))
+        kinds = {text(each.op_type) for each in messages(self._model.proto) if isinstance(each, onnx.NodeProto)}
+        self.quantizes = any(word in kind for kind in kinds for word in _ROUNDING_OPS)
+        self._draws = any(kind.startswith(("Random", "Bernoulli", "Multinomial")) for kind in kinds)
+        self._session = self._start(self._model.proto)
+
+    def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
+        outputs = self._run(self._session, arrays)
+        if self._draws and not self._optimized:
+            again = self._run(self._session, arrays)
+            if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(outputs, again, strict=True)):
+                raise UnsupportedError(
+                    "the model's result is random, and ONNX Runtime draws other numbers than tosakit; "
+                    "give inputs that scale the noise to zero, or make the noise an input"
+                )
+        return outputs
+
+    def reset(self) -> None:
+        """ONNX has no state."""
+
+    def layers(self, arrays: Sequence[NDArray[Any]], keys: Sequence[str]) -> dict[str, NDArray[Any]]:
+        """A key is a tensor's name."""
+        tapped = onnx.ModelProto()
+        tapped.CopyFrom(self._model.proto)
+        del tapped.graph.output[:]
+        tapped.graph.output.extend(onnx.ValueInfoProto(name=key) for key in keys)
+        return dict(zip(keys, self._run(self._start(tapped), arrays), strict=True)) if keys else {}
+
+    def _start(self, proto: onnx.ModelProto) -> Any:
+        with _refusing():
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = self._threads, 4
+            if not self._optimized:
+                options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+                options.add_session_config_entry("session.x64quantprecision", "1")  # AVX2's int8 products saturate
+            if self._model.path:
+                folder = str(self._model.path.parent)
+                options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+            source = self._model.path if self._model.path and proto is self._model.proto else proto.SerializeToString()
+            return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+    def _run(self, session: Any, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        with _refusing():
+            outputs = session.run(None, dict(zip(self._inputs, map(np.asarray, arrays), strict=True)))
+        return [array for output in outputs for array in (output if isinstance(output, list) else [output])]

@@ -1,0 +1,1 @@
+"""The lowerings of ONNX ops, by family. The registry imports every module here."""

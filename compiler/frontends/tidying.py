@@ -1,0 +1,23 @@
+"""What a frontend does to a function once it is built."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tosakit.compiler.tosa.core.graph import ops_within
+from tosakit.compiler.tosa.core.module import Function
+from tosakit.compiler.tosa.ops.checks import is_check
+
+
+def tidy(function: Function) -> None:
+    """Give each weight one op however many layers use it, and drop the results that nothing reads."""
+    first: dict[Any, Any] = {}
+    for op in function.ops:
+        if op.name == "tosa.const" and not (values := op.mlir.attributes["values"]).is_splat:
+            value = op.mlir.results[0]
+            if (shared := first.setdefault(values, value)) != value:
+                value.replace_all_uses_with(shared)
+    for op in reversed(function.ops):
+        is_unused = len(op.mlir.results) and not any(True for result in op.mlir.results for _ in result.uses)
+        if is_unused and not any(map(is_check, ops_within(op))):
+            op.mlir.erase()
