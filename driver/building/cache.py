@@ -21,7 +21,7 @@ from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base import host
-from tosakit.runtime.base.errors import FileError
+from tosakit.runtime.base.errors import Error, FileError
 from tosakit.runtime.base.files import atomic_write, cache_folder
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.executable import Executable, open_executable
@@ -41,8 +41,8 @@ def key_of_source(source: Source, builtin_passes: str, options: BuildOptions) ->
         return None
     if isinstance(source.model, Path):
         try:
-            contents = _digest_of_files([source.model])
-        except OSError:  # the import will say what is wrong
+            contents = _digest_of_files([source.model, *frontend.files_beside(source.model)])
+        except (OSError, ImportError, Error):  # the import will say what is wrong
             return None
     elif isinstance(source.model, bytes | bytearray | memoryview):
         contents = hashlib.sha256(source.model).hexdigest()
