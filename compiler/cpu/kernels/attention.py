@@ -5,15 +5,16 @@ So a decoder reads only the filled part of its cache, and a causal prompt does h
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tosakit.compiler.cpu.codegen import functions
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node, in_order, reshaped
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.value import BOOL, F32, I32, Index, Pointer, Value, lesser, unravel
+from tosakit.compiler.cpu.codegen.value import F32, I32, Index, Pointer, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, ranked_tiles, widened
 from tosakit.compiler.cpu.kernels.padded import PaddedAxis, unless_padding
@@ -24,14 +25,16 @@ from tosakit.compiler.tosa.core.types import Shape
 LEAST_KEYS = 16
 _HIDDEN = -1e30  # so far below any real score that its weight is exactly zero
 _KEYS_AT_ONCE = 8  # as many sums as keep the multipliers busy
-_KEYS_PER_SUM = 512
+_KEYS_PER_SUM = 128  # whose values stay in cache for all the tiles
+_SCANNED_BYTES = 32  # of a mask, at once
 
 
 @dataclass(frozen=True)
 class Operands:
     """`scores` takes the first product to the softmax's input. The keys are `[heads, depth, keys]`.
 
-    `row_order` sorts the leading axes of the scores as the heads and the rows of the queries count them.
+    They and the values may be float16. `row_order` sorts the leading axes of the scores as the heads and the rows of
+    the queries count them.
     """
 
     queries: View
@@ -42,8 +45,14 @@ class Operands:
     transposes_result: bool
 
 
+class _Keys(NamedTuple):
+    start: Pointer
+    stride: int
+    depth_stride: int
+
+
 class Attention(Stage):
-    """An item is one head, and one or two vectors of its queries."""
+    """An item is one head, and up to three vectors of its queries."""
 
     name = "attention"
     padded_keys: PaddedAxis | None = None  # whose padded rows are left out
@@ -54,7 +63,11 @@ class Attention(Stage):
         self.scores, self.operands = operands.scores, operands
         self.count, self.channels = self.queries.shape[1], self.values.shape[2]
         self.depth, self.length = self.keys.shape[1:]
-        self.vectors = 2 if self.count >= 2 * self.target.lanes else 1
+        lanes, sizes = self.target.lanes, range(1, 4 if self.target.registers >= 16 else 3)
+        fitting = [size for size in sizes if size == 1 or size * lanes <= self.count]
+        self.vectors = min(fitting, key=lambda size: ceil_div(self.count, size * lanes) * (size + 0.3))
+        # A few queries, such as a decoder's, would leave most lanes idle.
+        self.runs_along_depth = 2 * self.count <= lanes and self.keys.strides[1] == 1 and self.depth % lanes == 0
         self.rows = min(self.count, self.vectors * self.target.lanes)
         self.grid = self.domain[0], ceil_div(self.count, self.rows)
         self.step = max(self.target.lanes, _KEYS_AT_ONCE)
@@ -68,7 +81,8 @@ class Attention(Stage):
 
     def program(self) -> Program:
         softmax = self.rows * (15 + self.scores.cost / 2) / self.target.lanes
-        per_key = 0.6 * self.depth * self.vectors + softmax + self.tile.cycles(self.rows, self.channels)
+        vectors = self.rows / self.target.lanes if self.runs_along_depth else self.vectors
+        per_key = 0.6 * self.depth * vectors + softmax + self.tile.cycles(self.rows, self.channels)
         items = self.grid[0] * self.grid[1]
         return Program(items, items * self.length * per_key, self._emit)
 
@@ -106,41 +120,89 @@ class Attention(Stage):
         if mask is None:
             return self.length
         node, is_visible = mask
-        furthest, width = [code.index(0)], self.step
+        widest = max(_SCANNED_BYTES // max(each.dtype.itemsize for each in in_order(node)), self.step)
+
+        def at(which: Node, position: list[Index], column: Index, width: int) -> Value:
+            known = {self.scores.seed: code.constant(0, F32, width)}
+            return scores.evaluate(which, [*position, column], width, known).broadcast(width)
+
+        furthest = [code.index(0)]
         for row in code.loop(0, self.rows, carrying=furthest):
-            position, found = place(row), [code.index(self.length), code.constant(False, BOOL)]
-            for start in code.loop(0, self.length, width, found):
-                column = lesser(start, self.length - width) if self.length % width else start
-                known = {self.scores.seed: code.constant(0, F32, width)}
-                visible = is_visible(scores.evaluate(node, [*position, column], width, known).broadcast(width))
-                found[0] = visible.any().select(code.index(start + width), found[0])
-                # An earlier mask may hide all that the last one leaves.
-                found[1] |= (scores.evaluate(self.scores.root, [*position, column], width, known) > _HIDDEN).any()
-            furthest[0] = furthest[0].at_least(found[1].select(found[0], self.length))
-        return furthest[0].at_most(self.length)
+            position, end = place(row), code.variable(code.index(self.length))
+            for width in dict.fromkeys([min(widest, self.length), self.step]):
+                for column, stop_if in _backwards(end, width):
+                    stop_if(is_visible(at(node, position, column, width)))
+            last = end.load()
+            # An earlier mask may hide all that the last one leaves.
+            for column, stop_if in _backwards(end, self.step):
+                stop_if(at(self.scores.root, position, column, self.step) > _HIDDEN)
+            furthest[0] = furthest[0].at_least((end.load() > 0).select(last, self.length))
+        return ((furthest[0] + (self.step - 1)) // self.step * self.step).at_most(self.length)
 
     def _multiply_by_keys(self, frame: Frame, head: Index, first: Index, extent: Index, products: Pointer) -> None:
-        """The lanes run along the queries, so that keys of any layout are read in place."""
-        code, lanes = frame.code, frame.target.lanes
-        keys, values, panel = frame.placed(self.keys), frame.placed(self.values), self._query_panel(frame, head, first)
-        tile = Tile(frame.target, self.dot, self.step // self.vectors, self.vectors)
-        columns, by_key = Columns.at(panel, lanes, tile.panel, lanes), frame.scratch(self.step * tile.panel, F32)
+        code, keys, values = frame.code, frame.placed(self.keys), frame.placed(self.values)
+        queries = (self._query_rows if self.runs_along_depth else self._query_panel)(frame, head, first)
         for start in code.loop(0, extent, self.step):
             key = lesser(start, self.length - self.step) if self.length % self.step else start
-            if self.grid[1] == 1:  # a cache comes from memory
+            if self.grid[1] == 1 or frame.is_far(keys):  # a cache comes from memory
                 self._prefetch(frame, keys.transpose((0, 2, 1)), head, key + 2 * self.step)
                 self._prefetch(frame, values, head, key)
-            for first_key in code.loop(0, self.step, tile.rows):
-                totals = [code.constant(0, F32, lanes)] * (tile.rows * tile.vectors)
-                inputs = [frame.address(keys, (head, 0, key + first_key + i)) for i in range(tile.rows)]
-                tile.accumulate(totals, inputs, columns, self.depth, keys.strides[1])
+            multiply = self._along_depth if self.runs_along_depth else self._along_queries
+            multiply(frame, queries, self._float_keys(frame, keys, head, key), products + key)
+
+    def _float_keys(self, frame: Frame, keys: View, head: Index, key: Index) -> _Keys:
+        """A step of them, in place unless they are float16."""
+        if keys.dtype == F32 or (self.runs_along_depth and self.rows == 1):
+            return _Keys(frame.address(keys, (head, 0, key)), keys.strides[2], keys.strides[1])
+        copy, by_key = frame.scratch(self.step * self.depth, F32), keys.transpose((0, 2, 1))
+        for i in frame.code.loop(0, self.step):
+            for column, count in frame.code.overlapping_spans(self.depth, 4 * frame.target.lanes):
+                halves = frame.load(by_key, (head, key + i, column), count).broadcast(count)
+                (copy + i * self.depth + column).store(halves.convert(F32))
+        return _Keys(copy, self.depth, 1)
+
+    def _along_queries(self, frame: Frame, panel: Pointer, keys: _Keys, products: Pointer) -> None:
+        """With the lanes along the queries, keys of any layout are read in place."""
+        code, lanes = frame.code, frame.target.lanes
+        tile = Tile(frame.target, self.dot, self.step // min(self.vectors, 2), self.vectors)
+        columns, by_key = Columns.at(panel, lanes, tile.panel, lanes), frame.scratch(self.step * tile.panel, F32)
+        for first_key in code.loop(0, self.step, tile.rows):
+            totals = [code.constant(0, F32, lanes)] * (tile.rows * tile.vectors)
+            inputs = [keys.start + (first_key + i) * keys.stride for i in range(tile.rows)]
+            tile.accumulate(totals, inputs, columns, self.depth, keys.depth_stride)
+            for i, total in enumerate(totals):
+                (by_key + first_key * tile.panel + i * lanes).store(total)
+        for row in code.loop(0, self.rows, lanes):
+            for offset in range(0, self.step, lanes):
+                square = [(by_key + (offset + i) * tile.panel + row).load(lanes) for i in range(lanes)]
+                for i, vector in enumerate(_transposed(square)[: self.rows]):
+                    (products + (row + i) * self.row_size + offset).store(vector)
+
+    def _along_depth(self, frame: Frame, queries: Pointer, keys: _Keys, products: Pointer) -> None:
+        code, lanes = frame.code, frame.target.lanes
+        for row in code.loop(0, self.rows):
+            totals = [code.constant(0, F32, lanes)] * self.step
+            for column in code.loop(0, self.depth, lanes, totals):
+                query = (queries + row * self.depth + column).load(lanes)
                 for i, total in enumerate(totals):
-                    (by_key + first_key * tile.panel + i * lanes).store(total)
-            for row in code.loop(0, self.rows, lanes):
-                for offset in range(0, self.step, lanes):
-                    square = [(by_key + (offset + i) * tile.panel + row).load(lanes) for i in range(lanes)]
-                    for i, vector in enumerate(_transposed(square)[: self.rows]):
-                        (products + (row + i) * self.row_size + key + offset).store(vector)
+                    totals[i] = (
+                        (keys.start + i * keys.stride + column).load(lanes).convert(F32).multiply_add(query, total)
+                    )
+            for offset in range(0, self.step, lanes):
+                (products + row * self.row_size + offset).store(_lane_sums(totals[offset : offset + lanes]))
+
+    def _query_rows(self, frame: Frame, head: Index, first: Index) -> Pointer:
+        """`[rows, depth]`."""
+        lanes, queries, rows = (
+            frame.target.lanes,
+            frame.placed(self.queries),
+            frame.scratch(self.rows * self.depth, F32),
+        )
+        for row in frame.code.loop(0, self.rows):
+            for column in frame.code.loop(0, self.depth, lanes):
+                query = frame.load(queries, (head, first + row, column), lanes)
+                (rows + row * self.depth + column).store(query.broadcast(lanes))
+        return rows
 
     def _query_panel(self, frame: Frame, head: Index, first: Index) -> Pointer:
         """`[depth, vectors]`. Lanes beyond the last row repeat it."""
@@ -158,7 +220,7 @@ class Attention(Stage):
     def _prefetch(self, frame: Frame, view: View, head: Index, key: Index) -> None:
         if view.strides[2] == 1:
             for row in frame.code.loop(0, self.step):
-                for offset in range(0, view.shape[2], CACHE_LINE // 4):
+                for offset in range(0, view.shape[2], CACHE_LINE // view.dtype.itemsize):
                     frame.address(view, (head, key + row, offset)).prefetch()
 
     def _exponentials(
@@ -179,7 +241,7 @@ class Attention(Stage):
             greatest[0] = greatest[0].at_least(score)
         peak = greatest[0].fold(Value.at_least)
         for column in code.loop(0, extent, lanes, total):
-            weight = functions.exp((weights + column).load(lanes) - peak)
+            weight = functions.exp_of_negative((weights + column).load(lanes) - peak)
             (weights + column).store(weight)
             total[0] += weight
         return total[0].fold(Value.__add__)
@@ -192,27 +254,42 @@ class Attention(Stage):
         self, frame: Frame, head: Index, first: Index, extent: Index, weights: Pointer, factors: Pointer
     ) -> None:
         code, tile, lanes, channels = frame.code, self.tile, frame.target.lanes, self.channels
-        values, sums = frame.placed(self.values), frame.scratch(tile.rows * tile.panel, F32)
-        epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
-        transposes = self.operands.transposes_result
-        for panel, count in tile.panels(code, 0, ceil_div(channels, tile.panel), channels):
-            channel, vectors = panel * tile.panel, ceil_div(count, lanes)
-            for _, row in tile.starts(code, 0, ceil_div(self.rows, tile.rows), self.rows):
-                totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
-                for block in code.loop(0, extent, _KEYS_PER_SUM, totals):
-                    parts, stop = [total.like(0) for total in totals], lesser(block + _KEYS_PER_SUM, extent)
-                    for key in code.loop(block, stop, carrying=parts):
+        values, size = frame.placed(self.values), round_up(channels, lanes)
+        tiles, panels = ceil_div(self.rows, tile.rows), ceil_div(channels, tile.panel)
+        sums = frame.scratch(tiles * tile.rows * size, F32)
+        for place in code.loop(0, tiles * tile.rows * size, lanes):
+            (sums + place).store(code.constant(0, F32, lanes))
+        for block in code.loop(0, extent, _KEYS_PER_SUM):
+            for panel, count in tile.panels(code, 0, panels, channels):
+                channel, vectors = panel * tile.panel, ceil_div(count, lanes)
+                for number, row in tile.starts(code, 0, tiles, self.rows):
+                    totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
+                    for key in code.loop(block, lesser(block + _KEYS_PER_SUM, extent), carrying=totals):
                         inputs = [weights + (row + p) * self.row_size + key for p in range(tile.rows)]
-                        tile.accumulate(parts, inputs, Columns.of(frame, values, (head, key, channel), count), 1)
-                    totals[:] = [total + part for total, part in zip(totals, parts, strict=True)]
-                for i, total in enumerate(totals):
-                    (sums + i * lanes).store(total)
-                for p in code.loop(0, tile.rows):
-                    factor = (factors + row + p).load()
-                    for offset, width in code.spans(count, 1 if transposes else lanes):
-                        total = (sums + p * (vectors * lanes) + offset).load(width) * factor
-                        place = (first + row + p, channel + offset)
-                        epilogue.finish((head, *(place[::-1] if transposes else place)), total)
+                        tile.accumulate(totals, inputs, Columns.of(frame, values, (head, key, channel), count), 1)
+                    for i, total in enumerate(totals):
+                        so_far = sums + (number * tile.rows + i // vectors) * size + channel + i % vectors * lanes
+                        so_far.store(so_far.load(lanes) + total)
+        epilogue, transposes = (
+            Evaluator(frame, self.expression, self.domain, self.destination),
+            self.operands.transposes_result,
+        )
+        for number, row in tile.starts(code, 0, tiles, self.rows):
+            for p in code.loop(0, tile.rows):
+                factor = (factors + row + p).load()
+                for channel, width in code.spans(channels, 1 if transposes else lanes):
+                    total = (sums + (number * tile.rows + p) * size + channel).load(width) * factor
+                    position = (first + row + p, channel)
+                    epilogue.finish((head, *(position[::-1] if transposes else position)), total)
+
+
+def _backwards(end: Pointer, width: int) -> Iterator[tuple[Index, Callable[[Value], None]]]:
+    """A loop that moves `end` down to 0 by spans. Its body gets a span's start, and what stops it if a lane is true."""
+    with end.code.repeat() as leave_unless:
+        leave_unless(end.load() > 0)
+        start = (end.load() - width).at_least(0)
+        yield start, lambda found: leave_unless(found.any() ^ 1)
+        end.store(start)
 
 
 def _mask_of(scores: Expression) -> tuple[Node, Callable[[Value], Value]] | None:
@@ -236,12 +313,27 @@ def _mask_of(scores: Expression) -> tuple[Node, Callable[[Value], Value]] | None
     return None
 
 
+def _traded(low: Value, high: Value, bit: int) -> tuple[Value, Value]:
+    """One bit of the lane's number changes places with the choice between the two vectors."""
+    lanes = low.lanes
+    return (
+        low.shuffle([lanes + lane - bit if lane & bit else lane for lane in range(lanes)], high),
+        low.shuffle([lanes + lane if lane & bit else lane + bit for lane in range(lanes)], high),
+    )
+
+
 def _transposed(vectors: Sequence[Value]) -> list[Value]:
-    """Of a square matrix. Each round trades one bit of the lane's number for the same bit of the vector's."""
+    """Of a square matrix."""
     lanes, rows = len(vectors), list(vectors)
     for bit in (1 << place for place in range(lanes.bit_length() - 1)):
         for i in (i for i in range(lanes) if not i & bit):
-            low, high = rows[i], rows[i + bit]
-            rows[i] = low.shuffle([lanes + lane - bit if lane & bit else lane for lane in range(lanes)], high)
-            rows[i + bit] = low.shuffle([lanes + lane if lane & bit else lane + bit for lane in range(lanes)], high)
+            rows[i], rows[i + bit] = _traded(rows[i], rows[i + bit], bit)
     return rows
+
+
+def _lane_sums(vectors: Sequence[Value], bit: int = 1) -> Value:
+    """Of each row of a square matrix."""
+    if len(vectors) == 1:
+        return vectors[0]
+    pairs = zip(vectors[::2], vectors[1::2], strict=True)
+    return _lane_sums([Value.__add__(*_traded(*pair, bit)) for pair in pairs], 2 * bit)

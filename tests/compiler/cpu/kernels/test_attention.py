@@ -43,6 +43,8 @@ def test_masks_and_odd_sizes():
         ("select", case(1, 1, 1100, 16, 1099)),
         ("fill", case(2, 13, 37, 20, 30, width=41)),
         ("add", case(1, 9, 43, 8, 43)),
+        ("select", case(2, 23, 300, 8, 290)),
+        ("add", case(1, 24, 70, 8, 60)),
     ]
     feeds = [array for _, arrays in cases for array in arrays]
     module = build(lambda *xs: [attend(mask, *xs[4 * i : 4 * i + 4]) for i, (mask, _) in enumerate(cases)], *feeds)
