@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import statistics
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+from tosakit.analysis.node import InNode, wasm_at
 from tosakit.building.callbacks import Callbacks
 from tosakit.building.compile import Recipe
 from tosakit.compiler.backend import BuildOptions
@@ -17,7 +20,7 @@ from tosakit.compiler.frameworks import Reference
 from tosakit.inputs.models.axes import Dims
 from tosakit.inputs.models.examples import Arrays, Supplier, calls_for, supplier_of
 from tosakit.inputs.models.sources import Source
-from tosakit.measuring.timing import interleave, restarting
+from tosakit.measuring.timing import Timing, interleave, restarting
 from tosakit.pipeline.spec import Passes
 from tosakit.report import Report
 from tosakit.report.document import Column, Document, Notes, Table
@@ -25,7 +28,10 @@ from tosakit.runtime.base import host, progress
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.base.terminal import duration
 from tosakit.runtime.executable import Entry
+from tosakit.runtime.samples import random_inputs
 from tosakit.runtime.sizes import open_inputs, pick, sizes_of
+
+_ROUNDS_IN_NODE = 10
 
 
 @dataclass(frozen=True)
@@ -88,16 +94,35 @@ def benchmark(
 ) -> Benchmark:
     """Compile a model, warm it up, and time it in turns with its framework on as many threads, for about `seconds`."""
     shaping: dict[str, Any] = {"dims": dims, "sizes": sizes, "pad": pad, "context": context}
+    recipe = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd), callbacks)
+    if wasm := wasm_at(source):
+        is_shaped = bool(input_shapes or gradients or any(shaping.values()))
+        return benchmark_in_node(wasm, recipe, signature, supplier_of(inputs), seconds, is_shaped=is_shaped)
     model = Source.of(source, example_inputs, input_shapes, signature, gradients, **shaping)
-    entry = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd), callbacks).entry(model)
-    return benchmark_entry(model, entry, supplier_of(inputs), threads, seconds)
+    return benchmark_entry(model, recipe.entry(model), supplier_of(inputs), threads, seconds)
+
+
+def benchmark_in_node(
+    wasm: Path, recipe: Recipe, signature: str | None, supplier: Supplier | None, seconds: float, *, is_shaped: bool
+) -> Benchmark:
+    """The first round is left out, since Node compiles hot code a second time."""
+    _check_seconds(seconds)
+    is_plain = recipe.options in (BuildOptions(), BuildOptions(threads=1)) and recipe.builtin_passes == "default"
+    if is_shaped or recipe.callbacks or not is_plain:
+        raise UsageError(f"{wasm} is already compiled, so its shapes, passes, kernels and threads are fixed")
+    model = InNode(wasm, signature)
+    choices = sizes_of(model)
+    arrays = supplier(open_inputs(choices)) if supplier else random_inputs(choices[0], 0)
+    with progress.step("Timing"):
+        _, *rounds = (model.samples(arrays, seconds / (_ROUNDS_IN_NODE + 1)) for _ in range(_ROUNDS_IN_NODE + 1))
+    timing = Timing(tuple(map(statistics.median, rounds)), sum(map(len, rounds)))
+    return Benchmark(Latency("tosakit in Node", timing.median, timing.spread, timing.calls, 1), None, None, wasm.name)
 
 
 def benchmark_entry(
     source: Source, entry: Entry, supplier: Supplier | None, threads: int | None, seconds: float
 ) -> Benchmark:
-    if not 0 < seconds < math.inf:
-        raise UsageError(f"the time to measure for must be a positive number of seconds, not {seconds!r}")
+    _check_seconds(seconds)
     [arrays] = calls_for(source, entry, supplier, 1)
     size = ""
     if open_inputs(choices := sizes_of(entry)) != entry.inputs:
@@ -119,6 +144,11 @@ def benchmark_entry(
     if not theirs:
         return Benchmark(ours, None, None, source.name, size)
     return Benchmark(ours, theirs[0], timings[0].ratio_to(timings[1]), source.name, size)
+
+
+def _check_seconds(seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"the time to measure for must be a positive number of seconds, not {seconds!r}")
 
 
 def _fastest_reference(source: Source, arrays: Arrays, threads: int) -> Reference | None:

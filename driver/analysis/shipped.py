@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.analysis.linked import LinkedLibrary, archive_at
+from tosakit.analysis.node import InNode, wasm_at
 from tosakit.measuring.profiler import input_flag
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
@@ -51,6 +52,8 @@ class Shipped:
 
 def opened(executable: Any, signature: str | None, threads: int | None) -> Shipped:
     """`executable` is a path, an `Executable`, or any callable that has `inputs` and `outputs`."""
+    if wasm := wasm_at(executable):
+        return Shipped(InNode(wasm, signature), None)
     if isinstance(executable, str | os.PathLike):
         if archive := archive_at(executable):
             return Shipped(LinkedLibrary(archive, signature, _emulator), None)

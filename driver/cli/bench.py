@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tosakit.cli import flags, input_flags, report_flags
+from tosakit.runtime.base.errors import UsageError
 
 if TYPE_CHECKING:
     from tosakit.inputs.models.examples import Supplier
@@ -25,13 +27,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.analysis.benchmark import benchmark_entry
+    from tosakit.analysis.node import wasm_at
 
+    if wasm := wasm_at(args.model):
+        _in_node(args, wasm)
+        return
     source = flags.source(args)
     supplier = input_flags.supplier(args)
     if args.profile or args.csv or args.html:
         _profile(args, source, supplier)
         return
     result = benchmark_entry(source, flags.recipe(args).entry(source), supplier, args.threads, args.seconds)
+    report_flags.show("bench", result, args)
+
+
+def _in_node(args: argparse.Namespace, wasm: Path) -> None:
+    from tosakit.analysis.benchmark import benchmark_in_node
+
+    if args.profile or args.csv or args.html:
+        raise UsageError("WebAssembly has no clock for timing each dispatch; leave out --profile, --csv and --html")
+    is_shaped = bool(args.input_shape or args.dims or args.sizes or args.pad)
+    recipe, supplier = flags.recipe(args), input_flags.supplier(args)
+    result = benchmark_in_node(wasm, recipe, args.signature, supplier, args.seconds, is_shaped=is_shaped)
     report_flags.show("bench", result, args)
 
 

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--executable",
         metavar="FILE",
-        help="check this .vmfb or C library, for this CPU or AArch64, and compile nothing",
+        help="check this .vmfb, C library or JavaScript folder, and compile nothing",
     )
     parser.add_argument("--layers", action="store_true", help="compare every source op, and name the first to diverge")
     parser.add_argument(

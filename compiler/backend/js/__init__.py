@@ -1,0 +1,1 @@
+"""Emitting WebAssembly, and the ES module that calls it."""
