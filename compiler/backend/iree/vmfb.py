@@ -58,6 +58,11 @@ def compile_module(module: Module, **options: Any) -> bytes:
 
 def stage(job: invocation.Job, module: Module, options: BuildOptions, dump: planning.Dump | None = None) -> None:
     """Give `job` all that it needs. Our kernels are already being compiled by then."""
+    if not gpu_for(options.target) and "vmfb" not in (forms := cpu.target_for(options.target).outputs):
+        raise UsageError(
+            f"IREE's runtime does not run on {options.target}; make a library with `tosakit compile --emit {forms[0]}` "
+            "or `tosakit.export`, which `verify --executable` checks"
+        )
     target = cpu.target_for(options.target) if options.uses_our_kernels else None
     library = Library(target, compile=job.linking_for(target).add) if target else None
     prepared = prepare(module, options, library, dump)
