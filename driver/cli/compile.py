@@ -1,4 +1,4 @@
-"""Compile a model to a .vmfb, which tosakit and IREE's own tools run, or to a C library."""
+"""Compile a model to a .vmfb, which tosakit and IREE's own tools run, to a C library, or for JavaScript."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="FILE", help="a .vmfb, or a library's folder (default: named after the model)"
     )
-    parser.add_argument("--emit", choices=["vmfb", "c"], default="vmfb", help="(default: vmfb)")
-    parser.add_argument("--name", help="what a C library's files and functions start with (default: model)")
+    parser.add_argument("--emit", choices=["vmfb", "c", "js"], default="vmfb", help="(default: vmfb)")
+    parser.add_argument("--name", help="what a library's files and functions start with (default: model)")
     parser.add_argument("--no-self-test", action="store_true", help="write no test program beside a C library")
     parser.add_argument("--small", action="store_true", help="prefer less memory to speed")
     parser.add_argument(
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         fields["signatures"] = [signature.to_dict() for signature in written.functions.values()]
         flags.print_json("compile", fields | {"files": list(map(str, written.files))} | written.facts)
         return
-    lines = [f"Wrote {output}: {size(count)} for {args.target}, in {duration(seconds)}"]
+    lines = [f"Wrote {output}: {size(count)} for {written.facts.get('target', args.target)}, in {duration(seconds)}"]
     for function, signature in written.functions.items():
         inputs, outputs = (", ".join(map(str, specs)) for specs in (signature.inputs, signature.outputs))
         lines.append(f"  {function}({inputs}) -> {outputs}")
@@ -66,7 +66,7 @@ def _check_vmfb(args: argparse.Namespace, output: str) -> None:
     from tosakit.inputs.models.frontends import BY_SUFFIX, COMPILED
 
     if args.name is not None or args.no_self_test:
-        raise UsageError("--name and --no-self-test are for a C library; add --emit c")
+        raise UsageError("--name and --no-self-test are for a library; add --emit c or js")
     flags.check_output(output, args.model)
     if BY_SUFFIX.get(Path(output).suffix.lower(), COMPILED) != COMPILED:  # it may be another of the user's models
         raise UsageError(f"compile writes a .vmfb, so {output} would be misnamed; `tosakit import` writes TOSA")

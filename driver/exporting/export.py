@@ -11,6 +11,7 @@ from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.backend.iree.targets import gpu_for
 from tosakit.compiler.cpu import target_for
 from tosakit.exporting.exported import Exported
+from tosakit.exporting.javascript import write_javascript
 from tosakit.exporting.library import write_library
 from tosakit.exporting.vmfb import write_vmfb
 from tosakit.inputs.models.sources import Source
@@ -18,7 +19,7 @@ from tosakit.pipeline.spec import Passes
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.base.files import check_path
 
-_FORMS = ("vmfb", "c")
+_FORMS = ("vmfb", "c", "js")
 
 
 def export(
@@ -38,8 +39,9 @@ def export(
     winograd: bool = True,
     **loading: Any,
 ) -> Exported:
-    """Compile a module, or any source that `load` takes, into `folder`: as `NAME.vmfb`, or with `emit="c"` a library.
+    """Compile a module, or any source that `load` takes, into `folder`.
 
+    `emit` chooses `NAME.vmfb`, a C library ("c"), or WebAssembly with its ES module ("js").
     `small` prefers less memory to speed, and `self_test=False` writes no test program beside a library.
     The other keywords are those of `compile` and `load`.
     """
@@ -56,10 +58,12 @@ def write(source: Source, recipe: Recipe, path: Path, emit: str, name: str, *, s
     if emit not in _FORMS:
         raise UsageError(f"tosakit cannot emit {emit!r}; choose from {', '.join(_FORMS)}")
     target = recipe.options.target
-    if not gpu_for(target) and emit not in (offered := target_for(target).outputs):
+    if emit != "js" and not gpu_for(target) and emit not in (offered := target_for(target).outputs):
         raise UsageError(f"the target {target} has no {emit}; use --emit {' or '.join(offered)}")
     if emit == "vmfb":
         return write_vmfb(source, recipe, path)
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file, and a library is written into a folder")
+    if emit == "js":
+        return write_javascript(source, recipe, name, path)
     return write_library(source, recipe, name, path, self_test)
