@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.rescale import PerChannel, Range, Rescale
 from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.compiler.cpu.codegen.value import I8, I32, Value
-from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.core.types import Array, DType
 from tosakit.runtime.base.errors import UsageError
 
 FLOAT_ABIS = ("hard", "softfp", "soft")  # as GCC's -mfloat-abi has them
 
 _HELIUM_LANES = 4
+
+
+class _Code(Code):
+    def intrinsic(self, name: str, operands: Sequence[Value], dtype: DType, lanes: int) -> Value:
+        """Most of these cores cannot round a float, and newlib has no `roundeven` for LLVM to call."""
+        if (kind := name.partition(".")[0]) not in ("roundeven", "floor", "ceil"):
+            return super().intrinsic(name, operands, dtype, lanes)
+        [x], whole = operands, 2.0 ** np.finfo(dtype).nmant  # from here on, a float has no fraction
+        size = x.call("fabs")
+        y = (size < whole).select(size + whole - whole, size).call("copysign", x)
+        if kind == "floor":
+            return (y > x).select(y - 1, y)
+        return (y < x).select(y + 1, y).call("copysign", x) if kind == "ceil" else y
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +42,9 @@ class CortexM(Target):
 
     def with_float_abi(self, float_abi: str) -> CortexM:
         return _record(self.name, float_abi)
+
+    def new_code(self) -> Code:
+        return _Code(self.index_type, converts_halves=self.converts_halves, prefetches=self.prefetches)
 
     def rescale(self, rescale: Rescale, x: Value, x_range: Range, per_channel: PerChannel) -> Value:
         def from_bytes(array: Array) -> Value:

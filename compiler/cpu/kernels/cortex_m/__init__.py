@@ -5,6 +5,8 @@ from __future__ import annotations
 from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.cortex_m.convolution import PatchConvolution
 from tosakit.compiler.cpu.kernels.cortex_m.depthwise import SlidingDepthwise
+from tosakit.compiler.cpu.kernels.cortex_m.lookup import Lookup
+from tosakit.compiler.cpu.kernels.gather import Gather
 from tosakit.compiler.cpu.kernels.stage import Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.window import Depthwise
@@ -13,8 +15,10 @@ from tosakit.compiler.cpu.targets.cortex_m import CortexM
 
 def specialised(stage: Stage) -> Stage:
     """The stage that does the same work best on its target."""
-    if not isinstance(stage.target, CortexM) or not isinstance(stage, Convolution | Depthwise):
+    if not isinstance(stage.target, CortexM) or not isinstance(stage, Convolution | Depthwise | Gather):
         return stage
+    if isinstance(stage, Gather):
+        return Lookup(stage) if Lookup.suits(stage) else stage
     weights = Weights.of(stage.ops[0])
     if weights is None or weights.is_float:
         return stage

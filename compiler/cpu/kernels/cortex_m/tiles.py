@@ -148,7 +148,7 @@ class DspTile(Tile):
     is_mixed: bool = False
 
     step = WORD
-    shapes = ((1, 2), (1, 4), (1, 6), (2, 2), (3, 2))
+    shapes = ((1, 2), (1, 4), (2, 2), (3, 2))
 
     @classmethod
     def candidates(cls, weights_ok: Array) -> list[Self]:
@@ -193,7 +193,16 @@ class DspTile(Tile):
         return [widened.cast(I16)]
 
     def sums(self, patches: Sequence[Pointer], weights: Pointer) -> list[Value]:
-        totals = super().sums(patches, weights)
+        """Every register is spoken for, so LLVM is kept from adding pointers of its own and from loading early."""
+        code, input_bytes = weights.code, 1 if self.pixels == 1 else 2 * self.pixels
+        addresses = [code.index(code.address(pointer)) for pointer in (patches[0], weights)]
+        state = [*addresses, *[code.constant(0, I32)] * (self.pixels * self.channels)]
+        for _, length in code.spans(self.depth, self._unrolled * WORD, state):
+            (x, w), totals = (code.pointer(address, I8) for address in state[:2]), state[2:]
+            for start in range(0, length, WORD):
+                self._add(totals, [x], w + start * self.channels, start, min(WORD, length - start))
+            state[:] = [_pinned(state[0] + length * input_bytes), _pinned(state[1] + length * self.channels), *totals]
+        totals = state[2:]
         if self.is_mixed:
             totals[1::2] = [(both - a) >> 8 for a, both in zip(totals[::2], totals[1::2], strict=True)]
         return totals
@@ -201,18 +210,24 @@ class DspTile(Tile):
     def _add(self, totals: list[Value], patches: Sequence[Pointer], weights: Pointer, start: Index, count: int) -> None:
         code, [patch] = weights.code, patches
         own = _widened(load_bytes(patch + start, count)) if self.pixels == 1 else None
+        widened = (patch + start * 2 * self.pixels).cast(I32)
         for parity in (0, 1):
             for c in range(0, self.channels, 2):
-                word = ((weights + (parity * self.channels + c) * 2).cast(I32)).load()
+                word = (weights + (parity * self.channels + c) * 2).cast(I32).load()
                 a, b = _widened(word)
                 for p in range(self.pixels):
-                    x = (
-                        own[parity]
-                        if own
-                        else ((patch + start * self.pixels).cast(I32) + parity * self.pixels + p).load()
-                    )
+                    x = own[parity] if own else (widened + parity * self.pixels + p).load()
                     for at, pair in enumerate((a, word if self.is_mixed else b), p * self.channels + c):
                         totals[at] = code.intrinsic("arm.smlad", [x, pair, totals[at]], I32, 1)
+            if parity or len(totals) > 4:  # with fewer totals, there is room to load a whole step at once
+                totals[:] = map(_pinned, totals)
+
+
+def _pinned(value: Value) -> Value:
+    """Through an empty statement of assembly, which costs nothing, hides the value, and that no load moves across."""
+    return Value(
+        value.code, value.code.define(f'call i32 asm sideeffect "", "=r,0,~{{memory}}"({value})', pure=False), I32
+    )
 
 
 def _widened(word: Value) -> list[Value]:
