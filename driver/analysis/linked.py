@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import subprocess
 import tempfile
 import weakref
@@ -13,9 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from tosakit.analysis.toolchains import TOOLCHAINS, tool
 from tosakit.compiler.backend.c import archive, sources
 from tosakit.compiler.backend.c import interface as codes
 from tosakit.compiler.backend.c.interface import Interface
+from tosakit.compiler.cpu import target_for
+from tosakit.compiler.cpu.targets.systems import system_of
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
@@ -91,24 +93,22 @@ class PipedProgram:
 
 
 class LinkedLibrary(PipedProgram):
-    """`emulator` is the command that runs an AArch64 program with these features."""
-
-    def __init__(self, path: Path, signature: str | None, emulator: Callable[[Sequence[str]], list[str]]) -> None:
+    def __init__(self, path: Path, signature: str | None) -> None:
         with open_file(path) as file:
             interface = Interface.read(file.read(), str(path))
         is_foreign = interface.architecture != host.architecture()
-        if is_foreign and interface.architecture != "aarch64":
-            raise UnsupportedError(f"{path} is for {interface.architecture}; run its self-test on such a machine")
-        prefix = emulator(interface.features) if is_foreign else []
-        super().__init__(
-            interface, signature, lambda folder: [*prefix, str(_link(path, interface, folder, is_foreign))]
-        )
+        is_for_linux = interface.target == "host" or system_of(target_for(interface.target)) == "linux"
+        if not is_for_linux or (is_foreign and interface.architecture not in TOOLCHAINS):
+            raise UnsupportedError(f"{path} is for {interface.target}; run its self-test on such a machine")
+        if is_foreign:
+            toolchain = TOOLCHAINS[interface.architecture]
+            compiler, prefix = toolchain.compiler(), toolchain.emulator(interface.features)
+        else:
+            compiler, prefix = tool("cc", "gcc"), []
+        super().__init__(interface, signature, lambda folder: [*prefix, str(_link(path, interface, folder, compiler))])
 
 
-def _link(path: Path, interface: Interface, folder: Path, is_foreign: bool) -> Path:
-    wanted, package = ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu") if is_foreign else ("cc", "gcc")
-    if not (compiler := shutil.which(wanted)):
-        raise UnsupportedError(f"checking a library takes {wanted}; on Debian or Ubuntu: apt install {package}")
+def _link(path: Path, interface: Interface, folder: Path, compiler: str) -> Path:
     for name, template in ((f"{interface.name}.h", "header"), ("runner.c", "runner")):
         (folder / name).write_bytes(sources.render(template, interface).encode())
     command = [compiler, "runner.c", str(path.absolute()), "-lm", "-lpthread", "-o", "runner"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from tosakit.analysis.linked import LinkedLibrary, archive_at
 from tosakit.analysis.node import InNode, wasm_at
+from tosakit.analysis.toolchains import TOOLCHAINS
 from tosakit.measuring.profiler import input_flag
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
@@ -24,7 +24,6 @@ from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.executable import Executable, check_runnable, manifest_of, open_executable
 
 _RUNNER_VARIABLE = "TOSAKIT_AARCH64_RUN_MODULE"
-_LIBRARIES = "/usr/aarch64-linux-gnu"  # where Debian's cross packages put them, unless QEMU_LD_PREFIX says otherwise
 
 
 class Shipped:
@@ -56,7 +55,7 @@ def opened(executable: Any, signature: str | None, threads: int | None) -> Shipp
         return Shipped(InNode(wasm, signature), None)
     if isinstance(executable, str | os.PathLike):
         if archive := archive_at(executable):
-            return Shipped(LinkedLibrary(archive, signature, _emulator), None)
+            return Shipped(LinkedLibrary(archive, signature), None)
         executable = open_executable(executable, threads)
     if isinstance(executable, Executable):
         manifest = manifest_of(executable)
@@ -68,24 +67,13 @@ def opened(executable: Any, signature: str | None, threads: int | None) -> Shipp
     return Shipped(executable, signature)
 
 
-def _emulator(features: Sequence[str]) -> list[str]:
-    if not (qemu := shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")):
-        raise UnsupportedError(
-            "code for AArch64 runs here only under qemu-user; on Debian or Ubuntu: "
-            "apt install qemu-user libc6-arm64-cross libstdc++6-arm64-cross"
-        )
-    # The oldest core of the target, so that an instruction beyond it fails here as it would there.
-    core = "cortex-a76" if features else "cortex-a53"
-    return [qemu, "-cpu", core, "-L", os.environ.get("QEMU_LD_PREFIX", _LIBRARIES)]
-
-
 class _Emulated(Shipped):
     """Each call is a run of IREE's own `iree-run-module` for AArch64, so no state outlasts it."""
 
     def __init__(self, executable: Executable, signature: str | None) -> None:
         super().__init__(executable, signature)
         self.keeps_state = False
-        emulator = _emulator(manifest_of(executable).features)
+        emulator = TOOLCHAINS["aarch64"].emulator(manifest_of(executable).features)
         if not os.path.isfile(runner := os.environ.get(_RUNNER_VARIABLE, "")):
             raise UnsupportedError(
                 "a .vmfb for AArch64 needs IREE's runtime for that CPU. Get it with:\n"

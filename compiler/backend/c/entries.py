@@ -27,7 +27,7 @@ class Entries:
         self._target = lowered.plan.options.target
         self.run, self.serve, self.weights = (f"{interface.name}.{name}" for name in ("run", "serve", "weights"))
         helpers = interface.threads - 1
-        self._helpers = Helpers(helpers, lowered.most_tasks, self.serve) if helpers else None
+        self._helpers = Helpers(helpers, lowered.most_tasks, self.serve, self._target) if helpers else None
 
     @property
     def public(self) -> list[str]:

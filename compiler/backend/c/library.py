@@ -31,7 +31,7 @@ class StaticLibrary:
         return [*members, Member("weights.o", room.symbols, len(room.contents), self.objects.write_weights)]
 
     def write(self, file: BinaryIO) -> None:
-        write_archive(file, self.members)
+        write_archive(file, self.members, self.objects.lowered.plan.options.target.object_format)
 
 
 def compile_library(module: Module, name: str, options: BuildOptions, dump: Dump | None = None) -> StaticLibrary:

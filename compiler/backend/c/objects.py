@@ -63,7 +63,7 @@ def compile_objects(module: Module, name: str, options: BuildOptions, dump: plan
 
         lowered = cpu.LoweredModule(plan, Library(target, f"{name}.", assemble))
         if lowered.weights.size > _MOST_WEIGHT_BYTES:
-            raise UnsupportedError("a C library holds at most 1.9 GB of weights; quantize the model, or emit a .vmfb")
+            raise UnsupportedError("a library holds at most 1.9 GB of weights; quantize the model, or emit a .vmfb")
         snapshots = Snapshots(name, lowered, filled_variables(module)) if plan.variables else None
         interface = Interface(
             name=name,

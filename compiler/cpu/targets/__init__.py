@@ -6,11 +6,11 @@ import functools
 from pathlib import Path
 
 from tosakit.compiler.cpu.codegen.target import Target
-from tosakit.compiler.cpu.targets import aarch64, cortex_m, wasm, x86
+from tosakit.compiler.cpu.targets import aarch64, armv7, cortex_m, riscv, systems, wasm, x86
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
-_INSTRUCTION_SETS = (x86, aarch64, cortex_m, wasm)
+_INSTRUCTION_SETS = (x86, aarch64, armv7, riscv, systems, cortex_m, wasm)
 _HOSTS = {"x86_64": x86.record, "aarch64": aarch64.record}
 
 TARGETS: dict[str, Target] = {target.name: target for each in _INSTRUCTION_SETS for target in each.RECORDS}
