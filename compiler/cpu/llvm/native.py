@@ -34,7 +34,7 @@ class Assembler(contextlib.AbstractContextManager["Assembler"]):
     def add(self, text: str, *, for_any_cpu: bool = False, as_text: bool = False) -> None:
         """With `as_text` its object is a listing, in assembly language."""
         target = self._target
-        features = (*(() if for_any_cpu else target.checked_features), *target.assumed_features)
+        features = (*target.assumed_features, *(() if for_any_cpu else target.checked_features))  # the last wins
         flags = ",".join(name if name.startswith("-") else f"+{name}" for name in features)
         relocation = "pic" if target.is_position_independent else "static"
         request = text, target.triple, target.baseline_cpu, flags, target.abi, relocation, as_text, *target.llvm_options
