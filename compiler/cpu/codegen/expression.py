@@ -25,6 +25,7 @@ _ELEMENTS = {"i1", "i8", "i16", "i32", "i64", "f16", "f32", "f64"}
 # Other ops are widened to float32 before they get here.
 _ON_HALVES = ("tosa.cast", "tosa.select", "tosakit.bitcast")
 _SHORT_COST = 5
+_RANGED_SIZE = 1 << 16  # the most elements of a constant whose range is worth finding
 
 
 def is_supported(*tensors: Tensor) -> bool:
@@ -137,13 +138,16 @@ class Expression:
         if tensor in self._nodes:
             return self._nodes[tensor]
         view = View.of(tensor)
+        extremes: Range = None, None
         if (data := view.constant) is not None:
             if not any(data.strides) or data.size == 1:
                 number = data.flat[0].item()
                 return Node("number", tensor.dtype, attrs={"number": number}, range=(number, number))
+            if data.dtype.kind == "i" and data.size <= _RANGED_SIZE:
+                extremes = int(data.min()), int(data.max())
         elif not view.broadcast_to(self._spread(shape)).reshape(self.shape):
             view = View.dense(tensor)
-        return Node("load", tensor.dtype, view=view.broadcast_to(self._spread(shape)))
+        return Node("load", tensor.dtype, view=view.broadcast_to(self._spread(shape)), range=extremes)
 
     def _spread(self, shape: Shape) -> Shape:
         """Ops on the result of a reduction have one column, and are spread over the whole row."""

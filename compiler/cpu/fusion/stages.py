@@ -173,7 +173,7 @@ class _Fusion:
                 inputs.discard(op.result)
             for operand in data_operands(op)[: 1 if op.name == "tosa.avg_pool2d" else None]:
                 producer = operand.producer
-                if operand.constant is None:
+                if operand.constant is None and producer not in members:
                     inputs.add(operand)
                 if producer and operand != seed and producer not in seen and self._is_free(producer):
                     seen.add(producer)
