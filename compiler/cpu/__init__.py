@@ -8,6 +8,7 @@ from iree.compiler import ir
 
 from tosakit.compiler.cpu.codegen.target import Target
 from tosakit.compiler.cpu.fusion.control import forward_constants
+from tosakit.compiler.cpu.fusion.pairing import pair_products
 from tosakit.compiler.cpu.fusion.prepare import prepare
 from tosakit.compiler.cpu.fusion.pruning import PRUNING
 from tosakit.compiler.cpu.fusion.sinking import sink_into_loops
@@ -31,6 +32,7 @@ def plan(module: Module, options: Options, tune_seconds: float = 0.0) -> Plan:
         prepare(module)
         if options.target.is_microcontroller:
             rewrite_all(module, [PRUNING])
+            pair_products(module)
             sink_into_loops(module)
             options = replace(options, small=True)
         tabulate(module)

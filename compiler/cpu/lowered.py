@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,13 @@ _TRIP_CYCLES = 100  # beside those of its phases
 _MOST_CYCLES = 1 << 30
 
 
+class Call(NamedTuple):
+    """A stage's kernel, and the bytes of the weights that no earlier stage has."""
+
+    symbol: str
+    weight_bytes: int
+
+
 class LoweredModule:
     """The module's memory is a header, a mailbox, the state, the arena, the derived weights and then the scratch.
 
@@ -36,6 +44,8 @@ class LoweredModule:
         self._alignment = plan.options.target.alignment
         self.weights = ConstantPool(self._alignment)
         self.failures: list[str] = []
+        self.calls: dict[Phase, list[Call]] = {}
+        self._calls: dict[int, Call] = {}  # by position in the table
         self.most_tasks = max((len(phase.tasks) for phase in plan.phases), default=0)
         self.header_bytes = HEADER_BYTES + (mailbox.size_in_bytes(self.most_tasks) if plan.workers > 1 else 0)
         self._arena = self.header_bytes + plan.state_bytes
@@ -117,22 +127,27 @@ class LoweredModule:
             else:
                 addresses[tensor] = SCRATCH, ring_bytes
                 ring_bytes += round_up(ring.rows * ring.row_size * tensor.dtype.itemsize, self._alignment)
+        scratch = (SCRATCH, ring_bytes) if phase.scratch is None else self._address(launch.places[phase.scratch])
         calls = [
             self._add_call(
-                stage.name, stage.write(program, phase.rings), [addresses[x] for x in stage.tensors], ring_bytes
+                stage.name, stage.write(program, phase.rings), [addresses[x] for x in stage.tensors], scratch
             )
             for stage, program in zip(phase.stages, phase.programs, strict=True)
         ]
+        self.calls[phase] = [self._calls[position] for position in calls]
         opcode = launcher.SHARED_PHASE if launch.workers > 1 and len(phase.tasks) > 1 else launcher.PHASE
         return [opcode, self._add_tasks(phase.tasks, calls), len(phase.tasks), self._numbers[phase]]
 
-    def _add_call(self, name: str, frame: Frame, tensors: Sequence[_Address], scratch: int) -> int:
+    def _add_call(self, name: str, frame: Frame, tensors: Sequence[_Address], scratch: _Address) -> int:
+        size_before = self.weights.size
         constants = WEIGHTS, self.weights.place(Packing.dense(frame.constants.drain(), "constants"))
-        addresses = [constants, (SCRATCH, scratch), *tensors, *map(self._weights_address, frame.packings)]
-        self._scratch_bytes = max(self._scratch_bytes, scratch + frame.scratch_bytes)
-        return self._add(
-            [self.library.kernel(name, frame), *(word for each in addresses for word in self._words(each))]
-        )
+        addresses = [constants, scratch, *tensors, *map(self._weights_address, frame.packings)]
+        if scratch[0] == SCRATCH:
+            self._scratch_bytes = max(self._scratch_bytes, scratch[1] + frame.scratch_bytes)
+        kernel = self.library.kernel(name, frame)
+        position = self._add([kernel, *(word for each in addresses for word in self._words(each))])
+        self._calls[position] = Call(self.library.callees[kernel].symbol, self.weights.size - size_before)
+        return position
 
     def _add_tasks(self, tasks: Sequence[Sequence[Span]], calls: Sequence[int]) -> int:
         spans = [[word for stage, first, stop in task for word in (calls[stage], first, stop)] for task in tasks]
@@ -145,7 +160,7 @@ class LoweredModule:
             derived.emit(frame, frame.packed(derived.stored), frame.packed(derived))
             instructions += [
                 launcher.PHASE,
-                self._add_tasks([[(0, 0, 1)]], [self._add_call("derive", frame, [], 0)]),
+                self._add_tasks([[(0, 0, 1)]], [self._add_call("derive", frame, [], (SCRATCH, 0))]),
                 1,
                 0,
             ]

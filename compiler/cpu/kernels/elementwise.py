@@ -76,8 +76,9 @@ class Map(Stage):
         first = lesser(column_block * columns, written[-1] - columns)
         narrowest = min(node.dtype.itemsize for node in self.expression.nodes)
         is_gather = any(view.strides[-1] not in (0, 1) for view, _ in self.reads)
+        vectors = 1 if frame.target.is_microcontroller else 2  # which has too few registers for more
         width = frame.target.lanes * (
-            1 if is_gather or narrowest >= 4 else 2 if self.expression.cost else 4 // narrowest
+            1 if is_gather or narrowest >= 4 else vectors if self.expression.cost else 4 // narrowest
         )
         if columns < width:
             width = 1 << (columns.bit_length() - 1) if columns >= 4 else columns

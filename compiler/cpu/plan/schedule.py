@@ -34,6 +34,9 @@ class Phase:
     programs: list[Program]
     tasks: list[list[Span]]
     rings: dict[Tensor, Ring] = field(default_factory=dict)
+    # In a plan for the least memory: the kernels' scratch, which then lies in the arena, and all that is needed there.
+    scratch: Tensor | None = None
+    live_bytes: int = 0
 
     @property
     def cycles(self) -> float:
