@@ -12,6 +12,8 @@ from tosakit.compiler.cpu.codegen.rescale import PerChannel, Range, Rescale
 from tosakit.compiler.cpu.codegen.value import BOOL, F32, I8, I16, I32, I64, Pointer, Value
 from tosakit.compiler.tosa.core.types import Array, DType
 
+_Rule = Callable[[Value, Value, Value], Value]
+
 TABLE_ROW = 16  # the bytes that `Target.look_up` takes
 
 
@@ -25,7 +27,7 @@ class Dot:
     dtype: DType
     group: int = 1
     name: str = ""
-    rule: Callable[[Value, Value, Value], Value] | None = None
+    rule: _Rule | None = None
     cost: float = 1  # of a step, against a float one
     latency: float = 4.5  # cycles from one total to the next
     input_bias: int = 0  # added to the inputs, for instructions that take them unsigned
@@ -63,6 +65,7 @@ class Target:
     registers: int = 16
     dots: tuple[Dot, ...] = ()  # the integer ones, the fastest first
     short_dot: Dot | None = None  # faster still, of unsigned by signed bytes, but each half of a lane is a sum
+    matrix_dot: _Rule | None = None  # adds the four products of two rows of eight int8 by two such columns
     has_fma: bool = True
     multiplies_by_lane: bool = False  # by one lane of a register, so that one load serves several steps
     converts_halves: bool = False  # between float16 and float32

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -109,6 +110,18 @@ def _swapped(dot: Dot) -> Dot:
     return replace(dot, rule=lambda total, inputs, weights: dot.step(total, weights, inputs))
 
 
+def _by_columns(steps: Sequence[Value]) -> list[Value]:
+    """Two steps of four channels, as the eight weights of the first two channels and then those of the others."""
+    first, second = (step.bitcast(I32) for step in steps)
+    return [first.shuffle([lane, lane + 4, lane + 1, lane + 5], second).bitcast(I8) for lane in (0, 2)]
+
+
+def _halves(a: Value, b: Value, which: int) -> Value:
+    """The first or the second half of each."""
+    half = range(which * a.lanes // 2, (which + 1) * a.lanes // 2)
+    return a.shuffle([*half, *(a.lanes + lane for lane in half)], b)
+
+
 class _Item:
     """The real rows of its block lie side by side in scratch, each in a slot."""
 
@@ -132,7 +145,9 @@ class _Item:
         self.row_numbers = frame.scratch(slots, I32)
         self.totals = frame.scratch(tile.rows * tile.panel, F32)
         self.reader = stage.strips.stored(frame)
-        expands = self.tiles > 1 and (stage.offset or not stage.strips.is_plain)
+        suits_matrices = self.tiles > 1 and stage.dot.dtype == I8 and stage.block % 16 == 0
+        self.matrix_dot = frame.target.matrix_dot if suits_matrices else None
+        expands = self.tiles > 1 and (stage.offset or self.matrix_dot or not stage.strips.is_plain)
         size = stage.strips.steps * tile.panel * stage.dot.group
         self.expanded = frame.scratch(size, stage.dot.dtype) if expands else None
         self.bias = frame.constant(np.pad(stage.weights.bias, (0, -stage.channels % self.lanes)))
@@ -218,11 +233,10 @@ class _Item:
             return stored
         size = lanes * stage.dot.group
         for first, count in self.code.spans(stage.strips.steps, max(per_load, 2)):
-            for step in range(count):
-                for vector in range(vectors):
-                    (self.expanded + ((first + step) * vectors + vector) * size).store(
-                        stored.read(vector, first + step)
-                    )
+            for vector in range(vectors):
+                steps = [stored.read(vector, first + step) for step in range(count)]
+                for step, weights in enumerate(_by_columns(steps) if self.matrix_dot else steps):
+                    (self.expanded + ((first + step) * vectors + vector) * size).store(weights)
         return Columns.at(self.expanded, size, vectors * size, size)
 
     def _multiply(self, slot: Index, weights: Columns, strip: Index, vectors: int) -> None:
@@ -238,7 +252,8 @@ class _Item:
             slot // rows % turns * stage.strips.steps
         )
         for block in code.loop(0, self.blocks):
-            sums = self._block_sums(slot, block, weights, vectors, next_panel.after(block * steps))
+            multiply = self._block_sums_by_matrices if self.matrix_dot else self._block_sums
+            sums = multiply(slot, block, weights, vectors, next_panel.after(block * steps))
             factors = [self._block_scale(strip + vector, block * steps) for vector in range(vectors)]
             for i, (total, part) in enumerate(zip(totals, sums, strict=True)):
                 scale = (self.scales + (slot + i // vectors) * self.scale_count + self._scale_of(block)).load()
@@ -261,6 +276,25 @@ class _Item:
                 pairs, ones = stage.target.dot(I8, weights_fit_int8=False), code.constant(1, I16, 2 * self.lanes)
                 sums[:] = [pairs.step(total, part.bitcast(I16), ones) for total, part in zip(sums, parts, strict=True)]
         return sums
+
+    def _block_sums_by_matrices(
+        self, slot: Index, block: Index, weights: Columns, vectors: int, ahead: Prefetch
+    ) -> list[Value]:
+        """On the way, a register holds two rows of two channels."""
+        assert self.matrix_dot
+        steps, pairs = self.stage.block // 4, range(0, self.tile.rows, 2)
+        sums = [self.code.constant(0, I32, 4)] * (self.tile.rows * vectors)
+        for first in self.code.loop(0, steps, 4, sums):
+            ahead.emit(first, 4)
+            step = block * steps + first
+            rows = [(self.inputs + (slot + p) * self.stride + step * 4).load(16) for p in range(self.tile.rows)]
+            for half, vector, side, p in product((0, 1), range(vectors), (0, 1), pairs):
+                inputs, i = _halves(rows[p], rows[p + 1], half), (p + side) * vectors + vector
+                sums[i] = self.matrix_dot(sums[i], inputs, weights.read(vector, step + 2 * half + side))
+        return [
+            _halves(sums[p * vectors + vector], sums[(p + 1) * vectors + vector], half)
+            for p, half, vector in product(pairs, (0, 1), range(vectors))
+        ]
 
     def _block_scale(self, strip: Index, step: Index) -> Value | None:
         """One for the whole channel waits for the end."""

@@ -56,6 +56,10 @@ def _sdot(total: Value, inputs: Value, weights: Value) -> Value:
     return total.code.intrinsic("aarch64.neon.sdot", [total, weights, inputs], I32, total.lanes)
 
 
+def _smmla(total: Value, inputs: Value, weights: Value) -> Value:
+    return total.code.intrinsic("aarch64.neon.smmla", [total, inputs, weights], I32, total.lanes)
+
+
 def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target.l2_bytes) -> AArch64:
     return AArch64(
         name=name,
@@ -65,6 +69,7 @@ def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target
         assumed_features=("reserve-x18",),  # Android and macOS have their own use for it
         registers=32,
         dots=(Dot(I8, 4, "sdot", _sdot, cost=4 / 1.5),) if "dotprod" in features else (),
+        matrix_dot=_smmla if features >= {"dotprod", "i8mm"} else None,
         multiplies_by_lane=True,
         converts_halves=True,
         l2_bytes=l2_bytes,
@@ -72,4 +77,8 @@ def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target
     )
 
 
-RECORDS = (record("aarch64", "generic", frozenset()), record("aarch64+dotprod", "generic", frozenset({"dotprod"})))
+RECORDS = (
+    record("aarch64", "generic", frozenset()),
+    record("aarch64+dotprod", "generic", frozenset({"dotprod"})),
+    record("aarch64+i8mm", "generic", frozenset({"dotprod", "i8mm"})),
+)

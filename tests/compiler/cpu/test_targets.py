@@ -1,5 +1,6 @@
 """Every CPU target gives LiteRT's results: natively, under qemu, or with its tiles on this CPU's instructions."""
 
+import ctypes
 import dataclasses
 import os
 import re
@@ -41,7 +42,6 @@ def runs_here(record):
         ("x86-64-v3", "float32"),
         ("x86-64-v3", "uint8"),
         ("x86-64-v3", "compact"),
-        ("x86-64-v3+vnni", "compact"),
         ("x86-64-v4", "float32"),
         ("x86-64-v4", "int8"),
         ("x86-64-v4+vnni", "int8"),
@@ -58,6 +58,22 @@ def test_x86(target, dtype, monkeypatch):
     check_on_this_cpu(network, monkeypatch, lanes=record.lanes, registers=record.registers, dots=dots, short_dot=None)
 
 
+def test_avx_vnni_by_emulation(monkeypatch, tmp_path):
+    if not runs_here(cpu.TARGETS["x86-64-v3"]):
+        pytest.skip("the emulation needs AVX2")
+    source, has_it = Path(__file__).with_name("avx_vnni.c"), host.features()["avxvnni"]
+    subprocess.run([require_tool("cc"), "-shared", "-fPIC", source, "-o", tmp_path / "emulator.so"], check=True)
+    emulator, features = ctypes.CDLL(str(tmp_path / "emulator.so")), host.features() | {"avxvnni": True}
+    monkeypatch.setattr(host, "features", lambda: features)
+    network = Products()
+    emulator.start()
+    try:
+        network.check(network.run(target="x86-64-v3+vnni"))
+    finally:
+        emulator.stop()
+    assert has_it or ctypes.c_long.in_dll(emulator, "emulated").value
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8", "compact"])
 def test_a_32_bit_target_without_vectors_caches_or_threads(dtype, monkeypatch):
     lacks = dict.fromkeys(["has_threads", "prefetches", "converts_halves"], False)
@@ -72,6 +88,7 @@ def test_a_32_bit_target_without_vectors_caches_or_threads(dtype, monkeypatch):
         ("aarch64", "cortex-a53", lambda: network_of("int8")),
         ("aarch64", "cortex-a53", Products),
         ("aarch64+dotprod", "cortex-a76", Products),
+        ("aarch64+i8mm", "max", Products),
         ("aarch64+dotprod", "cortex-a76", lambda: network_of("int8")),
         ("aarch64+dotprod", "cortex-a76", lambda: deep("uint8", "targets", 5)),
     ],
