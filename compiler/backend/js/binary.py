@@ -57,9 +57,6 @@ class Reader:
     def sized(self) -> bytes:
         return self._take(self.number())
 
-    def rest(self) -> bytes:
-        return self._take(len(self._data) - self._position)
-
     def sections(self) -> Iterator[tuple[int, bytes]]:
         while self._position < len(self._data):
             yield self.number(), self.sized()
@@ -91,6 +88,26 @@ class Function:
     def with_vector_local(self) -> bytes:
         """What precedes the instructions, with one more local, whose number is `local_count`."""
         return b"".join([encoded(len(self.declarations) + 1), *self.declarations, encoded(1), _V128])
+
+
+@dataclass(frozen=True)
+class Segment:
+    """What the memory holds from `address` on as an instance starts."""
+
+    address: int
+    contents: bytes
+
+    def head(self) -> bytes:
+        """Its kind, an expression for its address, and its size. That number is signed, so it takes all five bytes."""
+        address = bytes(self.address >> shift & 0x7F | 0x80 * (shift < 28) for shift in range(0, 32, 7))
+        return b"\x00\x41" + address + b"\x0b" + encoded(len(self.contents))
+
+
+def segments(sections: dict[int, bytes]) -> Iterator[Segment]:
+    reader = Reader(sections[DATA])
+    for _ in range(reader.number()):
+        _, _, address, _ = (reader.number() for _ in range(4))  # the kind, and an expression of one constant
+        yield Segment(address, reader.sized())
 
 
 def exports(sections: dict[int, bytes]) -> dict[str, int]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from tosakit.compiler.backend.js import binary, relaxed
+from tosakit.compiler.backend.js import binary, relaxed, segments
 from tosakit.compiler.backend.js.binary import encoded, simd
 
-_CALL, _END, _LOCAL_GET, _LOCAL_SET = b"\x10", b"\x0b", b"\x20", b"\x21"
+_CALL, _LOCAL_GET, _LOCAL_SET = b"\x10", b"\x20", b"\x21"
 _ZERO = b"\x41\x00"  # i32.const 0
 _VECTOR_LOAD, _VECTOR_CONSTANT = simd(0x00), simd(0x0C)
 _VECTOR_BYTES = 16
@@ -21,16 +21,14 @@ def rewritten(module: bytes, custom_sections: bytes) -> list[bytes]:
     sections.pop(binary.DATA_COUNT, None)  # only instructions that we lack need it
     rewriter = _Rewriter(binary.exports(sections))
     code, sites = rewriter.code(list(binary.functions(sections)))
-    segments = binary.Reader(sections[binary.DATA])
-    constants = b"\x00" + _ZERO + _END + binary.sized(b"".join(rewriter.constants))
-    contents = {kind: [each] for kind, each in sections.items()} | {binary.CODE: [code]}
-    contents[binary.DATA] = [encoded(segments.number() + 1), constants, segments.rest()]
+    data, deflated = segments.stored([binary.Segment(0, b"".join(rewriter.constants)), *binary.segments(sections)])
+    contents = {kind: [each] for kind, each in sections.items()} | {binary.CODE: [code], binary.DATA: data}
     pieces, start = [custom_sections], 0
     for kind, parts in contents.items():
         pieces.append(bytes([kind]) + encoded(sum(map(len, parts))))
         start = sum(map(len, pieces)) if kind == binary.CODE else start
         pieces += parts
-    return [binary.HEADER, relaxed.section(start + site for site in sites), *pieces]
+    return [binary.HEADER, relaxed.section(start + site for site in sites), *pieces, *deflated]
 
 
 class _Rewriter:

@@ -10,7 +10,7 @@ import jinja2
 
 from tosakit.compiler.backend.c.interface import BAD_SNAPSHOT, Interface
 from tosakit.compiler.backend.c.sources import BANNER
-from tosakit.compiler.backend.js import binary, description, relaxed
+from tosakit.compiler.backend.js import binary, description, relaxed, segments
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.files import open_file
@@ -33,6 +33,7 @@ def es_module(name: str) -> str:
         format=description.FORMAT,
         arrays=", ".join(f"{dtype}: {array}" for dtype, array in description.ARRAYS.items()),
         description_section=description.SECTION,
+        deflated_section=segments.SECTION,
         relaxed_section=relaxed.SECTION,
         relaxed_probe=list(relaxed.PROBE),
         replacements=json.dumps(replacements),
