@@ -10,7 +10,7 @@ import numpy as np
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.constants import ConstantPool, Packing
 from tosakit.compiler.cpu.codegen.frame import Derived, Frame, round_up
-from tosakit.compiler.cpu.fusion.steps import Check, Jump, Label
+from tosakit.compiler.cpu.fusion.statements import Check, Jump, Label
 from tosakit.compiler.cpu.layout import launcher
 from tosakit.compiler.cpu.layout.launcher import INSTRUCTION_WORDS, Launcher
 from tosakit.compiler.cpu.layout.library import Library

@@ -7,14 +7,14 @@ from typing import TypeAlias
 
 from iree.compiler import ir
 
-from tosakit.compiler.cpu.fusion.steps import Check, Control, Flow, Jump, Label, Move, Step, Storage, in_line
+from tosakit.compiler.cpu.fusion.statements import Check, Control, Flow, Jump, Label, Move, Statement, Storage, in_line
 from tosakit.compiler.cpu.kernels.stage import Options
 from tosakit.compiler.tosa import Block, Op, Tensor
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.ops import checks
 
-# The steps of a region, which end by moving what it yields to these tensors. None discards a value.
-Fuser: TypeAlias = Callable[[Block, Sequence[Tensor | None]], list[Step]]
+# The statements of a region, which end by moving what it yields to these tensors. None discards a value.
+Fuser: TypeAlias = Callable[[Block, Sequence[Tensor | None]], list[Statement]]
 
 
 def loop(op: Op, fuse: Fuser, options: Options) -> Flow | None:
@@ -60,8 +60,8 @@ def check(op: Op, options: Options) -> Flow:
     return Flow([Move(condition, flag, options), Check(flag, checks.message_of(op)), Move(value, op.result, options)])
 
 
-def _flow(*steps: Step | Control) -> Flow | None:
-    return None if any(isinstance(step, Op) for step in steps) else Flow(in_line(steps))
+def _flow(*statements: Statement | Control) -> Flow | None:
+    return None if any(isinstance(statement, Op) for statement in statements) else Flow(in_line(statements))
 
 
 def _moves(sources: Sequence[Tensor | None], targets: Sequence[Tensor | None], options: Options) -> list[Move]:

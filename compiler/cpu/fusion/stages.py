@@ -14,7 +14,7 @@ from tosakit.compiler.cpu.codegen.expression import Expression, data_operands, i
 from tosakit.compiler.cpu.codegen.views import ALIASES, View, is_view
 from tosakit.compiler.cpu.fusion import control
 from tosakit.compiler.cpu.fusion.anchors import Anchor, find_anchor, is_row_reduction
-from tosakit.compiler.cpu.fusion.steps import Move, Step, reads_of
+from tosakit.compiler.cpu.fusion.statements import Move, Statement, reads_of
 from tosakit.compiler.cpu.kernels import cortex_m, custom
 from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
 from tosakit.compiler.cpu.kernels.reduction import Reduction
@@ -31,13 +31,13 @@ _MAX_STAGE_INPUTS = 12
 
 def fuse(
     block: Block, results: Sequence[Tensor | None] | None, variables: Mapping[str, Tensor], options: Options
-) -> list[Step]:
-    """Every step that the block needs, in an order in which they can run.
+) -> list[Statement]:
+    """Every statement that the block needs, in an order in which they can run.
 
     What the block returns is moved to `results`. Without them its terminator is left to IREE, as is any access to
     a variable that is not among `variables`.
     """
-    return _Fusion(block, results, variables, options).steps()
+    return _Fusion(block, results, variables, options).statements()
 
 
 def has_effects(op: Op) -> bool:
@@ -68,7 +68,7 @@ class _Fusion:
         # Where a value is wanted, if that is inside a concatenation or a padded tensor.
         self._destinations: dict[Tensor, View] = {}
 
-    def steps(self) -> list[Step]:
+    def statements(self) -> list[Statement]:
         # The last anchor chooses first, so that a residual add goes to the branch that finishes last.
         for op in reversed(self._ops):
             if op not in self._claimed and (anchor := find_anchor(op)):
@@ -76,16 +76,16 @@ class _Fusion:
                 self._epilogues[[*anchor.ops, *epilogue.ops][-1]] = epilogue
                 self._claimed.update(anchor.ops, epilogue.ops)
         wanted: set[Tensor] = set()
-        steps: list[Step] = []
+        statements: list[Statement] = []
         for op in reversed(self._ops):
             if has_effects(op) or any(result in wanted for result in op.results):
                 found = self._effects_of(op, wanted) if has_effects(op) else self._stages_for(op, wanted)
-                for step in [op] if found is None else found:
-                    wanted.update(reads_of(step))
-                    steps.append(step)
-        return steps[::-1]
+                for statement in [op] if found is None else found:
+                    wanted.update(reads_of(statement))
+                    statements.append(statement)
+        return statements[::-1]
 
-    def _effects_of(self, op: Op, wanted: set[Tensor]) -> Sequence[Step] | None:
+    def _effects_of(self, op: Op, wanted: set[Tensor]) -> Sequence[Statement] | None:
         options = self._options
         if op == self._ops[-1]:
             if self._results is None:
@@ -257,8 +257,8 @@ def _as_update(result: Tensor, parts: list[tuple[Tensor, View]]) -> tuple[Tensor
 
     def unmoved_base(part: Tensor, destination: View) -> Tensor | None:
         view = View.of(part)
-        steps = zip(view.shape, view.strides, destination.strides, strict=True)
-        stays = view.offset == destination.offset and all(size == 1 or a == b for size, a, b in steps)
+        axes = zip(view.shape, view.strides, destination.strides, strict=True)
+        stays = view.offset == destination.offset and all(size == 1 or a == b for size, a, b in axes)
         return view.base if stays and view.base.size == result.size and view.constant is None else None
 
     bases = [unmoved_base(*part) for part in parts]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tosakit.compiler.cpu.codegen.expression import is_supported
 from tosakit.compiler.cpu.fusion.stages import fuse, has_effects
-from tosakit.compiler.cpu.fusion.steps import Control, Move, Step, Storage, in_line, reads_of, writes_of
+from tosakit.compiler.cpu.fusion.statements import Control, Move, Statement, Storage, in_line, reads_of, writes_of
 from tosakit.compiler.cpu.kernels.gather import tie_embeddings
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.cpu.plan.least_memory import plan_least_memory
@@ -47,7 +47,13 @@ def make_plan(module: Module, options: Options, tuner: Tuner | None = None) -> P
     while True:
         fused = [_fuse_function(function, variables, options) for function in module.functions]
         # A variable that IREE touches anywhere is IREE's everywhere, which may leave more ops to it.
-        left = [op for _, steps in fused for step in steps if isinstance(step, Op) for op in ops_within(step)]
+        left = [
+            op
+            for _, statements in fused
+            for statement in statements
+            if isinstance(statement, Op)
+            for op in ops_within(statement)
+        ]
         lost = variables.keys() & {op.attrs["name"] for op in left if op.name.startswith("tosa.variable")}
         if not lost:
             break
@@ -63,68 +69,75 @@ def make_plan(module: Module, options: Options, tuner: Tuner | None = None) -> P
 
 def _fuse_function(
     function: Function, variables: Mapping[str, Tensor], options: Options
-) -> tuple[list[Tensor] | None, list[Step]]:
-    """The steps, and the memory of the results if ours are all the steps."""
+) -> tuple[list[Tensor] | None, list[Statement]]:
+    """The statements, and the memory of the results if ours are all the statements."""
     if not function.is_public:  # IREE may call it from a region, where it keeps no order among our dispatches
         return None, list(function.ops)
     results: list[Tensor] = [Storage(x) for x in function.results]
     block = frozen(function)
-    steps = fuse(block, results, variables, options)
-    if any(isinstance(step, Op) for step in steps):
+    statements = fuse(block, results, variables, options)
+    if any(isinstance(statement, Op) for statement in statements):
         return None, fuse(block, None, variables, options)
-    return results, steps
+    return results, statements
 
 
 class _Planner:
     def __init__(self, state: Mapping[Tensor, Place], options: Options, tuner: Tuner | None) -> None:
         self._state, self._options, self._tuner = state, options, tuner
 
-    def function(self, function: Function, results: list[Tensor] | None, steps: list[Step]) -> FunctionPlan:
-        tie_embeddings([each for each in in_line(_ours(steps)) if isinstance(each, Stage)])
+    def function(self, function: Function, results: list[Tensor] | None, statements: list[Statement]) -> FunctionPlan:
+        tie_embeddings([each for each in in_line(_ours(statements)) if isinstance(each, Stage)])
         if results is not None:
-            arguments, line = function.arguments, in_line(steps)
+            arguments, line = function.arguments, in_line(statements)
             if not self._state:
                 mark_padded_rows(function, line, results)
             return FunctionPlan(function, [self.launch(line, arguments, function.results, arguments, results)])
-        turns = _turns(steps)
-        last_use = {x: i for i, turn in enumerate(turns) for step in turn for x in (*reads_of(step), *writes_of(step))}
+        turns = _turns(statements)
+        last_use = {
+            x: i
+            for i, turn in enumerate(turns)
+            for statement in turn
+            for x in (*reads_of(statement), *writes_of(statement))
+        }
         begun: set[Tensor] = set()
         parts: list[Launch | Op] = []
         for number, turn in enumerate(turns):
-            written = dict.fromkeys(x for step in turn for x in writes_of(step) if x not in self._state)
+            written = dict.fromkeys(x for statement in turn for x in writes_of(statement) if x not in self._state)
             if ours := _ours(turn):
-                read = dict.fromkeys(x for step in ours for x in reads_of(step) if x not in self._state)
+                read = dict.fromkeys(x for statement in ours for x in reads_of(statement) if x not in self._state)
                 inputs = [x for x in read if x not in written]
                 resumed = [x for x in written if x in begun]  # such as a concatenation with a part from IREE
                 parts.append(self._between_ops(ours, inputs, resumed, [x for x in written if last_use[x] > number]))
-            parts += [step for step in turn if isinstance(step, Op)]
+            parts += [statement for statement in turn if isinstance(statement, Op)]
             begun.update(written)
         return FunctionPlan(function, parts)
 
     def _between_ops(
-        self, steps: Sequence[Step], inputs: list[Tensor], resumed: list[Tensor], outputs: list[Tensor]
+        self, statements: Sequence[Statement], inputs: list[Tensor], resumed: list[Tensor], outputs: list[Tensor]
     ) -> Launch:
         before, after = ([Storage(x) for x in tensors] for tensors in (resumed, outputs))
         first = [Move(old, x, self._options) for old, x in zip(before, resumed, strict=True)]
         last = [Move(x, new, self._options) for x, new in zip(outputs, after, strict=True)]
-        return self.launch(in_line([*first, *steps, *last]), [*inputs, *resumed], outputs, [*inputs, *before], after)
+        return self.launch(
+            in_line([*first, *statements, *last]), [*inputs, *resumed], outputs, [*inputs, *before], after
+        )
 
     def launch(
         self,
-        steps: Sequence[Stage | Control],
+        statements: Sequence[Stage | Control],
         inputs: list[Tensor],
         outputs: list[Tensor],
         sources: Sequence[Tensor],
         targets: Sequence[Tensor],
     ) -> Launch:
-        """The steps know the `inputs` as `sources`, and the `outputs` as `targets`."""
-        every_stage = [step for step in steps if isinstance(step, Stage)]
+        """The statements know the `inputs` as `sources`, and the `outputs` as `targets`."""
+        every_stage = [statement for statement in statements if isinstance(statement, Stage)]
         fits_cache = sum(stage.weight_bytes for stage in every_stage) <= self._options.target.last_cache_bytes
         for stage in every_stage:
             stage.has_cached_weights = fits_cache
         arguments = {x: Place(Region.ARGUMENT, position) for position, x in enumerate([*sources, *targets])}
         arrange = plan_least_memory if self._options.target.is_microcontroller else _plan_for_speed
-        program, places, arena_bytes = arrange(steps, {**self._state, **arguments}, set(sources), self._options)
+        program, places, arena_bytes = arrange(statements, {**self._state, **arguments}, set(sources), self._options)
         phases = [each for each in program if isinstance(each, Phase)]
         if self._tuner:
             self._tuner.tune(phases)
@@ -134,38 +147,41 @@ class _Planner:
 
 
 def _plan_for_speed(
-    steps: Sequence[Stage | Control], fixed: Mapping[Tensor, Place], read_only: Collection[Tensor], options: Options
+    statements: Sequence[Stage | Control],
+    fixed: Mapping[Tensor, Place],
+    read_only: Collection[Tensor],
+    options: Options,
 ) -> Layout:
-    uses = Counter(x for step in steps if isinstance(step, Stage) for x in {*step.tensors})
+    uses = Counter(x for statement in statements if isinstance(statement, Stage) for x in {*statement.tensors})
     program: list[Instruction] = []
     stages: list[Stage] = []
-    for step in steps:
-        if isinstance(step, Stage):
-            stages.append(step)
+    for statement in statements:
+        if isinstance(statement, Stage):
+            stages.append(statement)
         else:
-            program += [*schedule(stages, uses, options), step]
+            program += [*schedule(stages, uses, options), statement]
             stages = []
     return assign_memory(program + schedule(stages, uses, options), fixed, read_only)
 
 
-def _ours(steps: Sequence[Step]) -> list[Step]:
-    return [step for step in steps if not isinstance(step, Op)]
+def _ours(statements: Sequence[Statement]) -> list[Statement]:
+    return [statement for statement in statements if not isinstance(statement, Op)]
 
 
-def _turns(steps: Sequence[Step]) -> list[list[Step]]:
-    """Our steps and IREE's ops by turns, in as few turns as their dependencies allow. Ours have the even ones."""
-    turns: list[list[Step]] = []
+def _turns(statements: Sequence[Statement]) -> list[list[Statement]]:
+    """Our statements and IREE's ops by turns, in as few turns as their dependencies allow. Ours have the even ones."""
+    turns: list[list[Statement]] = []
     written: dict[Tensor, int] = {}
     read: dict[Tensor, int] = {}  # a variable is not overwritten before it has been read
     last_effect = 0
-    for step in steps:
-        earlier = [written.get(x, 0) for x in (*reads_of(step), *writes_of(step))]
-        turn = max([0, *earlier, *(read.get(x, 0) for x in writes_of(step))])
-        if isinstance(step, Op) and has_effects(step):
-            turn = last_effect = max(turn, last_effect, len(turns) - 1 if step is steps[-1] else 0)
-        turn += turn % 2 != isinstance(step, Op)
-        written.update(dict.fromkeys(writes_of(step), turn))
-        read.update({x: max(turn, read.get(x, 0)) for x in reads_of(step)})
+    for statement in statements:
+        earlier = [written.get(x, 0) for x in (*reads_of(statement), *writes_of(statement))]
+        turn = max([0, *earlier, *(read.get(x, 0) for x in writes_of(statement))])
+        if isinstance(statement, Op) and has_effects(statement):
+            turn = last_effect = max(turn, last_effect, len(turns) - 1 if statement is statements[-1] else 0)
+        turn += turn % 2 != isinstance(statement, Op)
+        written.update(dict.fromkeys(writes_of(statement), turn))
+        read.update({x: max(turn, read.get(x, 0)) for x in reads_of(statement)})
         turns += [[] for _ in range(turn + 1 - len(turns))]
-        turns[turn].append(step)
+        turns[turn].append(statement)
     return turns

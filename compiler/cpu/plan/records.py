@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from tosakit.compiler.cpu.fusion.steps import Check, Control, Jump, Label
+from tosakit.compiler.cpu.fusion.statements import Check, Control, Jump, Label
 from tosakit.compiler.cpu.kernels.stage import Options
 from tosakit.compiler.cpu.plan.schedule import Phase
 from tosakit.compiler.tosa import Op, Tensor

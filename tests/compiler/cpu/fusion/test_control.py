@@ -11,7 +11,7 @@ from tests.passes.interpreter import interpret
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cpu.codegen.elementwise import RULES
-from tosakit.compiler.cpu.fusion.steps import Label
+from tosakit.compiler.cpu.fusion.statements import Label
 from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.executable import Executable
 
