@@ -10,7 +10,7 @@ from iree.compiler.passmanager import PassManager
 from tosakit.compiler import cpu
 from tosakit.compiler.backend.expansions import expand
 from tosakit.compiler.backend.options import BuildOptions
-from tosakit.compiler.cpu.fusion.steps import Check, Jump, Label
+from tosakit.compiler.cpu.fusion.statements import Check, Jump, Label
 from tosakit.compiler.cpu.plan.records import Region
 from tosakit.compiler.cpu.plan.schedule import Phase
 from tosakit.compiler.tosa.core.module import Module

@@ -13,7 +13,7 @@ from tosakit.compiler.backend.iree import entries, exports, placeholder
 from tosakit.compiler.backend.iree.legalize.checks import fail_unless
 from tosakit.compiler.cpu import LoweredModule
 from tosakit.compiler.cpu.codegen.value import I8, I32, I64
-from tosakit.compiler.cpu.fusion.steps import Check
+from tosakit.compiler.cpu.fusion.statements import Check
 from tosakit.compiler.cpu.plan.memory import bytes_of
 from tosakit.compiler.cpu.plan.records import FunctionPlan, Launch
 from tosakit.compiler.tosa import Block, Op, Tensor
