@@ -156,7 +156,7 @@ def test_one_error_lists_every_unsupported_op():
     with pytest.raises(tosakit.Error) as raised:
         tosakit.load(model, (floats(3),))
     line = inspect.getsourcelines(model)[1] + 1
-    for part in ("aten.lgamma (2×)", f"{__file__}:{line}", "aten.nonzero (1×)", "model.eval()"):
+    for part in ("aten.lgamma (2×)", f"{__file__}:{line}", "aten.digamma (1×)", "model.eval()"):
         assert part in str(raised.value)
 
 
