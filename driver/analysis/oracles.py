@@ -169,6 +169,8 @@ class Oracle:
     def _arithmetic(self) -> Arithmetic:
         if self.kernels:
             return arithmetic_of(tflite_bytes(self._source.model))
+        if getattr(self._reference, "quantizes", False):
+            return Arithmetic(floating=True, quantized=True)
         is_mixed = not self._source.frontend.reference and rounds_computed_floats(self._source.load())
         return Arithmetic(floating=True, quantized=is_mixed)
 

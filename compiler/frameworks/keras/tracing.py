@@ -1,10 +1,10 @@
-"""Tracing a model, in inference mode and on static shapes."""
+"""Tracing a model, in inference mode."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +61,8 @@ class Traceable:
     def has_layers(self) -> bool:
         return hasattr(self._model, "layers")
 
-    def trace(self, *, layers: bool = False) -> Trace:
+    def trace(self, *, layers: bool = False, open_axes: Mapping[str, Collection[int]] | None = None) -> Trace:
+        """The function takes any size along the `open_axes` of each input."""
         tf, _ = framework.load()
         if layers and not self.has_layers:
             raise UnsupportedError("only a Keras model has layers to compare; give the model or its .keras file")
@@ -75,7 +76,11 @@ class Traceable:
             names[:] = outputs
             return [tf.convert_to_tensor(y) for y in (*outputs.values(), *recorded.values())]
 
-        specs = [tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(self._inputs)]
+        specs = []
+        for position, spec in enumerate(self._inputs):
+            opened = (open_axes or {}).get(spec.name, ())
+            shape = [None if axis in opened else size for axis, size in enumerate(spec.shape)]
+            specs.append(tf.TensorSpec(shape, spec.dtype, f"input_{position}"))
         try:
             with framework.quiet():
                 function = tf.function(flat).get_concrete_function(*specs)

@@ -8,10 +8,11 @@ from typing import Any
 from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable
 from tosakit.compiler.frontends import tflite
 from tosakit.compiler.frontends.keras.checking import check
-from tosakit.compiler.frontends.keras.converter import to_tflite
+from tosakit.compiler.frontends.keras.converter import input_names, to_tflite
 from tosakit.compiler.frontends.keras.weights import lift, put_back, values_of
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.tosa import Origin
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
 
@@ -19,15 +20,15 @@ from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
 def import_model(source: Any, options: ImportOptions) -> Module:
     """`source` is a model, or the path of a .keras file, an .h5 file or a SavedModel folder."""
     model = _traceable(source, options)
-    return _import(model, model.trace())
+    return _import(model, model.trace(open_axes=_open_axes(options)), options)
 
 
 def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap]]:
     """The taps are the outputs of Keras's layers, not of the converter's ops."""
     model = _traceable(source, options)
-    trace = model.trace(layers=True)
+    trace = model.trace(layers=True, open_axes=_open_axes(options))
     taps = [Tap(y.key, Origin(y.layer, y.kind, index)) for index, y in enumerate(trace.layer_outputs)]
-    return _import(model, trace), taps
+    return _import(model, trace, options), taps
 
 
 def _traceable(source: Any, options: ImportOptions) -> Traceable:
@@ -36,11 +37,17 @@ def _traceable(source: Any, options: ImportOptions) -> Traceable:
     return Traceable(source, options.example_inputs, options.input_shapes, options.signature)
 
 
-def _import(model: Traceable, trace: Trace) -> Module:
+def _open_axes(options: ImportOptions) -> dict[str, list[int]]:
+    return {name: [axis for axis, n in enumerate(shape) if sizes.varies(n)] for name, shape in options.lengths.items()}
+
+
+def _import(model: Traceable, trace: Trace, options: ImportOptions) -> Module:
     lifted, weights = lift(trace)
-    flatbuffer = to_tflite(lifted)
+    flatbuffer = to_tflite(lifted, [spec.shape for spec in trace.inputs])
+    pairs = list(zip(input_names(flatbuffer), trace.inputs, strict=False))
+    lengths = {name: options.lengths[spec.name] for name, spec in pairs if spec.name in options.lengths}
     try:
-        module = tflite.import_model(flatbuffer, ImportOptions())
+        module = tflite.import_model(flatbuffer, ImportOptions(lengths=lengths))
     except (FileError, UnsupportedError) as error:
         raise UnsupportedError(str(error).replace("the .tflite", "the Keras model", 1)) from error.__cause__
     check(model, trace, flatbuffer, values_of(weights))

@@ -84,12 +84,17 @@ def _differing(function: Any, calls: Calls, outputs: Calls, converted: Calls) ->
     if not wrong:
         return []
     nudged = [_stacked(run_calls(function, _nudged(calls, sign))) for sign in (1, -1)]
-    noise = [max(np.nan_to_num(abs(other[i] - y)).max(initial=0) for other in nudged) for i, y in enumerate(expected)]
+    noise = [max(_distance(other[i], y) for other in nudged) for i, y in enumerate(expected)]
     return [i for i in wrong if _differs(got[i], expected[i], tolerance, 10 * noise[i])]
 
 
 def _stacked(calls: Iterable[Sequence[Array]]) -> list[Array]:
-    return [np.array(outputs, np.float64) for outputs in zip(*calls, strict=True)]
+    """Flat, since the data may decide an output's size."""
+    return [np.concatenate([np.ravel(y) for y in outputs], dtype=np.float64) for outputs in zip(*calls, strict=True)]
+
+
+def _distance(a: Array, b: Array) -> float:
+    return float(np.nan_to_num(abs(a - b)).max(initial=0)) if a.shape == b.shape else 0.0
 
 
 def _differs(got: Array, expected: Array, tolerance: float, noise: float = 0) -> bool:
@@ -114,7 +119,7 @@ def _nudged(calls: Calls, sign: int) -> Calls:
 
 def _computed(function: Any) -> list[Any]:
     return [
-        y for y in dependent_on_inputs(function) if y.dtype.is_floating and y.shape.is_fully_defined() and y.op.inputs
+        y for y in dependent_on_inputs(function) if y.dtype.is_floating and y.shape.rank is not None and y.op.inputs
     ]
 
 
@@ -152,10 +157,14 @@ def _culprit(model: Traceable, trace: Trace, calls: Calls) -> str:
 def _first_wrong(function: Any, results: Sequence[Any], calls: Calls) -> int | None:
     """By bisection. The model is cut off each time, since a result that is an output too is not fused with the next."""
 
+    shapes = [x.shape for x in calls[0]]
+
     def is_wrong(position: int) -> bool:
         part = replay(function, outputs=_frontier(results, position))
         try:
-            return bool(_differing(part, calls, run_calls(part, calls), run_apart(bytes(to_tflite(part)), calls)))
+            return bool(
+                _differing(part, calls, run_calls(part, calls), run_apart(bytes(to_tflite(part, shapes)), calls))
+            )
         except UnsupportedError:
             return False
 

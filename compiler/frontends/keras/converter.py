@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,14 +28,30 @@ class MissingOps(UnsupportedError):
         self.names = set(counts)
 
 
-def to_tflite(function: Any) -> bytearray:
-    """Its first subgraph has the concrete function's inputs and outputs, in their order."""
+def to_tflite(function: Any, shapes: Sequence[Sequence[int]] = ()) -> bytearray:
+    """Its first subgraph has the concrete function's inputs and outputs, in their order.
+
+    The first inputs get `shapes`, where the converter would record an open size as 1.
+    """
     from tosakit.compiler.frontends.keras.substitutes import substitute  # it loads TensorFlow
 
     try:
-        return _convert(replay(function, partial(substitute, missing=())))
+        model = _convert(replay(function, partial(substitute, missing=())))
     except MissingOps as missing:
-        return _convert(replay(function, partial(substitute, missing=missing.names)))
+        model = _convert(replay(function, partial(substitute, missing=missing.names)))
+    for tensor, shape in zip(_inputs(model), shapes, strict=False):
+        if shape:
+            tensor.ShapeAsNumpy()[:] = shape  # a view of the model's own bytes
+    return model
+
+
+def input_names(model: bytearray) -> list[str]:
+    return [tensor.Name().decode() for tensor in _inputs(model)]
+
+
+def _inputs(model: bytearray) -> list[Any]:
+    graph = schema.Model.GetRootAs(model, 0).Subgraphs(0)
+    return [graph.Tensors(graph.Inputs(position)) for position in range(graph.InputsLength())]
 
 
 def _convert(function: Any) -> bytearray:

@@ -83,10 +83,11 @@ def values_of(weights: Sequence[Weights]) -> list[Array]:
 
 
 def put_back(function: Function, weights: Sequence[Weights]) -> None:
-    """In place of the function's last arguments."""
-    signature, count = function.signature, len(function.arguments) - len(weights)
+    """In place of the function's last inputs."""
+    signature = function.signature
+    count = len(signature.inputs) - len(weights)
     with function.operation.context, function.operation.location:
-        for argument, item in zip(function.arguments[count:], weights, strict=True):
+        for argument, item in zip(function.arguments[count:], weights, strict=False):
             for user in argument.users:
                 with ir.InsertionPoint(user.mlir), user.mlir.location:
                     value = item.tensor(argument.dtype).mlir

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from tosakit.compiler.frameworks.litert.batches import built_in_batch
 from tosakit.compiler.frontends.custom_ops import custom_op
 from tosakit.compiler.frontends.options import ImportOptions, Tap
-from tosakit.compiler.frontends.tflite.batching import take_batch
+from tosakit.compiler.frontends.tflite.batching import for_one_item, take_batch
 from tosakit.compiler.frontends.tflite.custom import CustomOp, lowerings_with
 from tosakit.compiler.frontends.tflite.entry_points import EntryPoint, entry_points
 from tosakit.compiler.frontends.tflite.importer import Importer
@@ -41,7 +40,7 @@ def _import(source: Source, options: ImportOptions, *, tapped: bool) -> tuple[Mo
     try:
         data = Path(source).read_bytes() if isinstance(source, str | os.PathLike) else bytes(source)
         model = read_model(data)
-        first, *others = entry_points(model, options.signature, options.input_shapes)
+        first, *others = entry_points(model, options)
         if not any(entry.output_names for entry in (first, *others)):
             raise UnsupportedError("it has no output, so there is nothing to compute")
         importer = Importer(model, lowerings_with(options.custom_ops))
@@ -65,10 +64,10 @@ def _export(importer: Importer, data: bytes, entry: EntryPoint, *, tapped: bool)
     try:
         if batch is None:
             return importer.export(entry, tapped=tapped)
-        one = [(1, *shape[1:]) if index in batch.tensors else shape for index, shape in shapes]
-        taps = importer.export(replace(entry, input_shapes=one), tapped=tapped)
         positions = [position for position, (index, _) in enumerate(shapes) if index in batch.tensors]
-        take_batch(importer.module.functions[-1], batch, positions)
+        one, name = for_one_item(entry, positions)
+        taps = importer.export(one, tapped=tapped)
+        take_batch(importer.module.functions[-1], batch, positions, name)
         return taps
     except (FileError, UnsupportedError) as error:
         if not entry.guessed:

@@ -9,14 +9,17 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
 from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.litert.batches import Batch
+from tosakit.compiler.frontends.tflite.entry_points import EntryPoint
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.core import traits, types
+from tosakit.compiler.tosa.core import sizes, traits, types
 from tosakit.compiler.tosa.core.module import Function
 from tosakit.compiler.tosa.core.types import Shape
+from tosakit.runtime.abi.signature import Length
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -26,27 +29,56 @@ _ON_AN_AXIS = (*traits.REDUCTIONS, "tosa.argmax", "tosa.concat", "tosa.reverse")
 _OWN_BATCH = {"tosa.matmul": (2, 0), "tosa.gather": (2, 1), "tosa.scatter": (3, None)}
 
 
-def take_batch(function: Function, batch: Batch, positions: Collection[int]) -> None:
-    """Rewrite `function`, whose arguments at `positions` get an item in each row."""
+def for_one_item(entry: EntryPoint, positions: Collection[int]) -> tuple[EntryPoint, str | None]:
+    """The entry point with a batch of 1, and the name of the batch if a call may make that smaller."""
+    shapes, lengths, batches = list(entry.input_shapes), dict(entry.lengths), []
+    for position in positions:
+        name, shapes[position] = entry.input_names[position], (1, *shapes[position][1:])
+        batches.append(lengths.get(name, entry.input_shapes[position])[0])
+        if name in lengths:
+            lengths[name] = (1, *lengths[name][1:])
+    symbols, others = sizes.symbols_in(*batches), sizes.symbols_in(*(n for shape in lengths.values() for n in shape))
+    if any(batch != batches[0] for batch in batches) or set(symbols) & set(others):
+        raise sizes.VaryingSize(*batches)
+    return replace(entry, input_shapes=shapes, lengths=lengths), symbols[0].name if symbols else None
+
+
+def take_batch(function: Function, batch: Batch, positions: Collection[int], length: str | None = None) -> None:
+    """Rewrite `function`, whose arguments at `positions` get an item in each row. `length` names how many there are."""
     if any(op.name in traits.ACCESSES for op in function.walk()):
         raise UnsupportedError("it has state and a batch of 1 built in; convert it again for the batch that you need")
     signature, (*ops, end) = function.signature, function.ops
-    items = _Items(batch.size)
+    items, count = _Items(batch.size), len(signature.outputs)
     with function.operation.context, function.operation.location:
+        given = [_add_length(function)] if length else []
         for position in positions:
-            items.grow(function.arguments[position])
+            with ir.InsertionPoint((ops[0] if ops else end).mlir):
+                items.grow_argument(function.arguments[position], *given)
         for op in ops:
             with ir.InsertionPoint(op.mlir), op.mlir.location:
                 items.rewrite(op)
         with ir.InsertionPoint(function.mlir), end.mlir.location:
-            results = end.operands
+            results, cut_sizes = end.operands[:count], end.operands[count:]
+            if any(map(items.holds, cut_sizes)):
+                raise UnsupportedError("each item of the batch would give another size; call it with one at a time")
             end.mlir.erase()
-            function.returns([items.every(y).reshape(batch.shape_of(items.shape(y))) for y in results])
-    inputs, outputs = (
-        tuple(replace(spec, shape=x.shape) for spec, x in zip(specs, tensors, strict=True))
-        for specs, tensors in ((signature.inputs, function.arguments), (signature.outputs, function.results))
+            outputs = [items.every(y).reshape(batch.shape_of(items.shape(y))) for y in results]
+            function.returns([*outputs, *cut_sizes, *given * count])
+    cuts = [(at, axis + outputs[at].rank - len(signature.outputs[at].shape)) for at, axis in signature.cuts]
+    lengths = [each._replace(split=()) for each in signature.lengths]
+    if length:
+        lengths.append(Length(length, tuple((position, 0) for position in positions), split=(0,) * count))
+        cuts += [(position, 0) for position in range(count)]
+    taken, returned = (
+        tuple(replace(spec, shape=x.shape) for spec, x in zip(side, tensors, strict=False))
+        for side, tensors in ((signature.inputs, function.arguments), (signature.outputs, outputs))
     )
-    function.describe(replace(signature, inputs=inputs, outputs=outputs))
+    function.describe(replace(signature, inputs=taken, outputs=returned, lengths=tuple(lengths), cuts=tuple(cuts)))
+
+
+def _add_length(function: Function) -> Tensor:
+    function.mlir.add_argument(types.tensor_type((1,), np.dtype(np.int32)), function.operation.location)
+    return function.arguments[-1]
 
 
 class _Items:
@@ -61,6 +93,21 @@ class _Items:
     def grow(self, x: Tensor) -> None:
         shape = self._shapes[x] = x.shape
         x.mlir.set_type(types.tensor_type(self._grown(shape), x.dtype))
+
+    def grow_argument(self, x: Tensor, count: Tensor | None = None) -> None:
+        """Rows past `count` may hold anything, which could fail a check, so the last true one takes their place."""
+        users, shape = x.users, x.shape
+        self.grow(x)
+        if count is not None:
+            rows = tosa.take(Tensor(x.mlir), tosa.minimum(tosa.arange(self._count), count - 1))
+            self._shapes[rows] = shape
+            for user in users:
+                for position, operand in enumerate(user.operands):
+                    if operand == x:
+                        user.mlir.operands[position] = rows.mlir
+
+    def holds(self, x: Tensor) -> bool:
+        return x in self._shapes
 
     def every(self, x: Tensor) -> Tensor:
         """`x` for each item, whether or not it depends on them."""

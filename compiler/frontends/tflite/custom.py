@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tosakit.compiler.frontends.custom_ops import CustomOps, declared_custom_ops
+from tosakit.compiler.frontends.custom_ops import CustomOps, call_custom, declared_custom_ops
 from tosakit.compiler.frontends.tflite import registry
 from tosakit.compiler.frontends.tflite.model import TensorInfo
 from tosakit.compiler.frontends.tflite.node import Node
@@ -14,7 +13,6 @@ from tosakit.compiler.frontends.tflite.registry import Lowering, Lowerings
 from tosakit.compiler.frontends.tflite.values import Dequantized
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.abi.signature import TensorSpec
-from tosakit.runtime.base.errors import Error, UnsupportedError
 
 
 class CustomOp:
@@ -60,21 +58,10 @@ def lowerings_with(custom_ops: CustomOps) -> Lowerings:
 
 
 def _lowering(name: str, function: Callable[[CustomOp], Any]) -> Lowering:
-    label = getattr(function, "__name__", repr(function))
-
     def lower(node: Node) -> Sequence[Tensor]:
-        try:
-            returned = function(CustomOp(node))
-        except Exception as error:
-            raise UnsupportedError(f"its lowering {label} failed: {_describe(error)}") from error
-        results: Sequence[Any] = returned if isinstance(returned, list | tuple) else [returned]
-        if len(results) != len(node.outputs) or not all(isinstance(result, Tensor) for result in results):
-            raise UnsupportedError(
-                f"its lowering {label} must return a tensor for each of {len(node.outputs)} outputs,"
-                f" but returns {returned!r}"
-            )
-        return results
+        return call_custom(function, CustomOp(node), len(node.outputs))
 
+    label = getattr(function, "__name__", repr(function))
     return Lowering(name, True, lower, (), "any", f"yours: {label}")
 
 
@@ -88,10 +75,3 @@ def _spec(info: TensorInfo, shape: tuple[int, ...]) -> TensorSpec:
     if quantization is None or quantization.per_channel:
         return TensorSpec(info.name, shape, info.dtype)
     return TensorSpec(info.name, shape, info.dtype, quantization.scale, quantization.zero_point)
-
-
-def _describe(error: Exception) -> str:
-    """The cause, and the line of the user's function that led to it."""
-    cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    return f"{cause} ({frames[0].filename}:{frames[0].lineno})" if frames else cause

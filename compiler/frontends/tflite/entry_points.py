@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.frontends.tflite.model import Model, SignatureDef, TensorInfo
 from tosakit.compiler.tosa.core.types import Shape
 from tosakit.runtime.base import limits
@@ -21,10 +22,12 @@ class EntryPoint:
     input_shapes: list[Shape]
     output_names: list[str]
     guessed: dict[str, Shape]  # the inputs whose sizes the file leaves open, and nobody gave
+    lengths: dict[str, Shape]  # the inputs that a call may make shorter
 
 
-def entry_points(model: Model, signature: str | None, input_shapes: Mapping[str, Sequence[int]]) -> list[EntryPoint]:
+def entry_points(model: Model, options: ImportOptions) -> list[EntryPoint]:
     """The chosen signature alone, or the first subgraph and then every other signature."""
+    signature, input_shapes = options.signature, options.input_shapes
     signatures = sorted(model.signatures, key=lambda entry: entry.subgraph != 0)
     if not signatures or signatures[0].subgraph != 0:
         signatures.insert(0, SignatureDef("main", 0, {}, {}))
@@ -34,28 +37,28 @@ def entry_points(model: Model, signature: str | None, input_shapes: Mapping[str,
         if not signatures:
             raise UsageError(f"the model has no signature {signature!r}; it has {known}")
     used: set[str] = set()
-    entries = [_entry_point(model, entry, input_shapes, used) for entry in signatures]
+    entries = [_entry_point(model, entry, options, used) for entry in signatures]
     for name in input_shapes.keys() - used:
         known = ", ".join(dict.fromkeys(repr(name) for entry in entries for name in entry.input_names))
         raise UsageError(f"the model has no input {name!r}; it has {known}")
     return entries
 
 
-def _entry_point(
-    model: Model, signature: SignatureDef, input_shapes: Mapping[str, Sequence[int]], used: set[str]
-) -> EntryPoint:
-    subgraph = model.subgraphs[signature.subgraph]
+def _entry_point(model: Model, signature: SignatureDef, options: ImportOptions, used: set[str]) -> EntryPoint:
+    subgraph, input_shapes = model.subgraphs[signature.subgraph], options.input_shapes
     input_names = _names(subgraph.tensors, subgraph.inputs, signature.inputs)
-    shapes, guessed = [], {}
+    shapes, guessed, lengths = [], {}, {}
     for name, index in zip(input_names, subgraph.inputs, strict=True):
         info = subgraph.tensors[index]
         given = [key for key in (name, info.name) if key in input_shapes]
         used.update(given)
+        if varying := options.lengths.get(name) or options.lengths.get(info.name):
+            lengths[name] = varying
         shapes.append(_resized(name, info, input_shapes[given[0]]) if given else _default_shape(info))
         if not given and _is_open(info):
             guessed[name] = shapes[-1]
     output_names = _names(subgraph.tensors, subgraph.outputs, signature.outputs)
-    return EntryPoint(signature.key, signature.subgraph, input_names, shapes, output_names, guessed)
+    return EntryPoint(signature.key, signature.subgraph, input_names, shapes, output_names, guessed, lengths)
 
 
 def _names(tensors: Sequence[TensorInfo], indices: Sequence[int], aliases: Mapping[str, int]) -> list[str]:

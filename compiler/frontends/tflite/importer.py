@@ -12,12 +12,13 @@ from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.tflite import values
 from tosakit.compiler.frontends.tflite.entry_points import EntryPoint
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Model, Operator, Subgraph, TensorInfo
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, check_shape
 from tosakit.compiler.frontends.tflite.registry import Lowerings
 from tosakit.compiler.frontends.tflite.state import State
 from tosakit.compiler.frontends.tflite.structure import reachable
-from tosakit.compiler.frontends.tflite.values import Complex, Ragged, Resource, Value
+from tosakit.compiler.frontends.tflite.values import Complex, Ragged, Resource, Value, settled
 from tosakit.compiler.tosa import Origin, Tensor
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.metadata import Metadata
 from tosakit.runtime.abi.signature import TensorSpec
@@ -25,7 +26,7 @@ from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
 
 _NOT_NUMERIC = ("uint16", "uint32", "uint64", "complex64", "complex128", "resource")
-_DATA_DEPENDENT = {"WHERE", "UNIQUE", "EMBEDDING_LOOKUP_SPARSE", "SKIP_GRAM"}
+_DATA_DEPENDENT = {"EMBEDDING_LOOKUP_SPARSE", "SKIP_GRAM"}
 _LAYERS_LISTED = 3
 
 
@@ -54,7 +55,7 @@ class Importer:
         infos = [subgraph.tensors[index] for index in subgraph.inputs]
         metadata = defaultdict(Metadata, {} if entry.subgraph else self._model.metadata)
         inputs = list(map(_spec, entry.input_names, infos, entry.input_shapes, (metadata[i] for i in subgraph.inputs)))
-        with self.module.function(entry.name, inputs) as function:
+        with self.module.function(entry.name, inputs, entry.lengths) as function:
             arguments = list(map(_across_boundary, function.arguments, inputs, infos))
             for argument, info in zip(arguments, infos, strict=True):
                 _note_scale(argument, info)
@@ -68,11 +69,9 @@ class Importer:
             tensors, specs = [], []
             for name, index, value in outputs:
                 info = subgraph.tensors[index]
-                if isinstance(value, Ragged):
-                    raise UnsupportedError(f"output {name!r}: {Ragged.REFUSAL}")
                 if not isinstance(value, Tensor):
                     raise UnsupportedError(f"output {name!r} has the type {info.type}, which cannot be returned")
-                specs.append(_spec(name, info, value.shape, metadata[index]))
+                specs.append(_spec(name, info, sizes.bounds(value.shape), metadata[index]))
                 tensors.append(_across_boundary(value, specs[-1], info))
             with Origin("outputs", "OUTPUT", next(self._indices)).location():
                 function.returns(tensors, specs)
@@ -106,7 +105,8 @@ class Importer:
                     ]
                     results = self._lower(operator, subgraph, inputs)
             except (FileError, UnsupportedError) as error:
-                raise type(error)(f"{origin}: {error}") from None
+                kind = FileError if isinstance(error, FileError) else UnsupportedError
+                raise kind(f"{origin}: {error}") from None
             except BuildError as error:
                 raise UnsupportedError(f"{origin}: its inputs or options do not fit it ({error})") from error
             except MemoryError:
@@ -116,7 +116,7 @@ class Importer:
                 raise
             known.update(zip(operator.outputs, results, strict=True))
             computed += [(origin, index, known[index]) for index in operator.outputs]
-        return [self._value(subgraph.tensors[i], known.get(i)) for i in subgraph.outputs], computed
+        return [settled(self._value(subgraph.tensors[i], known.get(i))) for i in subgraph.outputs], computed
 
     def _value(self, info: TensorInfo, computed: Value | None) -> Value:
         if computed is not None:
@@ -163,7 +163,7 @@ def _check(value: Value, info: TensorInfo) -> None:
         return
     if not isinstance(tensor, Tensor) or tensor.dtype != info.dtype:
         raise UnsupportedError(f"tensor {info.name!r} is declared as {info.type}, but comes out as {value}")
-    limits.check_shape(tensor.shape)
+    check_shape(tensor.shape)
 
 
 def _note_scale(value: Value, info: TensorInfo) -> None:
@@ -204,7 +204,7 @@ def _describe_unknown(layers: dict[tuple[str, bool], list[str]]) -> str:
         lines.append("Flex ops need TensorFlow at run time; convert the model without SELECT_TF_OPS.")
     if not _DATA_DEPENDENT.isdisjoint(names):
         sized = " and ".join(sorted(_DATA_DEPENDENT.intersection(names)))
-        lines.append(f"The output size of {sized} depends on the data, and tosakit compiles fixed shapes.")
+        lines.append(f"The output size of {sized} depends on the data, and has no bound.")
     if any(is_custom for _, is_custom in layers):
         lines.append("You can lower a custom op yourself with @tosakit.custom_op; see docs/ops.md.")
     return "\n".join([*lines, "`tosakit ops` lists the supported ops."])

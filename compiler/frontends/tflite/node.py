@@ -8,15 +8,17 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
-import numpy as np
 from flatbuffers import flexbuffers
 
 from tosakit.compiler.frontends.tflite.model import Operator, Subgraph, TensorInfo
 from tosakit.compiler.frontends.tflite.op_options import Options
 from tosakit.compiler.frontends.tflite.state import State
-from tosakit.compiler.frontends.tflite.values import Dequantized, Operand, Ragged, Value
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.frontends.tflite.values import Operand, Value, settled
+from tosakit.compiler.tosa import Tensor, lengths
+from tosakit.compiler.tosa.core import sizes
+from tosakit.compiler.tosa.core.bounded import SizeTensor
 from tosakit.compiler.tosa.core.emit import normalize_axis
+from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
 
@@ -40,9 +42,32 @@ def require(holds: object, complaint: str) -> None:
 
 def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
     try:
-        return np.broadcast_shapes(tuple(first), tuple(second))
+        return sizes.broadcast_shapes(tuple(first), tuple(second))
     except ValueError:
         raise BuildError(f"cannot broadcast {list(first)} with {list(second)}") from None
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    limits.check_shape(sizes.bounds(shape))
+
+
+def size_in(count: Tensor, bound: int | None = None, *, what: str = "size") -> int:
+    """One integer that sets a shape. If the data decide it, it needs a `bound`, or one that the graph proves."""
+    if is_known(count):
+        return sizes.integer(lengths.contents(count).item())
+    least, most = value_range(count)
+    if bound is None and most > limits.MAX_TABLE_ENTRIES:
+        raise UnsupportedError(
+            f"its {what} depends on the model's data, and nothing bounds it; export the model with fixed shapes, or "
+            "limit that with tf.minimum"
+        )
+    most = most if bound is None else min(most, sizes.high(bound))
+    return lengths.size_from(count, most, min(max(least, 0), most))
+
+
+def is_known(x: Tensor) -> bool:
+    """Whether its elements are constants, or follow from the lengths."""
+    return x.constant is not None or isinstance(x, SizeTensor)
 
 
 class Node:
@@ -82,14 +107,13 @@ class Node:
         value = self.value(position)
         if value is None or (info := self.input_infos[position]) is None:
             return None
-        if isinstance(value, Ragged):
-            raise UnsupportedError(Ragged.REFUSAL)
+        value = settled(value)
         if not isinstance(value, Tensor) or value.dtype.kind not in kinds:
             raise UnsupportedError(f"input {position} has the type {info.type}, which is not supported here")
         if ranks and not (value.rank in ranks and value.size):
             wanted = f"at least {ranks[0]}" if ranks[-1] == limits.MAX_RANK else " or ".join(map(str, ranks))
             raise FileError(f"input {position} must have {wanted} axes, and elements, but is {value}")
-        return value if isinstance(value, Dequantized) else Operand(value, info)
+        return Operand.of(value, info)
 
     def input(self, position: int, *ranks: int, kinds: str = "bif") -> Operand:
         operand = self.optional(position, *ranks, kinds=kinds)
@@ -109,15 +133,15 @@ class Node:
 
     def ints(self, position: int, what: str, count: int | None = None) -> list[int]:
         """An input that sets a shape, and so has to be known at compile time, flattened."""
-        values = self.input(position).constant
-        if values is None:
+        x = self.input(position)
+        if not is_known(x):
             raise UnsupportedError(
                 f"its {what} must be known at compile time, but depends on the model's data;"
                 " export the model with fixed shapes"
             )
-        require(values.dtype.kind == "i", f"its {what} must be integers, not {values.dtype.name}")
-        require(count in (None, values.size), f"its {what} must have {count} elements, not {values.size}")
-        return list(values.reshape(-1).tolist())
+        require(x.dtype.kind == "i", f"its {what} must be integers, not {x.dtype.name}")
+        require(count in (None, x.size), f"its {what} must have {count} elements, not {x.size}")
+        return list(lengths.contents(x).reshape(-1).tolist())
 
     def axis(self, position: int, rank: int) -> int:
         return normalize_axis(self.ints(position, "axis", 1)[0], rank)
@@ -130,11 +154,15 @@ class Node:
 
     def shape(self, position: int, rank: int | None = None) -> list[int]:
         """An input that lists the sizes of the output."""
-        sizes = self.ints(position, "shape", rank)
-        if min(sizes, default=0) < 0:
-            raise FileError(f"its shape {sizes} is negative")
-        limits.check_shape(sizes)
-        return sizes
+        listed = self.input(position)
+        if is_known(listed) or rank != 1 or (listed.size, listed.dtype.kind) != (1, "i"):
+            shape = self.ints(position, "shape", rank)
+        else:
+            shape = [size_in(listed)]
+        if min(sizes.bounds(shape), default=0) < 0:
+            raise FileError(f"its shape {shape} is negative")
+        check_shape(shape)
+        return shape
 
     @property
     def output(self) -> TensorInfo:

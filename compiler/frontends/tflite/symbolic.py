@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tosakit.compiler.tosa import Op, Tensor
+from tosakit.compiler.tosa import Op, Tensor, lengths
+from tosakit.compiler.tosa.core.bounded import SizeTensor
 from tosakit.compiler.tosa.core.evaluate import EVALUATORS
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime.base.errors import FileError
@@ -48,8 +49,8 @@ def sums(tensor: Tensor) -> list[Sum]:
 
     @cache
     def read(x: Tensor, depth: int) -> Array:
-        if x.constant is not None:
-            return np.array([Sum(value) for value in x.constant.reshape(-1).tolist()]).reshape(x.shape)
+        if x.constant is not None or isinstance(x, SizeTensor):
+            return np.array([Sum(value) for value in lengths.contents(x).reshape(-1).tolist()]).reshape(x.shape)
         op = x.producer
         if op is not None and depth < _MAX_DEPTH and all(_is_small(operand) for operand in op.operands):
             derived = _derive(op, lambda operand: read(operand, depth + 1))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 from iree.compiler import ir
@@ -12,6 +14,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET, Quantization, TensorInfo
 from tosakit.compiler.frontends.tflite.symbolic import Sum
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.bounded import Bounded, SizeTensor
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.compiler.tosa.patterns.compact import Weights
 
@@ -23,9 +26,28 @@ class Operand(Tensor):
         super().__init__(tensor.mlir if tensor.constant is None else tensor.constant)
         self.info = info
 
+    @staticmethod
+    def of(tensor: Tensor, info: TensorInfo) -> Operand:
+        """The builder tells by their classes which tensors vary, so an operand has that class too."""
+        if isinstance(tensor, Dequantized):
+            return tensor
+        if not isinstance(tensor, Bounded | SizeTensor):
+            return Operand(tensor, info)
+        operand = object.__new__(_BoundedOperand if isinstance(tensor, Bounded) else _SizeOperand)
+        vars(operand).update(vars(tensor), info=info)
+        return operand
+
     @property
     def quantization(self) -> Quantization | None:
         return self.info.quantization
+
+
+class _BoundedOperand(Bounded, Operand):
+    pass
+
+
+class _SizeOperand(SizeTensor, Operand):
+    pass
 
 
 class Dequantized(Operand):
@@ -46,7 +68,7 @@ class Dequantized(Operand):
 
 def is_fixed(x: Tensor) -> bool:
     """Whether it can be used anywhere, without being passed there."""
-    return x.constant is not None or isinstance(x, Dequantized)
+    return x.constant is not None or isinstance(x, Dequantized | SizeTensor)
 
 
 @dataclass(frozen=True)
@@ -66,14 +88,21 @@ class Resource:
 
 @dataclass(frozen=True)
 class Ragged:
-    """A slice whose size is known only at run time. It is of use only where a later op makes it whole again."""
-
-    REFUSAL: ClassVar = "a tensor's size depends on the model's data; export the model with fixed shapes"
+    """A slice whose size is known only at run time. It is cut only when an op needs it, as a join may make it whole."""
 
     source: Tensor
     begin: Tensor
     starts: tuple[Sum, ...]
     sizes: tuple[Sum, ...]
+    cut: Callable[[], Tensor]
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        return self.cut()
+
+
+def settled(value: Value) -> Value:
+    return value.tensor if isinstance(value, Ragged) else value
 
 
 Value: TypeAlias = Tensor | Complex | Resource | Ragged

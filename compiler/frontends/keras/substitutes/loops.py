@@ -1,8 +1,8 @@
-"""The lists that a recurrent layer fills. A SavedModel leaves their items' batch open, and the converter needs it."""
+"""The lists that a recurrent layer fills. The converter needs their items' shape, which a model may leave open."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tosakit.compiler.frameworks.keras import framework
@@ -17,14 +17,24 @@ def _size_lists(op: Any) -> None:
     body = op.graph._get_function(op.get_attr("body").name).graph
     for position, (outer, inner) in enumerate(zip(op.inputs, body.inputs, strict=True)):
         shapes = [user.inputs[2].shape for user in inner.consumers() if user.type == "TensorListSetItem"]
-        if outer.op.type == "TensorListReserve" and len(shapes) == 1 and shapes[0].is_fully_defined():
+        if outer.op.type == "TensorListReserve" and len(shapes) == 1:
+            if (shape := _shape_like(shapes[0], op.inputs)) is None:
+                continue
             sized = tf.raw_ops.TensorListReserve(
-                element_shape=tf.constant(shapes[0].as_list(), tf.int32),
+                element_shape=shape,
                 num_elements=outer.op.inputs[1],
                 element_dtype=outer.op.get_attr("element_dtype"),
             )
             op._update_input(position, sized)
             handle_data_util.copy_handle_data(sized, op.outputs[position])
+
+
+def _shape_like(item: Any, carried: Sequence[Any]) -> Any:
+    """An open size is taken from a state of the same form. If that is another, the loop's shapes will not import."""
+    if item.is_fully_defined():
+        return tf.constant(item.as_list(), tf.int32)
+    states = [x for x in carried if x.dtype.is_floating and x.shape.rank and x.shape == item]
+    return tf.shape(states[0]) if states else None
 
 
 def _size_stack(op: Any) -> Any:

@@ -13,7 +13,9 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic.fixed_point import rounding_shift
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import centred, round_half_away
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.ops import real
 
 _UNIT_BITS = 10  # of LiteRT's integer sample positions
 _UNIT = 1 << _UNIT_BITS
@@ -64,6 +66,17 @@ class Axis:
     def positions(self) -> Array:
         return self.centres - 0.5 * self.half_pixel
 
+    @property
+    def varies(self) -> bool:
+        return sizes.varies(self.size, self.count)
+
+    def centres_in_call(self) -> Tensor:
+        """As `centres`, for sizes that are known only then."""
+        shrunk = sizes.is_positive(self.count - 1) * self.align_corners
+        step, unit = (tosa.const(n - shrunk, np.float32) for n in (self.size, self.count))
+        ratio = real.exact_quotient(step, unit)
+        return (tosa.cast(tosa.arange(self.count), np.float32) + 0.5 * self.half_pixel) * ratio
+
     def grid(self, *, back_half: bool) -> Grid:
         """The exact centres, moved back by half a pixel if asked."""
         step, unit = self.ratio
@@ -91,6 +104,12 @@ def _pick(x: Tensor, indices: Array, axis: int) -> Tensor:
 
 
 def nearest(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    if any(axis.varies for axis in axes):
+        for index, axis in enumerate(axes, 1):
+            below = tosa.floor(centres := axis.centres_in_call())
+            sources = tosa.select(centres - below >= 0.5, below + 1, below) if axis.align_corners else below
+            x = tosa.take(x, tosa.cast(sources, np.int32), index)
+        return x
     grids = [axis.grid(back_half=not axis.align_corners) for axis in axes]
     wanted = [
         np.minimum((round_half_away if axis.align_corners else np.floor)(axis.centres), axis.size - 1) for axis in axes
@@ -109,6 +128,13 @@ def _neighbours(x: Tensor, positions: Array, axis: int) -> tuple[Tensor, Tensor,
 
 
 def bilinear_float(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    if any(axis.varies for axis in axes):
+        for index, axis in enumerate(axes, 1):
+            positions = axis.centres_in_call() - 0.5 * axis.half_pixel
+            before, after = (tosa.take(x, tosa.cast(to(positions), np.int32), index) for to in (tosa.floor, tosa.ceil))
+            share = tosa.cast(positions - tosa.floor(positions), x.dtype).reshape(-1, *[1] * (3 - index))
+            x = before * (1 - share) + after * share
+        return x
     rows, columns = (axis.grid(back_half=axis.half_pixel) for axis in axes)
     if rows.fits_tosa and columns.fits_tosa:
         return _resize(x, rows, columns, "BILINEAR")

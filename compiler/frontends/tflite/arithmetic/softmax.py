@@ -17,6 +17,7 @@ from tosakit.compiler.frontends.tflite.arithmetic.scaling import (
     saturate,
 )
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.types import Array, DType
 
 _LOGIT_BITS, _SUM_BITS = 5, 12  # integer bits
@@ -53,7 +54,7 @@ def _total(exponentials: Tensor) -> Tensor:
 
 def _saturated_total(exponentials: Tensor) -> Tensor:
     """A long, flat row would wrap around. Each of its shares rounds to zero in 8 bits, whatever the exact sum."""
-    bits = exponentials.shape[-1].bit_length()
+    bits = sizes.high(exponentials.shape[-1]).bit_length()
     if bits <= _SUM_BITS:
         return _total(exponentials)
     coarse = tosa.reduce_sum(exponentials >> bits, -1, keepdims=True)

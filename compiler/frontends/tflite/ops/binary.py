@@ -11,10 +11,11 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic import division, fixed_point, tables
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Affine, Multiplier, centred, multiply, saturate
-from tosakit.compiler.frontends.tflite.node import Node, broadcast
+from tosakit.compiler.frontends.tflite.node import Node, broadcast, is_known
 from tosakit.compiler.frontends.tflite.quantized import activate, affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, lengths
+from tosakit.compiler.tosa.core.bounded import SizeTensor
 from tosakit.compiler.tosa.ops import checks, real
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -153,10 +154,15 @@ _PLAIN: dict[str, Binary] = {
     "LOGICAL_OR": tosa.logical_or,
     "POW": _power,
 }
+_ON_SIZES = {"FLOOR_DIV": operator.floordiv, "FLOOR_MOD": operator.mod}
 
 
 @lowering(*_PLAIN)
 def plain_binary(node: Node) -> Tensor:
+    a, b = _operands(node)
+    if node.name in _ON_SIZES and is_known(a) and is_known(b) and any(isinstance(x, SizeTensor) for x in (a, b)):
+        checks.divisor(b)
+        return tosa.const(_ON_SIZES[node.name](lengths.contents(a), lengths.contents(b)), node.output.dtype)
     return _on_plain_numbers(node, _PLAIN[node.name])
 
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-
-from iree.compiler import ir
+from collections.abc import Callable, Sequence
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
-from tosakit.compiler.frontends.tflite.values import Resource, Value, is_fixed
+from tosakit.compiler.frontends.tflite.values import Resource, Value, is_fixed, settled
+from tosakit.compiler.lowerings.regions import tentatively
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, FileError, UnsupportedError
@@ -50,19 +48,7 @@ def _flag(results: Sequence[Tensor]) -> Tensor:
 
 
 def _arguments(node: Node, skip: int = 0) -> list[Value]:
-    return [value for value in node.values[skip:] if value is not None]
-
-
-@contextmanager
-def _undone_on_failure() -> Iterator[None]:
-    operations = ir.InsertionPoint.current.block.operations
-    kept = len(operations)
-    try:
-        yield
-    except (UnsupportedError, BuildError):
-        for operation in reversed(list(operations)[kept:]):
-            operation.erase()
-        raise
+    return [settled(value) for value in node.values[skip:] if value is not None]
 
 
 @lowering("WHILE", "STABLEHLO_WHILE", types="any", note="unrolled if shapes change and the trip count is fixed")
@@ -77,7 +63,7 @@ def while_(node: Node) -> list[Value]:
 
     closure = _Closure(values, lambda position: body.inputs[position] == body.outputs[position])
     try:
-        with _undone_on_failure():
+        with tentatively():
             results = tosa.while_loop(
                 lambda *carried: holds(closure.complete(carried)),
                 lambda *carried: closure.passed(node.scope.call(body_index, closure.complete(carried))),

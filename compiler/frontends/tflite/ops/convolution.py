@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -144,7 +145,7 @@ def transpose_conv(node: Node) -> Tensor:
     rows, columns = _output_padding(x.shape[1:3], wanted, weight_ohwi.shape[1:3], stride, same=same)
     convolve = partial(tosa.transpose_conv2d, stride=stride, out_pad=(*rows, *columns))
     if dynamic_range_weights(weight_ohwi, x) is not None:
-        x = Operand(dynamic_range.quantize_rows(x.reshape(x.shape[0], -1)).tensor().reshape(x.shape), x.info)
+        x = Operand.of(dynamic_range.quantize_rows(x.reshape(x.shape[0], -1)).tensor().reshape(x.shape), x.info)
     return _convolve(node, convolve, x, weight_ohwi, node.optional(3))
 
 
@@ -196,5 +197,5 @@ def conv_3d_transpose(node: Node) -> Tensor:
 
 def _spread(x: Tensor, axis: int, stride: int) -> Tensor:
     """Put `stride - 1` zeros after each element of an axis."""
-    rows = x.reshape(int(np.prod(x.shape[: axis + 1])), 1, -1)
+    rows = x.reshape(math.prod(x.shape[: axis + 1]), 1, -1)
     return tosa.pad(rows, [(0, 0), (0, stride - 1), (0, 0)]).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])

@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require, size_in
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.symbolic import sums
-from tosakit.compiler.frontends.tflite.values import Ragged
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError, UnsupportedError
@@ -19,7 +19,7 @@ from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 @lowering("FILL", types="moved")
 def fill(node: Node) -> Tensor:
-    return tosa.broadcast_to(node.input(1).reshape(()), node.shape(0))
+    return tosa.broadcast_to(node.input(1).reshape(()), node.shape(0, node.input(0).size))
 
 
 @lowering("ZEROS_LIKE")
@@ -27,14 +27,21 @@ def zeros_like(node: Node) -> Tensor:
     return tosa.full(node.input(0).shape, node.output.raw_zero, node.output.dtype)
 
 
-@lowering("RANGE", note="the number of elements must be known at compile time")
+@lowering("RANGE", note="of floats, the number of elements must be known at compile time")
 def range_(node: Node) -> Tensor:
     start, limit, delta = (node.input(position, kinds="if").reshape(()) for position in range(3))
     span = (limit - start).constant if start.constant is not None and limit.constant is not None else None
-    if span is None and start.dtype.kind == "i":
-        span = np.array(known) if (known := (sums(limit)[0] - sums(start)[0]).known) is not None else None
+    if span is None and start.dtype.kind == "i" and delta.constant is not None and (stride := delta.constant.item()):
+        if (known := (sums(limit)[0] - sums(start)[0]).known) is None:
+            known = size_in(limit - start if stride > 0 else start - limit) * (1 if stride > 0 else -1)
+        if sizes.varies(known):
+            require(sizes.assume_at_most(0, known * stride), f"steps of {stride} never cover a distance of {known}")
+            return start + tosa.cast(tosa.arange(-(-known // stride)), start.dtype) * stride
+        span = np.array(known)
     if span is None or delta.constant is None:
-        raise UnsupportedError(Ragged.REFUSAL)
+        raise UnsupportedError(
+            "its number of elements is not known at compile time; count in integers, by a fixed step"
+        )
     step = delta.constant
     if not np.isfinite(span / step) or np.sign(span) == -np.sign(step):
         raise FileError(f"steps of {step} never cover a distance of {span}")
@@ -49,15 +56,17 @@ def range_(node: Node) -> Tensor:
 @lowering("ONE_HOT")
 def one_hot(node: Node) -> Tensor:
     indices, (depth,) = node.input(0), node.shape(1, 1)
-    limits.check_table(depth)
+    limits.check_table(sizes.high(depth))
     axis = normalize_axis(node.options.axis, indices.rank + 1)
-    classes = np.arange(depth).reshape(-1, *[1] * (indices.rank - axis))
-    is_hot = tosa.equal(tosa.expand_dims(indices, axis), classes)
+    classes = tosa.cast(tosa.arange(depth), np.result_type(indices.dtype, np.int32)).reshape(
+        -1, *[1] * (indices.rank - axis)
+    )
+    is_hot = tosa.equal(tosa.cast(tosa.expand_dims(indices, axis), classes.dtype), classes)
     return tosa.select(is_hot, node.input(2).reshape(()), node.input(3).reshape(()))
 
 
 def _on_diagonal(rows: int, columns: int) -> Tensor:
-    return tosa.equal(tosa.const(np.arange(rows)[:, None], np.int32), np.arange(columns))
+    return tosa.equal(tosa.arange(rows)[:, None], tosa.arange(columns))
 
 
 @lowering("MATRIX_DIAG")

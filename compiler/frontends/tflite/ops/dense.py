@@ -96,7 +96,7 @@ def _with_many_scales(node: Node, a: Operand, b: Operand) -> Tensor:
     if is_dense and not quantization_of(a.info).per_channel:
         left, weight_oi = _matrices(a, transposed=adj_x), _matrices(b.reshape(b.shape[-2:]), transposed=not adj_y)
         rows, scales = left.reshape(1, -1, left.shape[-1]), quantization.scales.astype(np.float64)
-        y = _integer_dense(node, rows, Operand(weight_oi, b.info), scales, None)
+        y = _integer_dense(node, rows, Operand.of(weight_oi, b.info), scales, None)
         return y.reshape((1,) * (b.rank - a.rank) + left.shape[:-1] + y.shape[-1:])
     left = _matrices(dequantize(a), transposed=adj_x)
     return quantize(left @ _matrices(float_weights(b, left), transposed=adj_y), node.output)

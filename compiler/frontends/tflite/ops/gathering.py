@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node, require
+from tosakit.compiler.frontends.tflite.node import Node, require, size_in
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
 from tosakit.compiler.frontends.tflite.weights import integer_weights, is_mislabelled
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, lengths
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.compiler.tosa.ops import checks, extensions
@@ -24,7 +25,9 @@ def check_coordinates(coordinates: Tensor, extents: Sequence[int]) -> None:
     """Fail the call unless they lie within the extents. Of several extents, each has a place on the last axis."""
     for axis, extent in enumerate(extents if coordinates.size else ()):
         indices = coordinates if len(extents) == 1 else coordinates[..., axis]
-        if indices.constant is not None and (indices.constant.min() < 0 or indices.constant.max() >= extent):
+        if indices.constant is not None and (
+            indices.constant.min() < 0 or indices.constant.max() >= sizes.high(extent)
+        ):
             raise FileError(f"its constant indices are out of range for {extent} elements")
         checks.positions(indices, extent)
 
@@ -57,7 +60,7 @@ def gather(node: Node) -> Tensor:
 def flat_positions(coordinates: Tensor, extents: tuple[int, ...]) -> Tensor:
     """From coordinates on the last axis, each within its extent, to int32 positions in row-major order."""
     strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-    return tosa.reduce_sum(tosa.cast(coordinates, np.int32) * np.array(strides), -1)
+    return tosa.reduce_sum(tosa.cast(coordinates, np.int32) * tosa.const(strides, np.int32), -1)
 
 
 @lowering("GATHER_ND", types="moved")
@@ -109,9 +112,28 @@ def hashtable_lookup(node: Node) -> list[Tensor]:
 
 @lowering("TOPK_V2")
 def top_k(node: Node) -> list[Tensor]:
-    (k,) = node.ints(1, "k", 1)
-    values, positions = extensions.top_k(node.input(0), k)
+    x, k = node.rows(0), node.input(1, kinds="i")
+    require(k.size == 1, f"its k must be one number, not {k}")
+    values, positions = extensions.top_k(x, size_in(k, x.shape[-1]))
     return [values, tosa.cast(positions, node.outputs[-1].dtype if node.outputs else np.int32)]
+
+
+@lowering("WHERE", types="moved", note="the output comes back at its true size")
+def where(node: Node) -> Tensor:
+    x = node.rows(0)
+    mask = x if x.dtype.kind == "b" else ~tosa.equal(x, x.info.raw_zero)
+    return tosa.cast(lengths.nonzero(mask), node.output.dtype)
+
+
+@lowering("UNIQUE", ignores=["idx_out_type"], note="the output comes back at its true size")
+def unique(node: Node) -> list[Tensor]:
+    """In the order in which they first appear."""
+    x = node.input(0, 1, kinds="if")
+    groups = lengths.unique(x, extensions.top_k(x, x.size)[1])
+    firsts = tosa.take(groups.first, groups.inverse)
+    is_first = tosa.equal(firsts, tosa.arange(x.size))
+    positions = tosa.take(extensions.cumsum(tosa.cast(is_first, np.int32), 0) - 1, firsts)
+    return [lengths.compress(x, is_first), tosa.cast(positions, node.outputs[-1].dtype)]
 
 
 @lowering("SELECT", "SELECT_V2", types="moved")

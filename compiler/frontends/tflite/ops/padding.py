@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node, require
+from tosakit.compiler.frontends.tflite.node import Node, check_shape, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
-from tosakit.runtime.base import limits
+from tosakit.compiler.tosa.core import sizes
 from tosakit.runtime.base.errors import FileError
 
 
 def _amounts(node: Node) -> list[list[int]]:
     rank = node.input(0).rank
-    amounts = np.array(node.ints(1, "padding", 2 * rank), np.int64).reshape(rank, 2)
-    if (amounts < 0).any():
+    amounts = np.array(node.ints(1, "padding", 2 * rank), object).reshape(rank, 2)
+    if not all(sizes.assume_at_most(0, amount, "a padding is negative") for amount in amounts.flat):
         raise FileError(f"its padding {amounts.tolist()} is negative")
-    limits.check_shape((node.input(0).shape + amounts.sum(1)).tolist())
+    check_shape([size + sum(pair) for size, pair in zip(node.input(0).shape, amounts, strict=True)])
     return list(amounts.tolist())
 
 
@@ -44,8 +46,10 @@ def mirror_pad(node: Node) -> Tensor:
     edge = int(node.options.mode == schema.MirrorPadMode.REFLECT)  # REFLECT does not repeat the edge itself
     for axis, (before, after) in enumerate(_amounts(node)):
         size = x.shape[axis]
-        if max(before, after) > size - edge:
-            raise FileError(f"it cannot mirror {max(before, after)} elements of an axis of {size}")
+        if not before and not after:
+            continue
+        if not sizes.assume_at_most(most := sizes.maximum(before, after), size - edge):
+            raise FileError(f"it cannot mirror {most} elements of an axis of {size}")
         head, tail = tosa.narrow(x, axis, edge, before), tosa.narrow(x, axis, size - edge - after, after)
         x = tosa.concat([tosa.reverse(head, axis), x, tosa.reverse(tail, axis)], axis)
     return x
@@ -53,13 +57,13 @@ def mirror_pad(node: Node) -> Tensor:
 
 def spread(x: Tensor, gaps: list[int], value: Tensor) -> Tensor:
     """Put `gaps[axis]` copies of `value` between neighbours."""
-    limits.check_shape([size * (gap + 1) for size, gap in zip(x.shape, gaps, strict=True)])
+    check_shape([size * (gap + 1) for size, gap in zip(x.shape, gaps, strict=True)])
     for axis, gap in enumerate(gaps):
         if gap < 0:
             raise FileError(f"it cannot put {gap} elements between neighbours")
         if gap:
             before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            grouped = pad_with(x.reshape(int(np.prod(before)) * size, 1, -1), [[0, 0], [0, gap], [0, 0]], value)
+            grouped = pad_with(x.reshape(math.prod(before) * size, 1, -1), [[0, 0], [0, gap], [0, 0]], value)
             x = tosa.narrow(grouped.reshape(*before, -1, *after), axis, 0, size * (gap + 1) - gap)
     return x
 
@@ -80,5 +84,5 @@ def stablehlo_pad(node: Node) -> Tensor:
     value = node.input(1)
     x = spread(x, gaps, value)
     amounts = [list(pair) for pair in zip(low, high, strict=True)]
-    limits.check_shape([size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)])
+    check_shape([size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)])
     return pad_with(x, amounts, value)

@@ -7,11 +7,12 @@ from typing import Any
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.tflite.arithmetic import resampling
 from tosakit.compiler.frontends.tflite.model import UINT8_OFFSET
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, check_shape
 from tosakit.compiler.frontends.tflite.ops.convolution import window_padding
 from tosakit.compiler.frontends.tflite.quantized import activate
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core import sizes
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError, UnsupportedError
 
@@ -42,10 +43,10 @@ def l2_pool_2d(node: Node) -> Tensor:
 
 def _axes(node: Node) -> list[resampling.Axis]:
     x, counts = node.input(0, 4), node.ints(1, "size")
-    if len(counts) != 2 or min(counts) < 1:
+    if len(counts) != 2 or min(sizes.bounds(counts)) < 1:
         raise FileError(f"it cannot resize {x} to {counts}")
-    limits.check_shape([x.shape[0], *counts, x.shape[3]])
-    limits.check_table(max(counts))
+    check_shape([x.shape[0], *counts, x.shape[3]])
+    limits.check_table(max(sizes.bounds(counts)))
     modes = bool(node.options.align_corners), bool(node.options.half_pixel_centers)
     return [resampling.Axis(size, count, *modes) for size, count in zip(x.shape[1:3], counts, strict=True)]
 

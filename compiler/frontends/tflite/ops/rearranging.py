@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node, require
+from tosakit.compiler.frontends.tflite.node import Node, check_shape, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.compiler.tosa.ops import checks
-from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import FileError
 
 
@@ -36,7 +36,7 @@ def reverse_sequence(node: Node) -> Tensor:
     order = leading + [axis for axis in range(x.rank) if axis not in leading]
     moved = x.transpose(order)
     checks.within(lengths, 0, moved.shape[1], "the length of a sequence")
-    steps = tosa.const(np.arange(moved.shape[1]), lengths.dtype)
+    steps = tosa.cast(tosa.arange(moved.shape[1]), lengths.dtype)
     rows = tosa.select(steps < lengths, lengths - 1 - steps, steps)
     reversed_rows = tosa.gather(moved.reshape(*moved.shape[:2], -1), rows)
     return reversed_rows.reshape(moved.shape).transpose(np.argsort(order).tolist())
@@ -74,29 +74,30 @@ def _blocks_and_margins(node: Node) -> tuple[list[int], list[list[int]]]:
     """The block's size on each spatial axis, and the padding or cropping on every axis."""
     blocks = node.ints(1, "block shape")
     require(0 < len(blocks) < node.rows(0).rank, f"it has blocks of {blocks} for {node.input(0)}")
-    margins = np.reshape(node.ints(2, "margins", 2 * len(blocks)), (len(blocks), 2))
-    if min(blocks) < 1 or margins.min() < 0:
-        raise FileError(f"its blocks {blocks} or its margins {margins.tolist()} are not valid")
-    limits.check_shape([*blocks, int(margins.max())])
-    return blocks, np.pad(margins, [(1, node.input(0).rank - 1 - len(blocks)), (0, 0)]).tolist()
+    margins = node.ints(2, "margins", 2 * len(blocks))
+    if min(blocks) < 1 or not all(sizes.assume_at_most(0, margin, "a margin is negative") for margin in margins):
+        raise FileError(f"its blocks {blocks} or its margins {margins} are not valid")
+    check_shape([*blocks, max(sizes.bounds(margins))])
+    pairs = [margins[at : at + 2] for at in range(0, len(margins), 2)]
+    return blocks, [[0, 0], *pairs, *[[0, 0]] * (node.input(0).rank - 1 - len(blocks))]
 
 
 @lowering("SPACE_TO_BATCH_ND", types="moved")
 def space_to_batch(node: Node) -> Tensor:
     blocks, margins = _blocks_and_margins(node)
     x, count = tosa.pad(node.input(0), margins, node.output.zero_point), len(blocks)
-    sizes, rest = [x.shape[1 + axis] // block for axis, block in enumerate(blocks)], x.shape[1 + count :]
-    split = x.reshape(x.shape[0], *zip(sizes, blocks, strict=True), math.prod(rest))
+    counts, rest = [x.shape[1 + axis] // block for axis, block in enumerate(blocks)], x.shape[1 + count :]
+    split = x.reshape(x.shape[0], *(n for pair in zip(counts, blocks, strict=True) for n in pair), math.prod(rest))
     last = 2 * count + 1
-    return split.transpose(range(2, last, 2), 0, range(1, last, 2), last).reshape(-1, *sizes, *rest)
+    return split.transpose(range(2, last, 2), 0, range(1, last, 2), last).reshape(-1, *counts, *rest)
 
 
 @lowering("BATCH_TO_SPACE_ND", types="moved")
 def batch_to_space(node: Node) -> Tensor:
     blocks, margins = _blocks_and_margins(node)
     x, count = node.input(0), len(blocks)
-    sizes, rest = x.shape[1 : 1 + count], x.shape[1 + count :]
-    split = x.reshape(*blocks, -1, *sizes, math.prod(rest))
+    counts, rest = x.shape[1 : 1 + count], x.shape[1 + count :]
+    split = x.reshape(*blocks, -1, *counts, math.prod(rest))
     woven = split.transpose(count, *((count + 1 + axis, axis) for axis in range(count)), 2 * count + 1)
-    merged = woven.reshape(-1, *(size * block for size, block in zip(sizes, blocks, strict=True)), *rest)
+    merged = woven.reshape(-1, *(size * block for size, block in zip(counts, blocks, strict=True)), *rest)
     return tosa.pad(merged, [(-before, -after) for before, after in margins])

@@ -7,12 +7,14 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
+from tosakit.compiler.frontends.tflite.arithmetic.fixed_point import multiply_dynamic
 from tosakit.compiler.frontends.tflite.arithmetic.scaling import Multiplier, multiply, saturate
 from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.quantized import affine, is_quantized, plain, stored
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.lowerings.scan import scan
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, lengths
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.ops.reduction import Reduction, normalize_axes
 
 _SELECTING = {
@@ -50,9 +52,14 @@ def _quantized_sum(node: Node, divisor: int) -> Tensor:
     total = _reduce(node, tosa.reduce_sum, tosa.cast(x, np.int32))
     total = total - source.zero_point * _count(node) if source.zero_point else total
     ratio = Multiplier.of(np.float64(source.scale) / target.scale)
-    bits = min(divisor.bit_length() - 1, 31 + int(ratio.exponent))
-    multiplier = Multiplier((ratio.mantissa << bits) // divisor, ratio.exponent - bits)
-    return multiply(total, multiplier, target.dtype, output_zp=target.zero_point)
+    divisors = np.arange(sizes.low(divisor), sizes.high(divisor) + 1).clip(1)
+    bits = np.minimum(np.frexp(divisors)[1] - 1, 31 + ratio.exponent)
+    mantissas, exponents = (ratio.mantissa << bits) // divisors, ratio.exponent - bits
+    if divisors.size == 1:
+        return multiply(total, Multiplier(mantissas[0], exponents[0]), target.dtype, output_zp=target.zero_point)
+    place = lengths.computed(tosa.const(divisor - sizes.low(divisor), np.int32))
+    mantissa, exponent = (tosa.take(table.astype(np.int32), place) for table in (mantissas, exponents))
+    return saturate(multiply_dynamic(total, mantissa, exponent), target.dtype, target.zero_point)
 
 
 @lowering("SUM")

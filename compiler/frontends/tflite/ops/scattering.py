@@ -7,11 +7,12 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.tflite.node import Node, require
+from tosakit.compiler.frontends.tflite.node import Node, check_shape, require, size_in
 from tosakit.compiler.frontends.tflite.ops.gathering import check_coordinates, flat_positions
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import flip_unsigned
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.bounded import SizeTensor
 from tosakit.compiler.tosa.ops import checks, extensions
 from tosakit.compiler.tosa.ops.elementwise import widened
 from tosakit.compiler.tosa.ops.extensions import Combiner
@@ -29,7 +30,9 @@ def scatter_at(x: Tensor, coordinates: Tensor, updates: Tensor, combiner: Combin
     count, depth = coordinates.shape
     require(depth <= x.rank and coordinates.dtype.kind == "i", f"{coordinates} are not coordinates in {x}")
     extents, inner = x.shape[:depth], math.prod(x.shape[depth:])
-    inside = tosa.reduce_all((coordinates >= 0) & (coordinates < np.array(extents)), 1)
+    inside = tosa.reduce_all(
+        (coordinates >= 0) & (widened(coordinates) < tosa.const(extents, widened(coordinates).dtype)), 1
+    )
     rows = tosa.select(inside, flat_positions(coordinates, extents), -1)
     flat = extensions.scatter_reduce(
         x.reshape(math.prod(extents), inner), rows, updates.reshape(count, inner), combiner
@@ -66,14 +69,22 @@ def _reduce_segments(x: Tensor, ids: Tensor, count: int, combiner: Combiner) -> 
 @lowering(*_SEGMENT_COMBINERS, note="a negative id drops its row")
 def unsorted_segments(node: Node) -> Tensor:
     (count,) = node.shape(2, 1)
-    ids = node.input(1, kinds="i")
+    x, ids = node.input(0), node.input(1, kinds="i")
+    require(x.shape[: ids.rank] == ids.shape, f"{ids} are not ids for the rows of {x}")
     checks.expect(widened(ids) < count, f"a segment id is {count} or more")
-    return _reduce_segments(node.input(0), ids, count, _SEGMENT_COMBINERS[node.name])
+    if node.name == "UNSORTED_SEGMENT_PROD" and isinstance(x, SizeTensor) and ids.constant is not None:
+        # This is how the converter merges the axes of an einsum whose sizes are open.
+        return tosa.const([math.prod(x.contents[ids.constant == segment]) for segment in range(count)], x.dtype)
+    return _reduce_segments(x, ids, count, _SEGMENT_COMBINERS[node.name])
 
 
-@lowering("SEGMENT_SUM", note="the segment ids set the shape, so they must be constant")
+@lowering("SEGMENT_SUM", note="ids that are computed must be below the number of rows")
 def segment_sum(node: Node) -> Tensor:
-    return _reduce_segments(node.input(0), node.input(1), max(node.ints(1, "segment ids"), default=-1) + 1, "add")
+    ids = node.input(1, 1, kinds="i")
+    checks.expect((ids >= 0) & (ids >= tosa.pad(ids, [(1, -1)])), "its segment ids are not sorted from 0")
+    count = size_in(ids[-1] + 1, ids.size)
+    check_shape([count])
+    return _reduce_segments(node.input(0), ids, count, "add")
 
 
 @lowering("CUMSUM")

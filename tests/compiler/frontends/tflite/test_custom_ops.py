@@ -31,10 +31,10 @@ pytestmark = pytest.mark.usefixtures("forget_lowerings")
 def test_one_error_lists_every_unknown_op_with_counts_and_layers():
     graph = Graph()
     x = graph.tensor(Input(X))
-    for name, layer in [("Swish", "a"), ("FlexErf", "b"), ("Swish", "c"), ("RELU", "d"), ("WHERE", "e")]:
+    for name, layer in [("Swish", "a"), ("FlexErf", "b"), ("Swish", "c"), ("RELU", "d"), ("SKIP_GRAM", "e")]:
         x = graph.op(name, [x], layer=layer)
     message = refusal(graph.returns(x))
-    for part in ["3 unsupported ops", "Swish (custom) x2, in 'a', 'c'", "FlexErf (custom) x1", "WHERE x1, in 'e'"]:
+    for part in ["3 unsupported ops", "Swish (custom) x2, in 'a', 'c'", "FlexErf (custom) x1", "SKIP_GRAM x1, in 'e'"]:
         assert part in message
     for remedy in ["SELECT_TF_OPS", "depends on the data", "@tosakit.custom_op"]:
         assert remedy in message

@@ -187,7 +187,6 @@ test_cast = FoldedSuite(CASTS).test
     ("case", "cause"),
     [
         (gather(x(3), [3]), "constant indices are out of range"),
-        (Case("SEGMENT_SUM", [x(2), Input([0, 1])]), "segment ids must be known at compile time"),
         (Case("RANGE", [np.int32(0), Input(4), np.int32(1)]), "size depends on the model's data"),
         (lookup(Const(TABLE, 0.1, 3)), "zero points of 0"),
         (Case("CAST", [x(2)], [Output("bfloat16")]), "bfloat16"),

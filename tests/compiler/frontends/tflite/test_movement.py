@@ -148,8 +148,6 @@ test_each_type = FoldedSuite({name: case for dtype in TYPES for name, case in ty
     [
         (Case("RESHAPE", [f32(2, 3), Input([3, 2])]), "shape must be known at compile time"),
         (Case("RESHAPE", [f32(2, 3), [4, 2]]), "cannot reshape"),
-        (Case("SLICE", [f32(4), [0], Input([2])]), "size depends on the model's data"),
-        (Case("STRIDED_SLICE", [f32(4), [0], Input([2]), [1]]), "size depends on the model's data"),
         (Case("MIRROR_PAD", [f32(3), [[3, 0]]]), "cannot mirror"),
         (Case("PAD", [f32(3), [[-1, 0]]]), "negative"),
         (Case("CONCATENATION", [f32(3), f32(3)], options=schema.ConcatenationOptionsT(0, 1)), "fused_activation"),
