@@ -1,12 +1,39 @@
-"""The `torch.export.Dim`s that a program was exported with. A .pt2 keeps their ranges, but not their names."""
+"""A program's dynamic axes: exporting with them, and reading them. A .pt2 keeps their ranges, but not their names."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental import _config
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tosakit.compiler.tosa.core.sizes import varies
+
+_varying = WeakIdKeyDictionary()
+
+
+def mark_varying(inputs: Mapping[str, torch.Tensor], shapes: Mapping[str, Sequence[int]]) -> None:
+    """Have `export` trace these examples for any size along the axes that vary in `shapes`."""
+    for name, shape in shapes.items():
+        _varying[inputs[name]] = [axis for axis, size in enumerate(shape) if varies(size)]
+
+
+def export(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> ExportedProgram:
+    """Of a module that takes `*tensors`."""
+    axes = tuple(dict.fromkeys(_varying.get(x, ()), torch.export.Dim.AUTO) or None for x in tensors)
+    with size_oblivious():
+        return torch.export.export(module, tuple(tensors), dynamic_shapes=(axes,) if any(axes) else None, strict=False)
+
+
+def size_oblivious() -> AbstractContextManager[Any]:
+    """Without this torch takes every size to be 2 or more, and follows a model's `if n > 1` with no guard."""
+    patch: AbstractContextManager[Any] = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patch
 
 
 def named_dimensions(model: Any) -> tuple[dict[str, list[str | None]], dict[str, tuple[int, float]]]:

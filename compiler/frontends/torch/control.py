@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.torch.values import Traced, stored, torch_view
+from tosakit.compiler.frontends.torch.values import Evaluator, Traced, shape_of, stored, torch_view
 from tosakit.compiler.tosa import Tensor
 from tosakit.runtime.base.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from tosakit.compiler.frontends.torch.interpreter import Interpreter
 
 Graph: TypeAlias = torch.fx.GraphModule
 aten = torch.ops.aten
@@ -34,7 +31,9 @@ def _require_tensors(values: Sequence[Any]) -> None:
         raise UnsupportedError("it passes Python numbers that are known only at run time; pass tensors")
 
 
-def _cond(interpreter: Interpreter, predicate: Any, then: Graph, otherwise: Graph, operands: Sequence[Any]) -> Any:
+def _cond(interpreter: Evaluator, predicate: Any, then: Graph, otherwise: Graph, operands: Sequence[Any]) -> Any:
+    if isinstance(predicate, torch.SymBool):
+        predicate = interpreter.apply(aten.scalar_tensor.default, [predicate], {"dtype": torch.bool})
     if not isinstance(predicate, Traced):
         return interpreter.run(then if predicate else otherwise, operands)
     results: list[Any] = []
@@ -52,7 +51,7 @@ def _cond(interpreter: Interpreter, predicate: Any, then: Graph, otherwise: Grap
 
 
 def _while_loop(
-    interpreter: Interpreter, condition: Graph, body: Graph, carried: Sequence[Any], captured: Sequence[Any]
+    interpreter: Evaluator, condition: Graph, body: Graph, carried: Sequence[Any], captured: Sequence[Any]
 ) -> Any:
     _require_tensors(carried)
     values = [*(interpreter.traced(stored(value), torch_view(value)) for value in carried), *captured]
@@ -67,10 +66,10 @@ def _while_loop(
     return _rebound(values, tosa.while_loop(test, step, _traced_tensors(values)))[: len(carried)]
 
 
-def _scan(interpreter: Interpreter, body: Graph, carried: Sequence[Any], xs: Sequence[Any], captured: Any) -> Any:
+def _scan(interpreter: Evaluator, body: Graph, carried: Sequence[Any], xs: Sequence[Any], captured: Any) -> Any:
     """Unrolled, since the length is known."""
     steps = []
-    for position in range(torch_view(xs[0]).shape[0]):
+    for position in range(shape_of(xs[0])[0]):
         items = [interpreter.apply(aten.select.int, (x, 0, position), {}) for x in xs]
         results = interpreter.run(body, [*carried, *items, *captured])
         carried = results[: len(carried)]

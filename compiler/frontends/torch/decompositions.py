@@ -14,6 +14,13 @@ from torch.utils import _pytree as pytree
 from tosakit.compiler.frameworks.torch.operators import as_one_op, is_recurrent
 from tosakit.compiler.frameworks.torch.places import portable_kernels, writes_in_place
 
+OPERANDS = (
+    torch.Tensor,
+    torch.SymInt,
+    torch.SymFloat,
+    torch.SymBool,
+)  # what a graph takes; the rest is written into it
+
 
 def replacement_for(op: Any) -> Callable[..., Any] | None:
     """What stands in, even for its shapes, for an op whose own code takes every step or reads its operands."""
@@ -33,21 +40,21 @@ def decompositions_of(op: torch._ops.OpOverload) -> list[Callable[..., Any]]:
 def trace_decomposition(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> torch.fx.GraphModule | None:
-    """A graph from the tensors among the arguments, which are fake, to the results. None if it declines."""
+    """A graph from the `OPERANDS` among the arguments, which are fake, to the results. None if it declines."""
     leaves, structure = pytree.tree_flatten((_mutable(args), {name: _mutable(x) for name, x in kwargs.items()}))
     declined = False
 
-    def call(*tensors: torch.Tensor) -> Any:
+    def call(*operands: Any) -> Any:
         nonlocal declined
-        given = iter(tensors)
-        filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        given = iter(operands)
+        filled = [next(given) if isinstance(leaf, OPERANDS) else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(filled, structure)
         result = function(*args, **kwargs)
         declined = result is NotImplemented
         return [] if declined else pytree.tree_leaves(result)
 
     # Two arguments that are the same tensor would be traced as one.
-    tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors = [x.detach() if isinstance(x, torch.Tensor) else x for x in leaves if isinstance(x, OPERANDS)]
     with portable_kernels():
         graph = _functional_graph(call, tensors)
         # Writes in place escape the first trace where torch defines the op in C++, as it does stft.
@@ -56,7 +63,7 @@ def trace_decomposition(
     return None if declined else graph
 
 
-def _functional_graph(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+def _functional_graph(function: Callable[..., Any], tensors: Sequence[Any]) -> torch.fx.GraphModule:
     functional = torch.func.functionalize(lambda *operands: function(*operands))
     return make_fx(functional, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
 

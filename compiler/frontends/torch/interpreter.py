@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 import tosakit.compiler.frontends.torch.ops  # noqa: F401  (fills the registry)
@@ -17,8 +19,14 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.torch.program import first_line
 from tosakit.compiler.frontends.torch import masked
 from tosakit.compiler.frontends.torch.control import CONTROL_FLOW
-from tosakit.compiler.frontends.torch.decompositions import decompositions_of, replacement_for, trace_decomposition
+from tosakit.compiler.frontends.torch.decompositions import (
+    OPERANDS,
+    decompositions_of,
+    replacement_for,
+    trace_decomposition,
+)
 from tosakit.compiler.frontends.torch.registry import Call, keeps_compact, lowering_for
+from tosakit.compiler.frontends.torch.symbols import SYMBOLIC, Symbols, stated_bound
 from tosakit.compiler.frontends.torch.values import (
     Compact,
     Traced,
@@ -32,6 +40,9 @@ from tosakit.compiler.frontends.torch.values import (
     widened,
 )
 from tosakit.compiler.lowerings.fourier import Complex
+from tosakit.compiler.tosa.core import sizes
+from tosakit.compiler.tosa.core.types import Shape
+from tosakit.compiler.tosa.ops import checks
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
@@ -43,6 +54,7 @@ _READ_ONLY_THE_SHAPE = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full, aten.zero),
 }
+_ASSERTIONS = {aten._assert_scalar, aten._assert_async, aten._functional_assert_async}
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty}
 _UNINITIALIZED.add(aten.new_empty_strided)
 _ON_COMPACT_WEIGHTS = {
@@ -63,17 +75,16 @@ class NoLowering(UnsupportedError):
 
 
 def live_nodes(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    """The ops and constants that the results depend on, in order. Of assertions, only those on sizes are kept."""
-    checks = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
-    live = {graph.output_node(), *(node for node in checks if all(map(_is_known_size, node.all_input_nodes)))}
+    """The ops and constants that the results and the assertions depend on, in order."""
+    live = {graph.output_node(), *(node for node in graph.nodes if _packet(node.target) in _ASSERTIONS)}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in live and node.op not in ("placeholder", "output")]
 
 
-def _is_known_size(node: torch.fx.Node) -> bool:
-    return isinstance(value := node.meta.get("val"), torch.SymBool) and not free_unbacked_symbols(value)
+def _packet(op: Any) -> Any:
+    return getattr(op, "overloadpacket", None)
 
 
 def op_name(target: Any) -> str:
@@ -83,7 +94,11 @@ def op_name(target: Any) -> str:
 
 class Interpreter:
     def __init__(self) -> None:
-        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._symbols = Symbols()
+        self._fake_mode = FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=self._symbols.environment, static_shapes=True
+        )
+        self._bound: int | None = None
         self._decomposed: dict[Any, torch.fx.GraphModule | None] = {}
         self._decomposing: list[Any] = []
         self._inferred: dict[Any, Any] = {}
@@ -91,7 +106,7 @@ class Interpreter:
 
     def traced(self, tensor: tosa.Tensor, like: torch.Tensor, dtype: torch.dtype | None = None) -> Traced:
         with self._fake_mode:
-            return Traced(tensor, torch.empty(like.shape, dtype=dtype or like.dtype))
+            return Traced(tensor, torch.empty(list(map(self._symbols.number, tensor.shape)), dtype=dtype or like.dtype))
 
     def run(
         self, graph: torch.fx.GraphModule, arguments: Sequence[Any], step: Callable[..., Any] | None = None
@@ -101,13 +116,13 @@ class Interpreter:
         for node in live_nodes(graph.graph):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             self._is_rounded_next = any(map(_rounds, node.users))
+            self._bound = self._bound if self._decomposing else stated_bound(node.meta.get("val"))
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(graph)
             else:
                 values[node] = step(node, args, kwargs) if step else self.apply(node.target, args, kwargs)
         results = torch.fx.node.map_arg(graph.graph.output_node().args[0], values.__getitem__)
-        if any(isinstance(result, masked.Masked) for result in pytree.tree_leaves(results)):
-            raise UnsupportedError(f"the model returns the result of x[mask], so {masked.VARYING_SHAPE}")
+        results = masked.picked(self, results)
         return list(results) if isinstance(results, tuple | list) else [results]
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -125,51 +140,82 @@ class Interpreter:
             return CONTROL_FLOW[op.name()](self, *args, **kwargs)
         if not is_aten:  # picking one of several results, or arithmetic on sizes
             return _on_sizes(op, args, kwargs)
+        if op.overloadpacket in _ASSERTIONS:
+            return self._check(*args[:2])
+        if op.overloadpacket in (aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset):
+            return op(torch_view(args[0]), *args[1:])
         # Some ops are marked random for the sake of a dropout that is usually off. Lowering them tells.
         random = torch.Tag.nondeterministic_seeded in op.tags
-        is_constant = not random and not any(type(leaf) is Traced for leaf in leaves)
+        varies = any(isinstance(x, SYMBOLIC) or (type(x) is Traced and sizes.varies(*x.tensor.shape)) for x in leaves)
+        is_constant = not random and not varies and not any(type(leaf) is Traced for leaf in leaves)
         if is_constant and not _stays_compact(op, args, kwargs):
             return _evaluate(op, *pytree.tree_map_only(Compact, Compact.evaluated, (args, kwargs)))
-        if op.overloadpacket in _READ_ONLY_THE_SHAPE:
+        if op.overloadpacket in _READ_ONLY_THE_SHAPE and not varies:
             return _evaluate(op, [torch.zeros(args[0].fake.shape, dtype=args[0].fake.dtype), *args[1:]], kwargs)
 
         expected = self._infer(op, args, kwargs)
         fakes = list(expected) if isinstance(expected, tuple | list) else [expected]
-        for fake in pytree.tree_leaves(fakes):
-            limits.check_shape(getattr(fake, "shape", ()))
-        if any(isinstance(fake, torch.Tensor) and fake.numel() for fake in fakes):
-            tensors = self._lower(op, args, kwargs, fakes)
-            tensors = self._decompose(op, args, kwargs) if tensors is NotImplemented else tensors
+        shapes = [self._symbols.shape(fake) for fake in fakes]
+        for shape in filter(None, shapes):
+            limits.check_shape(sizes.bounds(shape))
+        if any(fake is not None and 0 not in (shape or ()) for fake, shape in zip(fakes, shapes, strict=True)):
+            tensors = self._built(op, args, kwargs, fakes)
         else:
             tensors = []
         tensors += [None] * (len(fakes) - len(tensors))
-        results = [_fitted(tensor, fake) for tensor, fake in zip(tensors, fakes, strict=True)]
+        results = list(map(self._fitted, tensors, fakes, shapes))
         results = [_as_compact(result) for result in results] if is_constant else results
         return results if isinstance(expected, tuple | list) else results[0]
 
     def stand_in(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Results for an op that was refused, so that the ops after it can still be checked."""
 
-        def placeholder(fake: torch.Tensor) -> Traced:
-            return Traced(tosa.custom("refused", [], [(fake.shape, numpy_dtype(fake.dtype))])[0], fake)
+        def placeholder(fake: Any) -> Any:
+            if (shape := self._symbols.shape(fake)) is None:
+                return fake if fake is None else Unknown()
+            return Traced(
+                tosa.broadcast_to(tosa.custom("refused", [], [((), numpy_dtype(fake.dtype))])[0], shape), fake
+            )
 
         try:
-            return pytree.tree_map_only(torch.Tensor, placeholder, self._infer(op, args, kwargs))
+            return pytree.tree_map(placeholder, self._infer(op, args, kwargs))
         except (UnsupportedError, BuildError):
             return Unknown()
 
+    def _check(self, condition: Any, message: str = "an assertion of the model fails") -> None:
+        if isinstance(condition, Traced | torch.Tensor):
+            checks.expect(tosa.cast(stored(condition), bool), message)
+        else:
+            self._symbols.assume(condition, message)
+
     def _infer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run the op on fake tensors. The graph's own shapes may be symbolic, and these never are."""
+        """Run the op on fake tensors, whose symbols are our own and not the graph's."""
         if (key := (op, _kinds([args, *kwargs.items()]))) in self._inferred:  # layers repeat
             return self._inferred[key]
         args, kwargs = pytree.tree_map(torch_view, (args, kwargs))
+        if op.overloadpacket is not aten.arange:
+            args, kwargs = _with_scalars(op, args, kwargs, _of_its_kind)
         try:
-            with self._fake_mode:
+            with self._fake_mode, self._symbols.deciding():
                 return self._inferred.setdefault(key, (replacement_for(op) or _lenient(op))(*args, **kwargs))
-        except (DataDependentOutputException, DynamicOutputShapeException):
-            raise UnsupportedError(masked.VARYING_SHAPE) from None
+        except (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode):
+            raise sizes.VaryingSize from None
+        except UnsupportedError:
+            raise
         except Exception as error:  # torch raises many kinds
             raise UnsupportedError(f"torch rejects its operands: {first_line(error)}") from error
+
+    def _built(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], fakes: list[Any]) -> list[Any]:
+        """Where our lowering needs a size to be fixed, torch's decomposition may not."""
+        try:
+            with self._symbols.deciding():
+                tensors = self._lower(op, args, kwargs, fakes)
+        except sizes.VaryingSize as refusal:
+            try:
+                return self._decompose(op, args, kwargs)
+            except UnsupportedError:
+                raise refusal from None
+        return self._decompose(op, args, kwargs) if tensors is NotImplemented else list(tensors)
 
     def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], fakes: list[Any]) -> Any:
         on_complex = any(map(is_complex, pytree.tree_leaves((args, kwargs, fakes))))
@@ -178,11 +224,36 @@ class Interpreter:
         if (lowering := lowering_for(op, on_complex)) is None:
             return NotImplemented
         args, kwargs = _with_defaults(op, args, kwargs)
-        call = Call(pytree.tree_map(torch_view, args), fakes, args, self._is_rounded_next)
+        operands = _with_scalars(op, pytree.tree_map(torch_view, args), {}, _of_its_kind)[0]
+        shapes = [self._symbols.shape(fake) or () for fake in fakes]
+        call = Call(operands, fakes, args, shapes, self._is_rounded_next, self._bound)
         operand = stored if op.is_view and not on_complex else widened
         args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), operand, (args, kwargs))
+        args, kwargs = _with_scalars(op, args, kwargs, self._symbols.tensor)
+        args, kwargs = pytree.tree_map_only(SYMBOLIC, self._symbols.size, (args, kwargs))
         results = lowering(call, *args, **kwargs)
         return [results] if isinstance(results, tosa.Tensor | Complex) else results
+
+    def _fitted(self, value: Any, fake: Any, shape: Shape | None) -> Any:
+        """A result with the dtype that torch gives it, and the shape too, unless the op makes a size of its own."""
+        if not isinstance(fake, torch.Tensor):
+            return fake if value is None else self._symbols.number(value)
+        if shape is not None and 0 in shape:
+            return torch.zeros(sizes.bounds(shape), dtype=fake.dtype)
+        if value is None:
+            return None
+        if isinstance(value, torch.Tensor) and not sizes.varies(*shape or ()):
+            return value.to(fake.dtype).reshape(value.shape if shape is None else shape)
+        if isinstance(value, Traced | torch.Tensor):
+            value = as_complex(value)
+
+        def fit(x: tosa.Tensor) -> tosa.Tensor:
+            if shape is not None:
+                x = x.reshape(shape) if x.size == math.prod(shape) else tosa.broadcast_to(x, shape)
+            return tosa.cast(x, numpy_dtype(part_dtype(fake.dtype)))
+
+        fitted = (value if isinstance(value, Complex) else Complex(value)).map(fit)
+        return Traced(fitted.real, self.traced(fitted.real, fake).fake if shape is None else fake, fitted.imag)
 
     def _lower_each_part(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], fakes: list[Any]) -> Any:
         def part(which: int, value: Traced | torch.Tensor) -> Any:
@@ -198,7 +269,7 @@ class Interpreter:
         return [Complex(stored(x), stored(y)) for x, y in zip(reals, imaginaries, strict=True)]
 
     def _decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Traced | torch.Tensor)]
+        operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, (Traced, *OPERANDS))]
         fakes = pytree.tree_map_only((Traced, torch.Tensor), self._as_fake, (args, kwargs))
         failures: list[UnsupportedError] = []
         for position, function in enumerate(decompositions_of(op)):
@@ -207,7 +278,8 @@ class Interpreter:
                 continue  # two ops that are defined by each other
             if key not in self._decomposed:
                 try:
-                    self._decomposed[key] = trace_decomposition(function, *fakes)
+                    with self._symbols.deciding():
+                        self._decomposed[key] = trace_decomposition(function, *fakes)
                 except Exception as error:
                     failures.append(UnsupportedError(f"torch cannot decompose it: {first_line(error)}"))
                     continue
@@ -231,7 +303,7 @@ def _kinds(value: Any) -> Any:
         return tuple(map(_kinds, value))
     x = torch_view(value)
     if isinstance(x, torch.Tensor):
-        return x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
+        return str((x.shape, x.stride(), x.storage_offset())), x.dtype, x.is_conj(), x.is_neg()
     return repr(x)
 
 
@@ -268,7 +340,7 @@ def _on_sizes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     """Only known functions are called, since a .pt2 can name any."""
     module, name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
     known = module in ("_operator", "math") or (module == "torch" and name.startswith("sym_"))
-    on_numbers = all(isinstance(arg, int | float) for arg in args)
+    on_numbers = all(isinstance(arg, (int, float, *SYMBOLIC)) for arg in args)
     if not known or not (on_numbers or function is operator.getitem):
         raise NoLowering(function)
     return function(*args, **kwargs)
@@ -292,22 +364,21 @@ def _with_defaults(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     return filled, {name: value for name, value in kwargs.items() if name in keywords}
 
 
-def _fitted(value: Any, fake: Any) -> Any:
-    """A result with the shape and the dtype that torch gives it."""
-    if not isinstance(fake, torch.Tensor):
-        return fake
-    if not fake.numel():
-        return torch.zeros(fake.shape, dtype=fake.dtype)
-    if value is None:
-        return None
-    if isinstance(value, torch.Tensor):
-        return value.to(fake.dtype).reshape(fake.shape)
-    if isinstance(value, Traced):
-        value = Complex(value.tensor, value.imag)
+def _with_scalars(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], convert: Callable[[Any], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """With `convert` applied to each symbolic number that the op computes with, as against a size or a position."""
+    if not any(isinstance(x, SYMBOLIC) for x in (*args, *kwargs.values())):
+        return list(args), kwargs
+    names = [x.name for x in op._schema.arguments]
+    scalars = {x.name for x in op._schema.arguments if re.search("number|Tensor", str(x.type))}
 
-    def fit(x: tosa.Tensor) -> tosa.Tensor:
-        x = x.reshape(fake.shape) if x.size == fake.numel() else tosa.broadcast_to(x, fake.shape)
-        return tosa.cast(x, numpy_dtype(part_dtype(fake.dtype)))
+    def converted(name: str, x: Any) -> Any:
+        return convert(x) if name in scalars and isinstance(x, SYMBOLIC) else x
 
-    fitted = (value if isinstance(value, Complex) else Complex(value)).map(fit)
-    return Traced(fitted.real, fake, fitted.imag)
+    return list(map(converted, names, args)), {name: converted(name, x) for name, x in kwargs.items()}
+
+
+def _of_its_kind(number: Any) -> Any:
+    """All that a result's type depends on. torch would fix the size to read the number itself."""
+    return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}[type(number)]

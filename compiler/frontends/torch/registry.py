@@ -13,6 +13,7 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.values import part_dtype, working_dtype
 from tosakit.compiler.tosa import Tensor, TensorLike
+from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.core.types import DType, Shape
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
@@ -28,11 +29,13 @@ class Call:
     operands: Sequence[Any]
     results: Sequence[Any]
     sources: Sequence[Any]  # the operands before they were widened
+    shapes: Sequence[Shape]  # of the results, where no size in them is made by the op itself
     is_rounded_next: bool = False  # so an error in the last bit would become a whole step
+    bound: int | None = None  # that the model states for a size which the op makes
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.results[0].shape)
+        return self.shapes[0]
 
     @property
     def dtype(self) -> DType:
@@ -48,6 +51,8 @@ def convert(value: TensorLike, dtype: DType) -> Tensor:
     """As `Tensor.to` converts."""
     if isinstance(value, Tensor):
         return value.astype(dtype)
+    if varies(value):
+        return tosa.const(value, dtype)
     with np.errstate(all="ignore"):
         return tosa.const(np.asarray(value).astype(dtype))
 

@@ -5,8 +5,9 @@ A value that no input affects is a real torch tensor or a Python number. Any oth
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ import torch
 from tosakit.compiler import tosa
 from tosakit.compiler.lowerings.fourier import Complex
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.core.types import DType
+from tosakit.compiler.tosa.core.sizes import bounds
+from tosakit.compiler.tosa.core.types import DType, Shape
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import UnsupportedError
@@ -48,6 +50,16 @@ class Unknown:
     """The result of an unsupported op whose shape is not known either, and of every op that uses it."""
 
 
+class Evaluator(Protocol):
+    """The interpreter, for the ops that are made of others."""
+
+    def traced(self, tensor: Tensor, like: torch.Tensor) -> Traced: ...
+
+    def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def run(self, graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]: ...
+
+
 def numpy_dtype(dtype: torch.dtype) -> DType:
     if dtype.is_complex:
         raise UnsupportedError("TOSA has no complex tensors; use torch.view_as_real and torch.view_as_complex here")
@@ -75,12 +87,16 @@ def torch_view(value: Any) -> Any:
     return value.fake if isinstance(value, Traced) else value
 
 
+def shape_of(value: Traced | torch.Tensor) -> Shape:
+    return value.tensor.shape if isinstance(value, Traced) else tuple(value.shape)
+
+
 def spec_of(name: str, value: Traced | torch.Tensor) -> TensorSpec:
     tensor = torch_view(value)
     try:
-        if not tensor.numel():
-            raise UnsupportedError(f"its shape is {list(tensor.shape)}, and TOSA has no empty tensors")
-        return TensorSpec(name, tensor.shape, numpy_dtype(tensor.dtype))
+        if 0 in (shape := shape_of(value)):
+            raise UnsupportedError(f"its shape is {list(shape)}, and TOSA has no empty tensors")
+        return TensorSpec(name, bounds(shape), numpy_dtype(tensor.dtype))
     except UnsupportedError as error:
         raise UnsupportedError(f"the model cannot take or return {name!r}: {error}") from None
 

@@ -143,10 +143,10 @@ class Size(_Number):
         return not self == other
 
     def __le__(self, other: Any) -> bool:
-        return _is_at_most(self, other) if _is_integer(other) else NotImplemented
+        return _decided(self, other) if _is_integer(other) else NotImplemented
 
     def __ge__(self, other: Any) -> bool:
-        return _is_at_most(other, self) if _is_integer(other) else NotImplemented
+        return _decided(other, self) if _is_integer(other) else NotImplemented
 
     def __lt__(self, other: Any) -> bool:
         return not self >= other if _is_integer(other) else NotImplemented
@@ -243,18 +243,16 @@ def bounds(shape: Iterable[int]) -> Shape:
 
 
 def minimum(a: int, b: int) -> int:
-    is_at_most = _order(a, b)
-    return _derived("minimum", a, b) if is_at_most is None else integer(a if is_at_most else b)
+    return integer(a if _order(a, b) else b if _order(b, a) else _derived("minimum", a, b))
 
 
 def maximum(a: int, b: int) -> int:
-    is_at_most = _order(a, b)
-    return _derived("maximum", a, b) if is_at_most is None else integer(b if is_at_most else a)
+    return integer(b if _order(a, b) else a if _order(b, a) else _derived("maximum", a, b))
 
 
-def is_positive(size: int) -> int:
-    """1 where it is, and 0 elsewhere."""
-    return minimum(maximum(size, 0), 1)
+def is_at_most(a: int, b: int) -> int:
+    """1 where `a <= b`, and 0 elsewhere."""
+    return minimum(maximum(b - a + 1, 0), 1) if (known := _order(a, b)) is None else int(known)
 
 
 def mapped(function: Callable[[Array], Any], size: int) -> int:
@@ -348,7 +346,7 @@ def _order(a: int, b: int) -> bool | None:
     return True if high(a) <= low(b) else False if low(a) > high(b) else None
 
 
-def _is_at_most(a: int, b: int) -> bool:
+def _decided(a: int, b: int) -> bool:
     if (known := _order(a, b)) is None:
         raise VaryingSize(a, b)
     return known

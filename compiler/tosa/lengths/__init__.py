@@ -5,10 +5,12 @@ Importing this registers the rules. What is exported is for frontends, to make a
 
 from tosakit.compiler.tosa.lengths import control, indexing, layout, mixing, windows
 from tosakit.compiler.tosa.lengths.axes import masked, stored
-from tosakit.compiler.tosa.lengths.selection import compress, nonzero, unique
+from tosakit.compiler.tosa.lengths.layout import span
+from tosakit.compiler.tosa.lengths.selection import chosen, compress, nonzero, unique, unravel
 from tosakit.compiler.tosa.lengths.values import computed, contents, size_from
 
 __all__ = [
+    "chosen",
     "compress",
     "computed",
     "contents",
@@ -19,7 +21,9 @@ __all__ = [
     "mixing",
     "nonzero",
     "size_from",
+    "span",
     "stored",
     "unique",
+    "unravel",
     "windows",
 ]

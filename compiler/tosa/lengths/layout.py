@@ -151,10 +151,10 @@ def slice(x: Tensor, start: Any, size: Any) -> Tensor:
 
 
 def _from_end(position: int, size: int) -> int:
-    return position + size * sizes.is_positive(-position)
+    return position + size * sizes.is_at_most(position, -1)
 
 
-def _span(key: builtins.slice, size: int) -> tuple[int, int, int]:
+def span(key: builtins.slice, size: int) -> tuple[int, int, int]:
     """The start, count and step of Python's slice."""
     step = 1 if key.step is None else int(key.step)
     least, most = (0, size) if step > 0 else (-1, size - 1)
@@ -186,7 +186,7 @@ def index(x: Tensor, key: object) -> Tensor:
             continue
         size = x.shape[position]
         if isinstance(item, builtins.slice) and item.step != 0:
-            x = _strided(x, position, *_span(item, size))
+            x = _strided(x, position, *span(item, size))
             shape.append(x.shape[position])
         elif isinstance(item, sizes.Size | int | np.integer) and _is_within(sizes.integer(item), size):
             x = _strided(x, position, _from_end(sizes.integer(item), size), 1)

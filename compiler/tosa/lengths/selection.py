@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Unique(NamedTuple):
     counts: Tensor
 
 
-def _chosen(mask: Tensor) -> Tensor:
+def chosen(mask: Tensor) -> Tensor:
     """The flat positions at which `mask` is true."""
     if mask.constant is not None:
         return tosa.const(np.flatnonzero(mask.constant), np.int32)
@@ -40,20 +41,26 @@ def _chosen(mask: Tensor) -> Tensor:
     return result
 
 
-def nonzero(mask: Tensor) -> Tensor:
-    """`int32[count, rank]`: the position of each element that is true or is not zero, in order."""
-    flat, columns = _chosen(tosa.cast(mask, np.bool_)), []
-    for size in mask.shape[:0:-1]:
+def unravel(flat: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    """Flat positions as one for each axis."""
+    columns = []
+    for size in shape[:0:-1]:
         outer = tosa.intdiv(flat, size)
         columns.append(flat - outer * size)
         flat = outer
-    return tosa.stack([flat, *columns[::-1]], 1) if mask.rank else tosa.full((flat.size, 0), 0, np.int32)
+    return [flat, *columns[::-1]]
+
+
+def nonzero(mask: Tensor) -> Tensor:
+    """`int32[count, rank]`: the position of each element that is true or is not zero, in order."""
+    flat = chosen(tosa.cast(mask, np.bool_))
+    return tosa.stack(unravel(flat, mask.shape), 1) if mask.rank else tosa.full((flat.size, 0), 0, np.int32)
 
 
 def compress(x: Tensor, mask: Tensor, axis: int = 0) -> Tensor:
     """The parts of `x` where `mask` is true. It covers the axes from `axis` on, which become one."""
     axis = normalize_axis(axis, x.rank) if x.rank else 0
-    return tosa.take(x.reshape(*x.shape[:axis], -1, *x.shape[axis + mask.rank :]), _chosen(mask), axis)
+    return tosa.take(x.reshape(*x.shape[:axis], -1, *x.shape[axis + mask.rank :]), chosen(mask), axis)
 
 
 def unique(x: Tensor, order: Tensor | None = None) -> Unique:
@@ -61,7 +68,7 @@ def unique(x: Tensor, order: Tensor | None = None) -> Unique:
     ordered = x if order is None else tosa.take(x, order)
     every = tosa.arange(x.size)
     is_new = tosa.equal(every, 0) | ~tosa.equal(ordered, tosa.take(ordered, every - 1))
-    starts, groups = _chosen(is_new), extensions.cumsum(tosa.cast(is_new, np.int32), 0) - 1
+    starts, groups = chosen(is_new), extensions.cumsum(tosa.cast(is_new, np.int32), 0) - 1
     following = tosa.arange(starts.size) + 1
     counts = tosa.select(following < starts.size, tosa.take(starts, following), x.size) - starts
     if order is None:

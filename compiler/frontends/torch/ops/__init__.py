@@ -16,6 +16,7 @@ from tosakit.compiler.frontends.torch.ops import (
     scattering,
     sequences,
     sorting,
+    varying,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "scattering",
     "sequences",
     "sorting",
+    "varying",
 ]

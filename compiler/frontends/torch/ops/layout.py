@@ -11,7 +11,8 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, lowers
 from tosakit.compiler.lowerings import borders, patches
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, lengths
+from tosakit.compiler.tosa.core import sizes
 from tosakit.runtime.base.errors import UnsupportedError
 
 
@@ -20,7 +21,16 @@ def along(axis: int, rank: int, key: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * (axis % rank), key)
 
 
-@lowers("view.default", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "expand")
+@lowers("squeeze")
+def squeeze(call: Call, x: Tensor, axes: Any = None) -> Tensor:
+    """The trace keeps a named axis, so a call in which that is 1 needs a trace of its own."""
+    for size in x.shape if axes is None else [x.shape[axis] for axis in np.ravel(axes) if x.rank]:
+        if sizes.varies(size) and all(symbol.is_named for symbol in sizes.symbols_in(size)):
+            sizes.assume_at_most(2, size, "an axis that is squeezed has one position")
+    return x
+
+
+@lowers("view.default", "_unsafe_view", "reshape", "_reshape_alias", "unsqueeze", "expand")
 @lowers("clone", "alias", "detach", "contiguous", "lift_fresh_copy")
 def same_elements(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
     """Every result is reshaped or broadcast to torch's shape for it."""
@@ -29,13 +39,13 @@ def same_elements(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
 
 @lowers("resize")
 def resize(call: Call, x: Tensor, size: Sequence[int]) -> Tensor:
-    return tosa.pad(x.reshape(-1), [(0, call.results[0].numel() - x.size)])
+    return tosa.pad(x.reshape(-1), [(0, math.prod(call.shape) - x.size)])
 
 
 @lowers("prims::broadcast_in_dim")
 def broadcast_in_dim(call: Call, x: Tensor, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
-    sizes = dict(zip(axes, x.shape, strict=True))
-    return x.reshape([sizes.get(axis, 1) for axis in range(len(shape))])
+    own = dict(zip(axes, x.shape, strict=True))
+    return x.reshape([own.get(axis, 1) for axis in range(len(shape))])
 
 
 @lowers("permute")
@@ -62,13 +72,13 @@ def select(call: Call, x: Tensor, axis: int, position: int) -> Tensor:
 
 
 @lowers("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
-def split(call: Call, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
-    return tosa.split(x, [part.shape[axis] for part in call.results], axis)
+def split(call: Call, x: Tensor, parts: Any, axis: int) -> list[Tensor]:
+    return tosa.split(x, [shape[axis] for shape in call.shapes], axis)
 
 
 @lowers("unbind")
 def unbind(call: Call, x: Tensor, axis: int) -> list[Tensor]:
-    return tosa.split(x, x.shape[axis], axis)
+    return tosa.split(x, int(x.shape[axis]), axis)
 
 
 @lowers("cat")
@@ -107,6 +117,13 @@ def slice_scatter(
     call: Call, x: Tensor, part: Tensor, axis: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
     size = x.shape[axis]
+    if sizes.varies(size, start, end):
+        first, count, _ = lengths.span(slice(start, end, step), size)
+        offsets = tosa.arange(size) - first
+        sources = offsets if step == 1 else tosa.intdiv(offsets, step)
+        is_new = (offsets >= 0) & (sources < count) & tosa.equal(sources * step, offsets)
+        new = tosa.take(call.promote(part), sources, axis) if count else x
+        return tosa.select(is_new.reshape(-1, *[1] * (x.rank - 1 - axis % x.rank)), new, x)
     positions = range(size)[start:end:step]
     if not positions:
         return x
@@ -157,6 +174,14 @@ def replication_pad_backward(call: Call, cotangent: Tensor, x: Tensor, amounts: 
     return cotangent
 
 
+@lowers("unfold")
+def frames(call: Call, x: Tensor, axis: int, size: int, step: int) -> Any:
+    if not sizes.varies(*x.shape):
+        return NotImplemented
+    positions = tosa.arange(call.shape[axis := axis % x.rank])[:, None] * step + tosa.arange(size)
+    return tosa.move_axis(tosa.take(x, positions, axis), axis + 1, -1)
+
+
 @lowers("unfold_backward")
 def overlap_add(call: Call, frames: Tensor, shape: Sequence[int], axis: int, size: int, step: int) -> Tensor:
     if not shape:
@@ -197,5 +222,7 @@ def strided_positions(base: Any, size: Sequence[int], stride: Sequence[int], off
 
 @lowers("as_strided")
 def as_strided(call: Call, x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> Tensor:
+    if sizes.varies(*x.shape):
+        raise sizes.VaryingSize(*x.shape)
     positions = strided_positions(call.operands[0], size, stride, offset)
     return x if np.array_equal(np.ravel(positions), np.arange(x.size)) else tosa.take(x.reshape(-1), positions)

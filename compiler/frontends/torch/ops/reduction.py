@@ -13,6 +13,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.registry import Call, convert, lowers
 from tosakit.compiler.lowerings.ordering import reversed_order, running
 from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.ops import extensions, real
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -57,8 +58,8 @@ lowers("all")(partial(_quantify, tosa.reduce_all))
 def _variance(x: Tensor, axes: Axes, correction: float | None) -> list[Tensor]:
     chosen = _axes(x, axes)
     mean = tosa.mean(x, chosen, keepdims=True)
-    centred, count = x - mean, x.size // mean.size
-    freedom = max(count - (1 if correction is None else correction), 0)
+    centred, count, lost = x - mean, x.size // mean.size, 1 if correction is None else correction
+    freedom = tosa.clamp(tosa.const(count, x.dtype) - lost, 0) if varies(count) else max(count - lost, 0)
     return [tosa.reduce_sum(centred * centred, chosen, keepdims=True) / freedom, mean]
 
 
@@ -106,7 +107,7 @@ def _running_extreme(combine: Callable[[Tensor, Tensor], Tensor], call: Call, x:
     """Of equal values torch takes the last."""
     x = x if x.rank else x[None]
     values = running(combine, x, axis)
-    positions = np.indices(x.shape, np.int32, sparse=True)[axis]
+    positions = tosa.arange(x.shape[axis]).reshape(-1, *[1] * (x.rank - 1 - axis % x.rank))
     return [values, running(tosa.maximum, tosa.select(tosa.equal(values, x) | real.is_nan(x), positions, 0), axis)]
 
 
