@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -12,15 +13,25 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tosakit.compiler.tosa.core.types import Shape
 from tosakit.compiler.tosa.core.sizes import varies
 
 _varying = WeakIdKeyDictionary()
 
 
-def mark_varying(inputs: Mapping[str, torch.Tensor], shapes: Mapping[str, Sequence[int]]) -> None:
-    """Have `export` trace these examples for any size along the axes that vary in `shapes`."""
-    for name, shape in shapes.items():
-        _varying[inputs[name]] = [axis for axis, size in enumerate(shape) if varies(size)]
+@dataclass(frozen=True)
+class Varying:
+    """The `shapes` of the inputs that a call may make shorter. The program holds where each of `conditions` is 1."""
+
+    shapes: Mapping[str, Shape]
+    conditions: Sequence[int]
+
+    @classmethod
+    def of(cls, model: Any, shapes: Mapping[str, Shape]) -> Varying:
+        """Before the model is traced, since this has `export` leave those axes of its examples open."""
+        for name, shape in shapes.items():
+            _varying[model.inputs[name]] = [axis for axis, size in enumerate(shape) if varies(size)]
+        return cls(shapes, model.conditions(shapes) if hasattr(model, "conditions") else ())
 
 
 def export(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> ExportedProgram:

@@ -113,11 +113,27 @@ class ExportedModel:
                 f"the exported program does not allow these shapes: {cause}; use dynamic_shapes="
             ) from None
 
+    def conditions(self, shapes: Shapes) -> list[int]:
+        """For each guard, 1 at the lengths in `shapes` where it holds."""
+        inputs = self._guarded({name: guards.Dense(shapes.get(name, x.shape)) for name, x in self.inputs.items()})
+        return [guards.holds(guard, inputs) for guard in self._export.guards]
+
     def _check_guards(self) -> None:
         """The trace took one side of each branch on a size, and the guards say which."""
         if all(list(self.inputs[name].shape) == _exported_shape(node) for name, node in self._tensors.items()):
             return
-        values = [self.inputs.get(name, fixed_value(node)) for name, node in self._nodes.items()]
+        known = self._guarded(self.inputs)
+        for guard in self._export.guards:
+            if not guards.holds(guard, known):
+                condition = re.sub(r"L\['(\w+)'\]", r"\1", str(guard))
+                raise UsageError(
+                    f"the exported program does not allow these shapes: it holds only where {condition}; "
+                    "export it again with inputs of the shapes that you want"
+                )
+
+    def _guarded(self, tensors: Mapping[str, Any]) -> dict[trees.Path, Any]:
+        """The inputs, by each path that a guard may call them."""
+        values = [tensors.get(name, fixed_value(node)) for name, node in self._nodes.items()]
         markers = [torch.tensor(position) for position in range(len(values))]
         known: dict[trees.Path, Any] = {("flat_args", position): value for position, value in enumerate(values)}
         args, kwargs = self._export.nest_inputs(markers)
@@ -126,13 +142,7 @@ class ExportedModel:
             if variadic := re.fullmatch(r"(\w+)_(\d+)", name):  # torch numbers the items of *args
                 known |= {(variadic[1], int(variadic[2]), *path): values[int(i)] for path, i in trees.leaves(value)}
         known |= {path: values[int(i)] for path, i in trees.leaves({"args": args, "kwargs": kwargs} | named)}
-        for guard in self._export.guards:
-            if not guards.holds(guard, known):
-                condition = re.sub(r"L\['(\w+)'\]", r"\1", str(guard))
-                raise UsageError(
-                    f"the exported program does not allow these shapes: it holds only where {condition}; "
-                    "export it again with inputs of the shapes that you want"
-                )
+        return known
 
     def _output_names(self) -> list[str]:
         """In the graph's order, by their paths in the structure that the model returns."""

@@ -19,7 +19,7 @@ OPERANDS = (
     torch.SymInt,
     torch.SymFloat,
     torch.SymBool,
-)  # what a graph takes; the rest is written into it
+)  # a graph holds any other itself
 
 
 def replacement_for(op: Any) -> Callable[..., Any] | None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from tosakit.compiler.frameworks.torch.dimensions import Varying
+from tosakit.compiler.frontends.torch.symbols import assume_as_traced
 from tosakit.compiler.frameworks.torch.program import Program, quiet, source_line, tap_keys
 from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
@@ -23,24 +25,28 @@ _PLACES_SHOWN = 3
 _RANDOM = "it draws random numbers; call model.eval() to switch dropout off, or pass the noise as an input"
 
 
-def import_programs(programs: Sequence[Program], *, with_taps: bool) -> tuple[Module, list[Tap]]:
+def import_programs(programs: Sequence[Program], *, with_taps: bool, varying: Varying | None = None) -> tuple[Module, list[Tap]]:
     """A function for each program, and the taps of the last."""
     module = Module()
     initial: dict[str, torch.Tensor] = {}
     for program in programs:
         initial |= {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in program.updated}
     variables = {name: module.variable(name, stored(value).numpy()) for name, value in initial.items()}
-    taps = [_add_function(module, program, variables, with_taps) for program in programs]
+    taps = [_add_function(module, program, variables, with_taps, varying) for program in programs]
     module.verify()
     return module, taps[-1]
 
 
-def _add_function(module: Module, program: Program, variables: dict[str, Variable], with_taps: bool) -> list[Tap]:
+def _add_function(module: Module, program: Program, variables: dict[str, Variable], with_taps: bool, varying: Varying | None) -> list[Tap]:
     steps = _Steps(program)
     inputs = [argument for argument in program.arguments if argument.kind == "input"]
     initial = {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in variables}
     specs = [spec_of(argument.name, argument.value) for argument in inputs]
-    with module.function("main", specs) as function, torch.no_grad(), quiet():
+    with module.function("main", specs, varying.shapes if varying else None) as function, torch.no_grad(), quiet():
+        if varying:
+            nodes = zip(program.graph.graph.find_nodes(op="placeholder"), program.arguments, strict=True)
+            examples = [node.meta["val"] for node, argument in nodes if argument.kind == "input"]
+            assume_as_traced(examples, [x.shape for x in function.arguments], varying.conditions)
         traced = steps.interpreter.traced
         arguments = [traced(tensor, x.value) for tensor, x in zip(function.arguments, inputs, strict=True)]
         state = {name: traced(variables[name].read(), value) for name, value in initial.items()}

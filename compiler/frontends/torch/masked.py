@@ -53,16 +53,12 @@ def _positions(interpreter: Evaluator, mask: Traced) -> Traced:
 
 
 def is_involved(op: Any, args: Sequence[Any], leaves: Sequence[Any]) -> bool:
-    if (
-        op is aten.index_put.default
-        and not isinstance(args[0], Masked)
-        and _lone_mask(args[1])
-        and not isinstance(args[2], Masked)
-    ):
+    if any(isinstance(leaf, Masked) for leaf in leaves):
+        return True
+    if op is aten.index_put.default and _lone_mask(args[1]):  # the same value for each position is a select
         trailing = torch_view(args[0]).ndim - len(args[1]) + 1 - args[1][-1].fake.ndim
         return math.prod(shape_of(args[2])[: max(torch_view(args[2]).ndim - trailing, 0)]) != 1
-    has_mask = op in (aten.index.Tensor, aten.index_put.default) and any(map(_is_mask, args[1]))
-    return has_mask or any(isinstance(leaf, Masked) for leaf in leaves)
+    return op in (aten.index.Tensor, aten.index_put.default) and any(map(_is_mask, args[1]))
 
 
 def apply(interpreter: Evaluator, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -27,15 +27,12 @@ from tosakit.runtime.base.errors import UnsupportedError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
+_OTHER_SIZES = "the model decides something by its sizes, and was traced for the other outcome"
 _FEWEST_TO_FIX = 5  # a condition that leaves one of fewer lengths may be a special case, not a fixed size
 
 
 def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: reduce(function, operands)
-
-
-def _differ(a: int, b: int) -> int:
-    return 1 - sizes.is_at_most(a, b) * sizes.is_at_most(b, a)
 
 
 # By the name of sympy's class. A truth value is 1 or 0.
@@ -52,8 +49,8 @@ _ON_SIZES: dict[str, Callable[..., int]] = {
     "Abs": abs,
     "Identity": lambda x: x,
     "Not": lambda x: 1 - x,
-    "Equality": lambda a, b: 1 - _differ(a, b),
-    "Unequality": _differ,
+    "Equality": sizes.is_equal,
+    "Unequality": lambda a, b: 1 - sizes.is_equal(a, b),
     "StrictGreaterThan": lambda a, b: 1 - sizes.is_at_most(a, b),
     "StrictLessThan": lambda a, b: 1 - sizes.is_at_most(b, a),
     "GreaterThan": lambda a, b: sizes.is_at_most(b, a),
@@ -144,7 +141,7 @@ class Bindings:
                 continue  # one on the data is an op of the graph
             symbols = sizes.symbols_in(*(self.known[symbol] for symbol in guard.expr.free_symbols))
             counts = [len(symbol.values) for symbol in symbols]
-            self.assume(guard.expr, "the model was traced for sizes that relate to one another in another way")
+            self.assume(guard.expr, _OTHER_SIZES)
             for symbol, count in zip(symbols, counts, strict=True):
                 if len(symbol.values) == 1 and count >= _FEWEST_TO_FIX:
                     raise fixed_size(symbol.name, guard.sloc.maybe_user_loc or "")
@@ -213,12 +210,12 @@ def stated_bound(value: Any) -> int | None:
     return int(most) if most < np.iinfo(np.int32).max else None
 
 
-def assume_as_traced(examples: Sequence[torch.Tensor], shapes: Sequence[Shape]) -> None:
-    """Limit the lengths in `shapes` to those at which a trace on the fake `examples` holds."""
-    traced, pairs = (
-        Bindings(),
-        [pair for x, shape in zip(examples, shapes, strict=True) for pair in zip(x.shape, shape, strict=True)],
-    )
+def assume_as_traced(examples: Sequence[torch.Tensor], shapes: Sequence[Shape], conditions: Sequence[int]) -> None:
+    """Limit the lengths in `shapes` to those at which a trace on the fake `examples` holds, and `conditions` are 1."""
+    for condition in conditions:
+        sizes.assume_at_most(1, condition, _OTHER_SIZES)
+    traced = Bindings()
+    pairs = [pair for x, shape in zip(examples, shapes, strict=True) for pair in zip(x.shape, shape, strict=True)]
     symbolic = [(number.node, size) for number, size in pairs if isinstance(number, torch.SymInt)]
     for node, size in symbolic:
         if node._expr.is_Symbol:

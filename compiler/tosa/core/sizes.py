@@ -255,6 +255,10 @@ def is_at_most(a: int, b: int) -> int:
     return minimum(maximum(b - a + 1, 0), 1) if (known := _order(a, b)) is None else int(known)
 
 
+def is_equal(a: int, b: int) -> int:
+    return is_at_most(a, b) * is_at_most(b, a)
+
+
 def mapped(function: Callable[[Array], Any], size: int) -> int:
     """Any function from integers to integers, which is given them all at once."""
     least, most = _range(size)

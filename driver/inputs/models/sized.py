@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tosakit.compiler.tosa.core import merge
-from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.module import Function, Module
+from tosakit.compiler.tosa.core.sizes import named, varies
+from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.sizes import find, shortened
 from tosakit.inputs.models.axes import Axis, Dims, axes_of, described, shapes_at
 from tosakit.inputs.models.padding import declare_padding
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
@@ -18,7 +22,11 @@ from tosakit.runtime.base.errors import UnsupportedError, UsageError
 if TYPE_CHECKING:
     from tosakit.inputs.models.sources import Source
 
+Axes: TypeAlias = Mapping[str, Sequence[Axis]]
+Places: TypeAlias = list[tuple[Function, dict[str, int]]]  # each function, and the sizes that it was imported at
+
 _MOST_FUNCTIONS = 256
+_MOST_SPECIAL_CASES = 8  # for each size
 _TOKEN_DIMS = {"input_ids": ("_", "seq")}  # of a language model with a context
 
 
@@ -70,23 +78,46 @@ def _checked(sizes: Any) -> dict[str, tuple[int, ...]]:
 def import_sizes(source: Source, request: Sizes) -> Module:
     axes = _axes(source.at({}), request)
     combinations = request.combinations()
-    shapes = [shapes_at(axes, sizes) for sizes in combinations]
-    if at_once := source.frontend.entry_point("import_sizes"):
-        module: Module = at_once(source.model, source.options, [{**source.options.input_shapes, **x} for x in shapes])
+    if not request.pad and (at_once := source.frontend.entry_point("import_sizes")):
+        shapes = [{**source.options.input_shapes, **shapes_at(axes, sizes)} for sizes in combinations]
+        module: Module = at_once(source.model, source.options, shapes)
         places = list(zip(module.functions, combinations, strict=True))
     else:
-        module = _import_at(source, shapes[0], combinations[0])
+        module = _import_at(source, axes, combinations[0], request.pad)
         places = [(function, combinations[0]) for function in module.functions]
-        for wanted, sizes in zip(shapes[1:], combinations[1:], strict=True):
-            places += [(function, sizes) for function in merge.absorb(module, _import_at(source, wanted, sizes))]
+        for sizes in combinations[1:]:
+            places += [(added, sizes) for added in merge.absorb(module, _import_at(source, axes, sizes, request.pad))]
+        places += _special_cases(source, module, axes, places, request.pad)
     firsts: dict[str, str] = {}
     for function, sizes in places:
         if (first := firsts.setdefault(function.signature.name, function.symbol)) != function.symbol:
             suffix = "".join(f"_{name}{size}" for name, size in sizes.items())
             merge.rename(module, function, first + suffix)
-    if request.pad:
+    if request.pad and not any(signature.lengths for signature in module.signatures):
         declare_padding(source, module, axes, request)
     return module
+
+
+def _special_cases(source: Source, module: Module, axes: Axes, places: Places, pad: Sequence[str]) -> Places:
+    """A model that decides by a length, as in `if n > 1`, is imported again for the lengths that went the other way."""
+    found = list(places)
+    tried: Places = []
+    for function, bounds in found:
+        signature = function.signature
+        for length in signature.lengths:
+            alike = [each for each in module.signatures if each.name == signature.name]
+            shorter = (size for size in range(bounds[length.name], 0, -1) if size not in signature.accepted(length))
+            missing = (bounds | {length.name: size} for size in shorter)
+            sizes = next((each for each in missing if not _is_served(alike, signature, each)), None)
+            if sizes is not None and len(tried) < _MOST_SPECIAL_CASES * len(places):
+                tried.append((function, sizes))
+                with contextlib.suppress(UnsupportedError, UsageError):  # it is shorter than a window, say
+                    found += [(added, sizes) for added in merge.absorb(module, _import_at(source, axes, sizes, pad))]
+    return found[len(places) :]
+
+
+def _is_served(choices: Sequence[Signature], signature: Signature, sizes: Mapping[str, int]) -> bool:
+    return find(choices, tuple(spec.shape for spec in shortened(signature, sizes).inputs)) is not None
 
 
 def first_shapes(source: Source, request: Sizes) -> dict[str, tuple[int, ...]]:
@@ -98,8 +129,8 @@ def _axes(plain: Source, request: Sizes) -> dict[str, list[Axis]]:
     dims = request.dims or plain.frontend.named_axes(plain.model)[0]
     shapes = _plain_shapes(plain, dims, request)
     axes = {name: axes_of(name, given, shapes) for name, given in dims.items()}
-    named = {axis.name for each in axes.values() for axis in each}
-    if unknown := [name for name in request.sizes if name not in named]:
+    names = {axis.name for each in axes.values() for axis in each}
+    if unknown := [name for name in request.sizes if name not in names]:
         raise UsageError(
             f'no axis is called {unknown[0]!r}; name it in dims, as in {{"x": ("_", {unknown[0]!r})}} or '
             f"--dims x=_,{unknown[0]}"
@@ -128,8 +159,17 @@ def _plain_shapes(plain: Source, dims: Dims, request: Sizes) -> Mapping[str, Seq
     return {spec.name: spec.shape for signature in plain.load().signatures[::-1] for spec in signature.inputs}
 
 
-def _import_at(source: Source, shapes: Mapping[str, Sequence[int]], sizes: Mapping[str, int]) -> Module:
+def _import_at(source: Source, axes: Axes, sizes: Mapping[str, int], pad: Sequence[str]) -> Module:
+    for axis in (axis for each in axes.values() for axis in each if axis.name in pad):
+        if (axis.factor, axis.offset) != (1, 0):
+            raise UsageError(
+                f"cannot pad {axis.name!r}, since an axis is a multiple of it or has an offset; give that axis a name "
+                "of its own, or list every size that you need"
+            )
+    lengths = {**sizes, **{name: named(name, sizes[name]) for name in pad}}
+    shapes = {name: tuple(axis.size(lengths) for axis in each) for name, each in axes.items()}
+    bounds = shapes_at(axes, sizes)
     try:
-        return source.at(shapes).load()
+        return source.at(bounds, {name: shape for name, shape in shapes.items() if varies(*shape)}).load()
     except (UnsupportedError, UsageError) as error:
         raise type(error)(f"at {described(sizes)}: {error}") from error.__cause__

@@ -72,9 +72,9 @@ class Source:
     def is_compiled(self) -> bool:
         return not self.frontend.package
 
-    def at(self, shapes: Mapping[str, Sequence[int]]) -> Source:
-        """The same model at one size."""
-        options = replace(self.options, input_shapes={**self.options.input_shapes, **shapes})
+    def at(self, shapes: Mapping[str, Sequence[int]], lengths: Mapping[str, tuple[int, ...]] | None = None) -> Source:
+        """The same model at one size, or at any up to that along the axes that vary in `lengths`."""
+        options = replace(self.options, input_shapes={**self.options.input_shapes, **shapes}, lengths=lengths or {})
         return replace(self, options=options, sizes=None)
 
     def load(self) -> Module:
