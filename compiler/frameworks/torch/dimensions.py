@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import itertools
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tosakit.compiler.tosa.core.types import Shape
 from tosakit.compiler.tosa.core.sizes import varies
+from tosakit.compiler.tosa.core.types import Shape
 
+_TORCH = f"{Path(torch.__file__).parent}/"
+_DEEPEST_QUESTION = 12  # frames between `if n > 1` and the environment
 _varying = WeakIdKeyDictionary()
 
 
@@ -37,14 +45,45 @@ class Varying:
 def export(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> ExportedProgram:
     """Of a module that takes `*tensors`."""
     axes = tuple(dict.fromkeys(_varying.get(x, ()), torch.export.Dim.AUTO) or None for x in tensors)
-    with size_oblivious():
-        return torch.export.export(module, tuple(tensors), dynamic_shapes=(axes,) if any(axes) else None, strict=False)
+    return torch.export.export(module, tuple(tensors), dynamic_shapes=(axes,) if any(axes) else None, strict=False)
 
 
-def size_oblivious() -> AbstractContextManager[Any]:
-    """Without this torch takes every size to be 2 or more, and follows a model's `if n > 1` with no guard."""
-    patch: AbstractContextManager[Any] = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    return patch
+@contextmanager
+def decisions_guarded() -> Iterator[None]:
+    """Inside, each decision that a model makes by a size leaves a guard, and torch's choices of strides leave none.
+
+    By default torch takes every size to be 2 or more, so `if n > 1` would go unseen. Without that, it records a guard
+    whenever it asks whether an axis is 1 to lay a tensor out, which changes no value.
+    """
+    evaluate = ShapeEnv.evaluate_sym_node
+
+    def evaluate_unless_layout(environment: ShapeEnv, node: Any, *args: Any, **options: Any) -> Any:
+        if node.hint is not None and _asks_for_one(node.expr) and not _is_asked_by_the_model():
+            return node.hint
+        return evaluate(environment, node, *args, **options)
+
+    with _config.patch(backed_size_oblivious=True), patch.object(ShapeEnv, "evaluate_sym_node", evaluate_unless_layout):  # type: ignore[attr-defined]
+        yield
+
+
+def _asks_for_one(question: Any) -> bool:
+    """Whether it tells only if some size is 1, as `n != 1` and `16 < 16 * n` do."""
+    if not isinstance(question, sympy.core.relational.Relational) or 0 in question.args:
+        return False
+    if question.rel_op in ("<", "<="):
+        question = question.reversed
+    ratio = question.lhs / question.rhs
+    size = {"==": (ratio, 1 / ratio), "!=": (ratio, 1 / ratio), ">": (ratio,), ">=": (1 / ratio,)}[question.rel_op]
+    return any(each.is_integer for each in size) or (question.rel_op == ">=" and question.rhs == 2)
+
+
+def _is_asked_by_the_model() -> bool:
+    """In Python, by the user's code or by a layer of torch.nn."""
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    for callee, caller in itertools.pairwise(itertools.islice(frames, _DEEPEST_QUESTION)):
+        if callee.co_name == "__bool__" and caller.co_name != "__bool__":
+            return not caller.co_filename.startswith(_TORCH) or caller.co_filename.startswith(f"{_TORCH}nn/")
+    return False
 
 
 def named_dimensions(model: Any) -> tuple[dict[str, list[str | None]], dict[str, tuple[int, float]]]:

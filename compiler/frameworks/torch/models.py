@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx.traceback import annotate_fn
 
-from tosakit.compiler.frameworks.torch import examples, trees
+from tosakit.compiler.frameworks.torch import dimensions, examples, trees
 from tosakit.compiler.frameworks.torch.effects import require_no_effect
 from tosakit.compiler.frameworks.torch.memory import Path, Snapshot, assign, left_as_it_was, name_of, preserved
 from tosakit.compiler.frameworks.torch.operators import recurrent_layers_whole
@@ -172,7 +172,7 @@ class PythonModel:
 
     def _export(self, call: Any, tensors: Tensors) -> ExportedProgram:
         with self._tracing():
-            return torch.export.export(_Flattened(self._flattened.model, call), tuple(tensors.values()), strict=False)
+            return dimensions.export(_Flattened(self._flattened.model, call), list(tensors.values()))
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:

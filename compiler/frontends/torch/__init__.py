@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from tosakit.compiler.frameworks.torch import Model, Program, open_model, read_source, trace
+from tosakit.compiler.frameworks.torch.dimensions import Varying, decisions_guarded
 from tosakit.compiler.frameworks.torch.weightless import stand_in_examples, stand_in_weights
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.frontends.torch.importer import import_programs
@@ -21,12 +22,18 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def import_model(source: Any, options: ImportOptions) -> Module:
-    return import_sizes(source, options, [{}])
+    if not options.lengths:
+        return import_sizes(source, options, [{}])
+    with _on_the_cpu(), decisions_guarded():
+        with _opened(source, options, {}) as model:
+            varying = Varying.of(model, options.lengths)
+            program = trace(model, gradients=options.gradients)
+        return import_programs([program], with_taps=False, varying=varying)[0]
 
 
 def import_sizes(source: Any, options: ImportOptions, shapes: Sequence[Shapes]) -> Module:
     """A function for each entry of `shapes`. They share their weights and their state."""
-    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    with _on_the_cpu():
         source = read_source(source)
         return import_programs([_program(source, options, each) for each in shapes], with_taps=False)[0]
 
@@ -39,6 +46,10 @@ def input_specs(source: Any, options: ImportOptions) -> list[TensorSpec]:
     """Without tracing the model."""
     with _opened(source, options, {}) as model:
         return [spec_of(name, tensor) for name, tensor in model.inputs.items()]
+
+
+def _on_the_cpu() -> AbstractContextManager[Any]:
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from tosakit.compiler.frameworks.torch.dimensions import Varying
-from tosakit.compiler.frontends.torch.symbols import assume_as_traced
 from tosakit.compiler.frameworks.torch.program import Program, quiet, source_line, tap_keys
 from tosakit.compiler.frontends.options import Tap
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
+from tosakit.compiler.frontends.torch.symbols import assume_as_traced
 from tosakit.compiler.frontends.torch.values import Traced, is_complex, spec_of, stored
 from tosakit.compiler.tosa import Origin, Variable
 from tosakit.compiler.tosa.core.graph import ops_within
@@ -25,7 +25,9 @@ _PLACES_SHOWN = 3
 _RANDOM = "it draws random numbers; call model.eval() to switch dropout off, or pass the noise as an input"
 
 
-def import_programs(programs: Sequence[Program], *, with_taps: bool, varying: Varying | None = None) -> tuple[Module, list[Tap]]:
+def import_programs(
+    programs: Sequence[Program], *, with_taps: bool, varying: Varying | None = None
+) -> tuple[Module, list[Tap]]:
     """A function for each program, and the taps of the last."""
     module = Module()
     initial: dict[str, torch.Tensor] = {}
@@ -37,7 +39,9 @@ def import_programs(programs: Sequence[Program], *, with_taps: bool, varying: Va
     return module, taps[-1]
 
 
-def _add_function(module: Module, program: Program, variables: dict[str, Variable], with_taps: bool, varying: Varying | None) -> list[Tap]:
+def _add_function(
+    module: Module, program: Program, variables: dict[str, Variable], with_taps: bool, varying: Varying | None
+) -> list[Tap]:
     steps = _Steps(program)
     inputs = [argument for argument in program.arguments if argument.kind == "input"]
     initial = {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in variables}

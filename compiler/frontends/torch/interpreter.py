@@ -25,7 +25,7 @@ from tosakit.compiler.frontends.torch.decompositions import (
     replacement_for,
     trace_decomposition,
 )
-from tosakit.compiler.frontends.torch.registry import Call, keeps_compact, lowering_for
+from tosakit.compiler.frontends.torch.registry import Call, keeps_compact, lowering_for, varying_lowering_for
 from tosakit.compiler.frontends.torch.symbols import SYMBOLIC, Symbols, stated_bound
 from tosakit.compiler.frontends.torch.values import (
     Compact,
@@ -146,7 +146,7 @@ class Interpreter:
             return op(torch_view(args[0]), *args[1:])
         # Some ops are marked random for the sake of a dropout that is usually off. Lowering them tells.
         random = torch.Tag.nondeterministic_seeded in op.tags
-        varies = any(isinstance(x, SYMBOLIC) or (type(x) is Traced and sizes.varies(*x.tensor.shape)) for x in leaves)
+        varies = _varies(leaves)
         is_constant = not random and not varies and not any(type(leaf) is Traced for leaf in leaves)
         if is_constant and not _stays_compact(op, args, kwargs):
             return _evaluate(op, *pytree.tree_map_only(Compact, Compact.evaluated, (args, kwargs)))
@@ -221,7 +221,8 @@ class Interpreter:
         on_complex = any(map(is_complex, pytree.tree_leaves((args, kwargs, fakes))))
         if on_complex and op.overloadpacket in _LINEAR:
             return self._lower_each_part(op, args, kwargs, fakes)
-        if (lowering := lowering_for(op, on_complex)) is None:
+        special = varying_lowering_for(op) if not on_complex and _varies(pytree.tree_leaves((args, kwargs))) else None
+        if not (lowerings := list(filter(None, [special, lowering_for(op, on_complex)]))):
             return NotImplemented
         args, kwargs = _with_defaults(op, args, kwargs)
         operands = _with_scalars(op, pytree.tree_map(torch_view, args), {}, _of_its_kind)[0]
@@ -231,7 +232,8 @@ class Interpreter:
         args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), operand, (args, kwargs))
         args, kwargs = _with_scalars(op, args, kwargs, self._symbols.tensor)
         args, kwargs = pytree.tree_map_only(SYMBOLIC, self._symbols.size, (args, kwargs))
-        results = lowering(call, *args, **kwargs)
+        attempts = (lowering(call, *args, **kwargs) for lowering in lowerings)
+        results = next((each for each in attempts if each is not NotImplemented), NotImplemented)
         return [results] if isinstance(results, tosa.Tensor | Complex) else results
 
     def _fitted(self, value: Any, fake: Any, shape: Shape | None) -> Any:
@@ -295,6 +297,10 @@ class Interpreter:
 
     def _as_fake(self, value: Traced | torch.Tensor) -> torch.Tensor:
         return value.fake if isinstance(value, Traced) else self._fake_mode.from_tensor(value.detach())
+
+
+def _varies(leaves: Sequence[Any]) -> bool:
+    return any(isinstance(x, SYMBOLIC) or (type(x) is Traced and sizes.varies(*x.tensor.shape)) for x in leaves)
 
 
 def _kinds(value: Any) -> Any:

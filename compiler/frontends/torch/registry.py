@@ -19,6 +19,7 @@ from tosakit.compiler.tosa.core.types import DType, Shape
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 _LOWERINGS: dict[tuple[str, bool], Callable[..., Any]] = {}  # by name, and by whether the op is complex
+_VARYING: dict[str, Callable[..., Any]] = {}
 _KEEP_COMPACT: set[str] = set()
 
 
@@ -73,6 +74,20 @@ def lowers(*names: str, keeps_compact: bool = False) -> Callable[[Lowering], Low
 def lowers_complex(*names: str) -> Callable[[Lowering], Lowering]:
     """As `lowers`, for where an operand or the result is complex. Those come and go as `Complex`."""
     return partial(_register, names, True)
+
+
+def lowers_varying(*names: str) -> Callable[[Lowering], Lowering]:
+    """As `lowers`, for every overload, and tried first where a size varies."""
+
+    def register(function: Lowering) -> Lowering:
+        _VARYING.update(dict.fromkeys(map(_qualified, names), function))
+        return function
+
+    return register
+
+
+def varying_lowering_for(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
+    return _VARYING.get(op._schema.name)
 
 
 def _register(names: Sequence[str], is_complex: bool, function: Lowering) -> Lowering:

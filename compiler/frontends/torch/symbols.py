@@ -18,7 +18,6 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frameworks.torch.dimensions import size_oblivious
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.sizes import Size, Symbol, Term, VaryingSize
@@ -178,7 +177,7 @@ class Symbols(Bindings):
     @contextmanager
     def deciding(self) -> Iterator[None]:
         """For torch's own code, whose decisions on sizes then limit the calls that the function takes."""
-        with self.environment.ignore_fresh_unbacked_symbols(), size_oblivious():
+        with self.environment.ignore_fresh_unbacked_symbols():
             yield
         guards = self.environment.guards
         new, self._guards_seen = guards[self._guards_seen :], len(guards)

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tosakit.compiler.tosa.core import merge
 from tosakit.compiler.tosa.core.module import Function, Module
 from tosakit.compiler.tosa.core.sizes import named, varies
-from tosakit.runtime.abi.signature import Signature
-from tosakit.runtime.sizes import find, shortened
 from tosakit.inputs.models.axes import Axis, Dims, axes_of, described, shapes_at
 from tosakit.inputs.models.padding import declare_padding
+from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
+from tosakit.runtime.sizes import find, shortened
 
 if TYPE_CHECKING:
     from tosakit.inputs.models.sources import Source

@@ -17,6 +17,7 @@ from tosakit.compiler.frontends.torch.ops import (
     sequences,
     sorting,
     varying,
+    varying_windows,
 )
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "sequences",
     "sorting",
     "varying",
+    "varying_windows",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.frontends.torch.registry import Call, lowers, lowers_varying
 from tosakit.compiler.lowerings import borders, patches
 from tosakit.compiler.tosa import Tensor, lengths
 from tosakit.compiler.tosa.core import sizes
@@ -174,10 +174,8 @@ def replication_pad_backward(call: Call, cotangent: Tensor, x: Tensor, amounts: 
     return cotangent
 
 
-@lowers("unfold")
-def frames(call: Call, x: Tensor, axis: int, size: int, step: int) -> Any:
-    if not sizes.varies(*x.shape):
-        return NotImplemented
+@lowers_varying("unfold")
+def frames(call: Call, x: Tensor, axis: int, size: int, step: int) -> Tensor:
     positions = tosa.arange(call.shape[axis := axis % x.rank])[:, None] * step + tosa.arange(size)
     return tosa.move_axis(tosa.take(x, positions, axis), axis + 1, -1)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.torch.ops.reduction import numeric
-from tosakit.compiler.frontends.torch.registry import Call, lowers
+from tosakit.compiler.frontends.torch.registry import Call, lowers, lowers_varying
 from tosakit.compiler.lowerings import ordering
 from tosakit.compiler.tosa import Tensor, TensorLike, lengths
 from tosakit.compiler.tosa.core import sizes
@@ -21,22 +21,22 @@ UNBOUNDED = (
 )
 
 
-@lowers("empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros", "zero")
+@lowers_varying("empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros", "zero")
 def zeros(call: Call, *_: Any, **__: Any) -> Tensor:
     return call.promote(0)
 
 
-@lowers("ones", "ones_like", "new_ones")
+@lowers_varying("ones", "ones_like", "new_ones")
 def ones(call: Call, *_: Any, **__: Any) -> Tensor:
     return call.promote(1)
 
 
-@lowers("full", "full_like", "new_full", "scalar_tensor")
+@lowers_varying("full", "full_like", "new_full", "scalar_tensor")
 def full(call: Call, *operands: Any, **_: Any) -> Tensor:
     return call.promote(operands[-1])
 
 
-@lowers("arange")
+@lowers_varying("arange")
 def arange(call: Call, *operands: TensorLike, **_: Any) -> Tensor:
     y = call.promote(tosa.arange(call.shape[0]))
     start, _end, step = (0, *operands, 1) if len(operands) == 1 else (*operands, 1)[:3]
