@@ -17,12 +17,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._guards import SLoc
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.core.types import Shape
 
-_TORCH = f"{Path(torch.__file__).parent}/"
+_TORCH, _OURS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
+_DECOMPOSING_KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
 _DEEPEST_QUESTION = 12  # frames between `if n > 1` and the environment
 _varying = WeakIdKeyDictionary()
 
@@ -60,10 +63,29 @@ def decisions_guarded() -> Iterator[None]:
     def evaluate_unless_layout(environment: ShapeEnv, node: Any, *args: Any, **options: Any) -> Any:
         if node.hint is not None and _asks_for_one(node.expr) and not _is_asked_by_the_model():
             return node.hint
-        return evaluate(environment, node, *args, **options)
+        count, answer = len(environment.guards), evaluate(environment, node, *args, **options)
+        for position, guard in enumerate(environment.guards[count:], count):
+            environment.guards[position] = guard._replace(sloc=SLoc(None, _line_of_the_model()))
+        return answer
 
-    with _config.patch(backed_size_oblivious=True), patch.object(ShapeEnv, "evaluate_sym_node", evaluate_unless_layout):  # type: ignore[attr-defined]
+    pool = torch.ops.aten.max_pool1d.default
+    with (
+        _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        patch.object(ShapeEnv, "evaluate_sym_node", evaluate_unless_layout),
+        patch.object(pool, "_dispatch_cache", {}),
+        patch.dict(pool.py_kernels, dict.fromkeys(_DECOMPOSING_KEYS, _max_pool1d)),
+    ):
         yield
+
+
+def _max_pool1d(*args: Any, **options: Any) -> Any:
+    """torch's own reads its sizes as numbers."""
+    return torch.ops.aten.max_pool1d_with_indices(*args, **options)[0]
+
+
+def _line_of_the_model() -> str:
+    places = (f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(sys._getframe()))
+    return next((place for place in places if not place.startswith((_TORCH, _OURS, "<"))), "")
 
 
 def _asks_for_one(question: Any) -> bool:
@@ -72,9 +94,12 @@ def _asks_for_one(question: Any) -> bool:
         return False
     if question.rel_op in ("<", "<="):
         question = question.reversed
+    if any(isinstance(side, Mod | PythonMod) for side in question.args):  # a remainder is no size
+        return False
     ratio = question.lhs / question.rhs
     size = {"==": (ratio, 1 / ratio), "!=": (ratio, 1 / ratio), ">": (ratio,), ">=": (1 / ratio,)}[question.rel_op]
-    return any(each.is_integer for each in size) or (question.rel_op == ">=" and question.rhs == 2)
+    is_about_two = {">=": question.rhs, ">": question.lhs}.get(question.rel_op) == 2
+    return is_about_two or any(each.is_integer for each in size)
 
 
 def _is_asked_by_the_model() -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
@@ -177,7 +178,7 @@ class Symbols(Bindings):
     @contextmanager
     def deciding(self) -> Iterator[None]:
         """For torch's own code, whose decisions on sizes then limit the calls that the function takes."""
-        with self.environment.ignore_fresh_unbacked_symbols():
+        with self.environment.ignore_fresh_unbacked_symbols(), enable_python_dispatcher() if self.known else nullcontext():
             yield
         guards = self.environment.guards
         new, self._guards_seen = guards[self._guards_seen :], len(guards)

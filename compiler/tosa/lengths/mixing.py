@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,10 +115,14 @@ def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
 
 @rule
 def cumsum(x: Tensor, axis: int) -> Tensor:
-    """A position sees only earlier ones."""
+    return causally(lambda data: extensions.cumsum(data, axis), x, axis)
+
+
+def causally(function: Callable[[Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
+    """A static `function` that keeps the shape, and in which a position of `axis` sees only earlier ones."""
     x = compacted(x, [axis := normalize_axis(axis, x.rank)])
     sizes.mark_mixed(x.shape[axis])
-    return wrap(extensions.cumsum(data_of(x), axis), axes_of(x))
+    return wrap(function(data_of(x)), axes_of(x))
 
 
 @rule

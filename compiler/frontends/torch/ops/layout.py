@@ -180,6 +180,14 @@ def frames(call: Call, x: Tensor, axis: int, size: int, step: int) -> Tensor:
     return tosa.move_axis(tosa.take(x, positions, axis), axis + 1, -1)
 
 
+@lowers_varying("diagonal")
+def diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    axes = [first % x.rank, second % x.rank]
+    rows = x.transpose([*(axis for axis in range(x.rank) if axis not in axes), *axes]).reshape(*call.shape[:-1], -1)
+    start = offset if offset >= 0 else -offset * x.shape[second]
+    return tosa.take(rows, tosa.arange(call.shape[-1]) * (x.shape[second] + 1) + start, -1)
+
+
 @lowers("unfold_backward")
 def overlap_add(call: Call, frames: Tensor, shape: Sequence[int], axis: int, size: int, step: int) -> Tensor:
     if not shape:
