@@ -12,13 +12,12 @@ import torch
 from tosakit.compiler.frameworks.torch.dimensions import Varying
 from tosakit.compiler.frameworks.torch.program import Program, quiet, source_line, tap_keys
 from tosakit.compiler.frontends.options import Tap
+from tosakit.compiler.frontends.tidying import tidy
 from tosakit.compiler.frontends.torch.interpreter import Interpreter, NoLowering, op_name
 from tosakit.compiler.frontends.torch.symbols import assume_as_traced
 from tosakit.compiler.frontends.torch.values import Traced, is_complex, spec_of, stored
 from tosakit.compiler.tosa import Origin, Variable
-from tosakit.compiler.tosa.core.graph import ops_within
-from tosakit.compiler.tosa.core.module import Function, Module
-from tosakit.compiler.tosa.ops.checks import is_check
+from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
 
 _PLACES_SHOWN = 3
@@ -63,7 +62,7 @@ def _add_function(
         named = [*zip(program.outputs, results, strict=False), *((tap.key, value) for tap, value in taps.items())]
         specs = [spec_of(name, value) for name, value in named]
         function.returns([stored(value) for _, value in named], specs)
-    _tidy(function)
+    tidy(function)
     return list(taps)
 
 
@@ -110,17 +109,3 @@ def _report(refusals: dict[tuple[str, str], list[Origin]]) -> str:
         lines += [f"    {place}" for place in places[:_PLACES_SHOWN] if place]
         lines += [f"    and {len(places) - _PLACES_SHOWN} more"] if len(places) > _PLACES_SHOWN else []
     return "\n".join(lines)
-
-
-def _tidy(function: Function) -> None:
-    """Give each weight one op however many layers use it, and drop the results that nothing reads."""
-    first: dict[Any, Any] = {}
-    for op in function.ops:
-        if op.name == "tosa.const" and not (values := op.mlir.attributes["values"]).is_splat:
-            value = op.mlir.results[0]
-            if (shared := first.setdefault(values, value)) != value:
-                value.replace_all_uses_with(shared)
-    for op in reversed(function.ops):
-        is_unused = len(op.mlir.results) and not any(True for result in op.mlir.results for _ in result.uses)
-        if is_unused and not any(map(is_check, ops_within(op))):
-            op.mlir.erase()

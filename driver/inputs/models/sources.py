@@ -111,7 +111,7 @@ class Source:
                 raise UsageError(f"{option}={value} needs a PyTorch model")
         if isinstance(self.model, Path) and frontend.traces:
             _check_container(self.model)
-        if missing := [name for name in frontend.distributions if frontend.traces and not _is_installed(name)]:
+        if missing := [name for name in frontend.distributions if frontend.is_extra and not _is_installed(name)]:
             raise UnsupportedError(
                 f"importing {self.name} needs {' and '.join(missing)}; "
                 f'in your clone of tosakit, run: pip install ".[{frontend.name}]"'
@@ -142,7 +142,7 @@ def _frontend_of(model: Any) -> Frontend:
     if isinstance(model, Module):
         return frontends.TOSA
     if isinstance(model, bytes | bytearray | memoryview):
-        return frontends.TFLITE
+        return frontends.ONNX if sniff.is_onnx(bytes(model[:4096])) and model[4:8] != b"TFL3" else frontends.TFLITE
     if isinstance(model, Path):
         try:
             mode = model.stat().st_mode
@@ -155,13 +155,15 @@ def _frontend_of(model: Any) -> Frontend:
         by_suffix = frontends.BY_SUFFIX.get(model.suffix.lower(), frontends.TFLITE)
         return frontends.KERAS if stat.S_ISDIR(mode) else by_suffix
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    if type(model).__name__ == "ModelProto":
+        return frontends.ONNX
     if packages & {"keras", "tf_keras", "tensorflow"}:
         return frontends.KERAS
     if "torch" in packages or (callable(model) and "torch" in sys.modules):
         return frontends.TORCH
     raise UsageError(
-        f"cannot import an object of type {type(model).__name__}; give a path, .tflite bytes, a Keras model, "
-        "a torch module, a function of torch tensors or an ExportedProgram"
+        f"cannot import an object of type {type(model).__name__}; give a path, .tflite or .onnx bytes, a ModelProto, "
+        "a Keras model, a torch module, a function of torch tensors or an ExportedProgram"
     )
 
 
