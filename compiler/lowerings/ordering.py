@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa import Tensor
+from tosakit.compiler.tosa import Tensor, lengths
+from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.ops import extensions
 
 
@@ -38,6 +39,8 @@ def reversed_order(x: Tensor) -> Tensor:
 
 def running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
     """Every prefix's total, in a logarithmic number of steps."""
+    if varies(*x.shape):
+        return lengths.causally(lambda data: running(combine, data, axis), x, axis)
     reach = 1
     while x.rank and reach < (size := x.shape[axis]):
         done, rest = tosa.split(x, [reach, size - reach], axis)

@@ -14,17 +14,17 @@ from unittest.mock import patch
 
 import sympy
 import torch
+from torch._guards import SLoc
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch._guards import SLoc
 from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.core.types import Shape
 
-_TORCH, _OURS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/"
+_TORCH, _OURS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[3]}/"
 _DECOMPOSING_KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
 _DEEPEST_QUESTION = 12  # frames between `if n > 1` and the environment
 _varying = WeakIdKeyDictionary()
@@ -70,7 +70,7 @@ def decisions_guarded() -> Iterator[None]:
 
     pool = torch.ops.aten.max_pool1d.default
     with (
-        _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        _config.patch(backed_size_oblivious=True),
         patch.object(ShapeEnv, "evaluate_sym_node", evaluate_unless_layout),
         patch.object(pool, "_dispatch_cache", {}),
         patch.dict(pool.py_kernels, dict.fromkeys(_DECOMPOSING_KEYS, _max_pool1d)),
@@ -84,8 +84,11 @@ def _max_pool1d(*args: Any, **options: Any) -> Any:
 
 
 def _line_of_the_model() -> str:
-    places = (f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(sys._getframe()))
-    return next((place for place in places if not place.startswith((_TORCH, _OURS, "<"))), "")
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if not file.startswith((_TORCH, _OURS, "<")) and frame.f_globals.get("__name__") not in sys.stdlib_module_names:
+            return f"{file}:{line}"
+    return ""
 
 
 def _asks_for_one(question: Any) -> bool:

@@ -41,7 +41,7 @@ def import_programs(
 def _add_function(
     module: Module, program: Program, variables: dict[str, Variable], with_taps: bool, varying: Varying | None
 ) -> list[Tap]:
-    steps = _Steps(program)
+    steps = Steps(program)
     inputs = [argument for argument in program.arguments if argument.kind == "input"]
     initial = {x.name: x.value for x in program.arguments if x.kind != "input" and x.name in variables}
     specs = [spec_of(argument.name, argument.value) for argument in inputs]
@@ -53,9 +53,7 @@ def _add_function(
         traced = steps.interpreter.traced
         arguments = [traced(tensor, x.value) for tensor, x in zip(function.arguments, inputs, strict=True)]
         state = {name: traced(variables[name].read(), value) for name, value in initial.items()}
-        results = steps.interpreter.run(program.graph, program.bind(arguments, state), steps.apply)
-        if steps.refusals:
-            raise UnsupportedError(_report(steps.refusals))
+        results = steps.run(arguments, state)
         for name, value in zip(program.updated, results[len(program.outputs) :], strict=True):
             variables[name].write(stored(value))
         taps = steps.taps if with_taps else {}
@@ -66,7 +64,7 @@ def _add_function(
     return list(taps)
 
 
-class _Steps:
+class Steps:
     """Builds each node under its own origin, and goes on past those that it must refuse."""
 
     def __init__(self, program: Program) -> None:
@@ -75,6 +73,13 @@ class _Steps:
         self.refusals: dict[tuple[str, str], list[Origin]] = defaultdict(list)
         self._program = program
         self._indices = {node: index for index, node in enumerate(program.graph.graph.nodes)}
+
+    def run(self, inputs: Sequence[Any], state: dict[str, Any]) -> list[Any]:
+        """The program's outputs, then its new state."""
+        results = self.interpreter.run(self._program.graph, self._program.bind(inputs, state), self.apply)
+        if self.refusals:
+            raise UnsupportedError(_report(self.refusals))
+        return results
 
     def apply(self, node: torch.fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         origin = Origin(self._program.layer(node), op_name(node.target), self._indices[node], *source_line(node))

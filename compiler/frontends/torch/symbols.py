@@ -81,8 +81,10 @@ _ON_TENSORS: dict[str, Callable[..., Tensor]] = {
     "Mul": _folded(tosa.mul),
     "Max": _folded(tosa.maximum),
     "Min": _folded(tosa.minimum),
-    **dict.fromkeys(["Pow", "FloatPow"], tosa.power),
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], tosa.divide),
+    "Pow": tosa.power,
+    "FloatPow": tosa.power,
+    "IntTrueDiv": tosa.divide,
+    "FloatTrueDiv": tosa.divide,
     "ToFloat": lambda x: x,
     "OpaqueUnaryFn_sqrt": tosa.sqrt,
     "OpaqueUnaryFn_log2": lambda x: tosa.log(x) / math.log(2),
@@ -178,7 +180,10 @@ class Symbols(Bindings):
     @contextmanager
     def deciding(self) -> Iterator[None]:
         """For torch's own code, whose decisions on sizes then limit the calls that the function takes."""
-        with self.environment.ignore_fresh_unbacked_symbols(), enable_python_dispatcher() if self.known else nullcontext():
+        with (
+            self.environment.ignore_fresh_unbacked_symbols(),
+            enable_python_dispatcher() if self.known else nullcontext(),
+        ):
             yield
         guards = self.environment.guards
         new, self._guards_seen = guards[self._guards_seen :], len(guards)

@@ -3,10 +3,10 @@
 Importing this registers the rules. What is exported is for frontends, to make and to read such sizes.
 """
 
-from tosakit.compiler.tosa.lengths.mixing import causally
 from tosakit.compiler.tosa.lengths import control, indexing, layout, mixing, windows
 from tosakit.compiler.tosa.lengths.axes import masked, stored
 from tosakit.compiler.tosa.lengths.layout import span
+from tosakit.compiler.tosa.lengths.mixing import causally
 from tosakit.compiler.tosa.lengths.selection import chosen, compress, nonzero, unique, unravel
 from tosakit.compiler.tosa.lengths.values import computed, contents, size_from
 

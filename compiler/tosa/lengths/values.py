@@ -25,18 +25,18 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "add": lambda a, b: a + b,
     "cast": lambda x: x,
-    "equal": lambda a, b: a >= b and a <= b,
+    "equal": lambda a, b: bool(int(sizes.is_equal(a, b))),
     "greater": lambda a, b: a > b,
     "greater_equal": lambda a, b: a >= b,
     "intdiv": lambda a, b: a // b if a >= 0 and b >= 0 else int(int(a) / int(b)),
     "maximum": sizes.maximum,
     "minimum": sizes.minimum,
-    "mul": lambda a, b, shift: a * b if not shift else (int(a) * int(b) + (1 << shift >> 1)) >> shift,
+    "mul": lambda a, b, shift=0: a * b if not shift else (int(a) * int(b) + (1 << shift >> 1)) >> shift,
     "negate": lambda x, input_zp, output_zp: input_zp + output_zp - x,
     "select": lambda condition, a, b: a if condition else b,
     "sub": lambda a, b: a - b,
 }
-_REDUCTIONS = {"reduce_product": np.multiply, "reduce_sum": np.add}
+_REDUCTIONS = {"reduce_product": "mul", "reduce_sum": "add", "reduce_min": "minimum", "reduce_max": "maximum"}
 
 
 @rule
@@ -115,7 +115,7 @@ def folded(name: str, operands: Sequence[Tensor], shape: Shape, dtype: DType, at
         if name in _MOVES:
             result = EVALUATORS[name](*arrays, **attrs)
         elif name in _REDUCTIONS:
-            result = _REDUCTIONS[name].reduce(arrays[0], attrs["axis"])
+            result = np.frompyfunc(_ARITHMETIC[_REDUCTIONS[name]], 2, 1).reduce(arrays[0], attrs["axis"])
         elif name in _ARITHMETIC:
             result = np.frompyfunc(_ARITHMETIC[name], len(arrays), 1)(*arrays)
         else:

@@ -46,7 +46,7 @@ class Sizes:
             raise UsageError(f'pad lists the axes that may be padded, as in ["seq"], not {pad!r}')
         pad = (pad,) if isinstance(pad, str) else tuple(dict.fromkeys(pad or ()))
         if pad and context:
-            raise UsageError("padding would enter a language model's cache; leave pad out, and list a size of 1")
+            raise UsageError("with context=, a call takes any number of tokens already; leave pad and sizes out")
         if sizes is None or (isinstance(sizes, Mapping) and not sizes):
             if dims or pad:
                 raise UsageError('dims and pad need the sizes to compile, as in sizes={"seq": [16, 64]} or --sizes')
@@ -146,16 +146,19 @@ def _axes(plain: Source, request: Sizes) -> dict[str, list[Axis]]:
 
 def _plain_shapes(plain: Source, dims: Dims, request: Sizes) -> Mapping[str, Sequence[int]]:
     """The model is asked only if `dims` and `input_shapes` leave an axis open: it may have no shapes of its own."""
-    known = {
-        name: [1] * len(given)
-        for name, given in dims.items()
-        if isinstance(given, list | tuple) and all(isinstance(x, int) or str(x) in request.sizes for x in given)
-    }
+    own, first = plain.frontend.named_axes(plain.model)[0], request.combinations()[0]
+    known = {}
+    for name, given in dims.items():
+        if isinstance(given, list | tuple):
+            declared = own[name] if len(own.get(name, ())) == len(given) else given
+            entries = [theirs if ours in ("_", None) else ours for ours, theirs in zip(given, declared, strict=True)]
+            if all(isinstance(x, int) or str(x) in first for x in entries):
+                known[name] = [first.get(str(x), x) for x in entries]
     known |= {"input_ids": [1, 1]} if plain.options.context else {}
     if dims.keys() <= (shapes := {**known, **plain.options.input_shapes}).keys():
         return shapes
     if cheaply := plain.frontend.entry_point("input_specs"):
-        return {spec.name: spec.shape for spec in cheaply(plain.model, plain.options)}
+        return {spec.name: spec.shape for spec in cheaply(plain.model, plain.at(known if own else {}).options)}
     return {spec.name: spec.shape for signature in plain.load().signatures[::-1] for spec in signature.inputs}
 
 

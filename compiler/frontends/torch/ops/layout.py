@@ -120,9 +120,9 @@ def slice_scatter(
     if sizes.varies(size, start, end):
         first, count, _ = lengths.span(slice(start, end, step), size)
         offsets = tosa.arange(size) - first
-        sources = offsets if step == 1 else tosa.intdiv(offsets, step)
-        is_new = (offsets >= 0) & (sources < count) & tosa.equal(sources * step, offsets)
-        new = tosa.take(call.promote(part), sources, axis) if count else x
+        items = offsets if step == 1 else tosa.intdiv(offsets, step)
+        is_new = (offsets >= 0) & (items < count) & tosa.equal(items * step, offsets)
+        new = tosa.take(call.promote(part), items, axis) if count else x
         return tosa.select(is_new.reshape(-1, *[1] * (x.rank - 1 - axis % x.rank)), new, x)
     positions = range(size)[start:end:step]
     if not positions:

@@ -55,19 +55,19 @@ def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
     return lengths.compress(tosa.broadcast_to(x, shape), tosa.broadcast_to(mask, shape))
 
 
-def _unique(call: Call, x: Tensor, *, sorts: bool) -> list[Tensor | None]:
+def _unique(call: Call, x: Tensor, *, sorts: bool) -> list[Tensor]:
     flat = numeric(x).reshape(-1)
     found = lengths.unique(flat, ordering.top_k(flat, flat.size, 0, largest=False)[1] if sorts else None)
     return [found.values, found.inverse.reshape(x.shape), found.counts][: len(call.results)]
 
 
 @lowers("_unique", "_unique2")
-def unique(call: Call, x: Tensor, *_: Any) -> list[Tensor | None]:
+def unique(call: Call, x: Tensor, *_: Any) -> list[Tensor]:
     return _unique(call, x, sorts=True)
 
 
 @lowers("unique_consecutive")
-def unique_consecutive(call: Call, x: Tensor, inverse: bool, counts: bool, axis: int | None) -> list[Tensor | None]:
+def unique_consecutive(call: Call, x: Tensor, inverse: bool, counts: bool, axis: int | None) -> list[Tensor]:
     if axis is not None and x.rank > 1:
         raise UnsupportedError("it compares whole rows; apply it to a vector")
     return _unique(call, x, sorts=False)

@@ -144,9 +144,9 @@ def interpolate(rank: int, mode: str, call: Call, x: Tensor, _: Any, *options: A
     is_nearest = mode.startswith("nearest")
     if _is_fixed(rank, call, x) or not (is_nearest or x.dtype.kind == "f"):
         return NotImplemented
-    align_corners, *factors = (False, *options) if is_nearest else options
+    align_corners, factors = (False, options) if is_nearest else (options[0], options[1:])
     if len(factors) == 1 and (rank > 1 or isinstance(factors[0], list)):  # one overload takes them as a list
-        factors = factors[0] or [None] * rank
+        factors = factors[0] or (None,) * rank
     axes = list(zip(_spatial(rank, x), call.shape[-rank:], factors, strict=True))
     ratios = [sizes.exact_quotient(new, x.shape[axis]) for axis, new, _ in axes]
     is_whole = all(
