@@ -38,14 +38,15 @@ else:
 class VaryingSize(UnsupportedError):
     """Something that has to be fixed at compile time depends on a length."""
 
-    def __init__(self, *sizes: int) -> None:
+    def __init__(self, *sizes: Any) -> None:
+        """Of these sizes. Like any error it also takes a message, with which a caller names the op."""
         symbols = symbols_in(*sizes)
         named = " and ".join(repr(symbol.name) for symbol in symbols if symbol.is_named)
         if symbols and all(symbol.is_named for symbol in symbols):
             message = f"it has no rule for a size that varies with {named}; leave that out of pad, and list every size"
         else:
             message = "it has no rule for a size that depends on the data; keep the shape fixed with a mask instead"
-        super().__init__(message)
+        super().__init__(next((text for text in sizes if isinstance(text, str)), message))
 
 
 class Term:

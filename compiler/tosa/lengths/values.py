@@ -106,7 +106,7 @@ def check_not_negative(size: int, complaint: str) -> None:
 def folded(name: str, operands: Sequence[Tensor], shape: Shape, dtype: DType, attrs: dict[str, Any]) -> Tensor | None:
     """`tosa.<name>` of constants and sizes, if the answer is a constant or a size too."""
     is_known = all(isinstance(x, SizeTensor) or x.constant is not None for x in operands)
-    if not is_known or np.prod(shape) > _MOST_FOLDED:
+    if not is_known or np.prod(shape) > _MOST_FOLDED or (name == "gather" and operands[1].constant is None):
         return None
     if not _holds_any_size(dtype) and not name.startswith(("equal", "greater")):
         return None

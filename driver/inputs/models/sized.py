@@ -175,4 +175,5 @@ def _import_at(source: Source, axes: Axes, sizes: Mapping[str, int], pad: Sequen
     try:
         return source.at(bounds, {name: shape for name, shape in shapes.items() if varies(*shape)}).load()
     except (UnsupportedError, UsageError) as error:
-        raise type(error)(f"at {described(sizes)}: {error}") from error.__cause__
+        kind = UsageError if isinstance(error, UsageError) else UnsupportedError
+        raise kind(f"at {described(sizes)}: {error}") from error.__cause__

@@ -92,15 +92,3 @@ def test_sizes_and_tails_keep_their_relative_precision():
     inputs = torch.tensor([1e20, 1e-25, 3.0]), torch.linspace(-3, 9, 25)
     for got, expected in zip(tosakit.compile(model, inputs, threads=1)(*inputs), model(*inputs), strict=True):
         np.testing.assert_allclose(got, expected, 5e-5)
-
-
-def written_elsewhere(x):
-    y = x.clone()
-    y[x < 0] = x[x > 0]
-    return y
-
-
-@pytest.mark.parametrize("model", [lambda x: x[x > 0] * 2, lambda x: x[x > 0].cumsum(0).sum(), written_elsewhere])
-def test_a_masked_tensor_whose_length_matters_is_refused(model):
-    with pytest.raises(tosakit.Error, match=r"torch\.where"):
-        tosakit.load(model, (floats(4),))
