@@ -256,6 +256,10 @@ def is_at_most(a: int, b: int) -> int:
     return minimum(maximum(b - a + 1, 0), 1) if (known := _order(a, b)) is None else int(known)
 
 
+def is_positive(size: int) -> int:
+    return is_at_most(1, size)
+
+
 def is_equal(a: int, b: int) -> int:
     return is_at_most(a, b) * is_at_most(b, a)
 

@@ -36,7 +36,7 @@ from tosakit.runtime.base.errors import BuildError
 _ELEMENTWISE_EXTENSIONS = ("bitcast", "remainder")
 
 
-def _identity(name: str, dtype: DType) -> float:
+def identity_of(name: str, dtype: DType) -> float:
     if name in ("argmax", "reduce_max"):
         return lowest(dtype)
     if name == "reduce_min":
@@ -59,7 +59,7 @@ def emit(name: str, operands: Sequence[Tensor], shape: Sequence[int], dtype: DTy
     elif full_name in traits.REDUCTIONS or name == "argmax":
         x, position = operands[0], attrs["axis"]
         x = compacted(x, [position] if name == "argmax" else [])
-        arguments, axes = [data_of(filled(x, position, _identity(name, x.dtype)))], axes_of(x)
+        arguments, axes = [data_of(filled(x, position, identity_of(name, x.dtype)))], axes_of(x)
         axes[position : position + 1] = [] if name == "argmax" else [()]
     elif name == "matmul":
         arguments, axes = _factors(*operands)
@@ -95,7 +95,10 @@ def _factors(a: Tensor, b: Tensor, a_zp: Tensor, b_zp: Tensor) -> tuple[list[Ten
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """One select serves the maximum and the sum, which keeps the form that passes and kernels know."""
     axis, axes = normalize_axis(axis, x.rank), axes_of(x)
-    axes = [tuple(extent._replace(zeroed=i == axis) for extent in each) for i, each in enumerate(axes)]
+    axes = [
+        tuple(extent._replace(zeroed=i == axis and sizes.low(x.shape[axis]) > 0) for extent in each)
+        for i, each in enumerate(axes)
+    ]
     return wrap(tosa.softmax(data_of(filled(x, axis, -math.inf)), axis), axes, keeps_zeros=True)
 
 

@@ -32,7 +32,11 @@ def _amounts(x: Tensor, kernel: Sequence[int], stride: Sizes, dilation: Sizes, p
 def _at_the_bound(
     x: Tensor, kernel: Sequence[int], stride: Sizes, dilation: Sizes, pad: Padding, fill: float | None
 ) -> tuple[Tensor, list[int], list[Axis]]:
-    """The data and the padding for a static op, and the axes of its result. `fill` stands in for the padding."""
+    """The data and the padding for a static op, and the axes of its result.
+
+    `fill` stands in for the padding, and hides the end even where there is none: Winograd's algorithm mixes the
+    positions of a whole tile, and the layer before can skip only what is hidden.
+    """
     if x.rank != len(kernel) + 2:
         raise BuildError(f"cannot slide a {list(kernel)} window over {x}")
     amounts, axes = [], axes_of(x)
@@ -64,7 +68,6 @@ def _convolution(name: str, kernel_axes: slice) -> Callable[..., Tensor]:
     def convolve(
         x: Tensor, weight: Any, bias: Any = None, *, stride: Sizes = 1, dilation: Sizes = 1, **options: Any
     ) -> Tensor:
-        """Even with no padding the end is hidden: a fast algorithm may mix the positions of a whole tile."""
         _require_fixed_channels(x, weight, bias)
         kernel, zero = as_tensor(weight).shape[kernel_axes], options.get("input_zp", 0)
         fill = None if set(kernel) == {1} and not np.any(options.get("pad", 0) != np.array(0)) else zero
@@ -114,8 +117,7 @@ def max_pool2d(x: Tensor, kernel: Sizes, *, stride: Sizes = 1, pad: Padding = 0)
     taps = per_axis(kernel, 2)
     if _is_global(x, taps, pad):
         return tosa.reduce_max(x, (1, 2), keepdims=True)
-    fill = lowest(x.dtype) if _reaches_padding(x, taps, stride, pad) else None
-    data, amounts, axes = _at_the_bound(x, taps, stride, 1, pad, fill)
+    data, amounts, axes = _at_the_bound(x, taps, stride, 1, pad, lowest(x.dtype))
     return wrap(tosa.max_pool2d(data, taps, stride=stride, pad=amounts), axes)
 
 
@@ -125,15 +127,15 @@ def avg_pool2d(x: Tensor, kernel: Sizes, *, stride: Sizes = 1, pad: Padding = 0,
     if _is_global(x, taps, pad) and x.dtype.kind == "f":
         return tosa.mean(x, (1, 2), keepdims=True)
 
-    def pooled(image: Tensor, fill: float | None) -> Tensor:
-        data, amounts, axes = _at_the_bound(image, taps, stride, 1, pad, fill)
+    def pooled(image: Tensor) -> Tensor:
+        data, amounts, axes = _at_the_bound(image, taps, stride, 1, pad, zps.get("input_zp", 0))
         return wrap(tosa.avg_pool2d(data, taps, stride=stride, pad=amounts, **zps), axes)
 
     if not _reaches_padding(x, taps, stride, pad):
-        return pooled(x, None)
+        return pooled(x)
     if x.dtype.kind != "f":  # which would be rounded twice
         raise VaryingSize(*x.shape[1:3])
-    return pooled(x, 0) / pooled(tosa.full((1, *x.shape[1:3], 1), 1, x.dtype), 0)
+    return pooled(x) / pooled(tosa.full((1, *x.shape[1:3], 1), 1, x.dtype))
 
 
 @rule
