@@ -44,7 +44,7 @@ def lower_quantized(module: Module) -> None:
                 unrounded.add(layer.output)
         elif isinstance(layer, Weighted):
             layers.append(layer)
-    pairs.lower(pairs.Borders(module), layers, grids, INT8)
+    pairs.lower(pairs.Borders(module), [pairs.Placement(x, grids, grids.get(x.output), INT8) for x in layers])
     pairs.cancel_pairs(module)
 
 

@@ -68,11 +68,15 @@ def layer_errors(baseline: Build, other: Build, samples: Sequence[Sample]) -> tu
 def _ends(build: Build, symbol: str) -> dict[Origin, Tensor]:
     """Each source op's result, after the steps that a pass may have folded into it, such as a batch norm or a ReLU."""
     ends: dict[Origin, Tensor] = {}
-    for op in (op for function in build.optimized.functions if function.symbol == symbol for op in function.ops):
-        if len(op.results) != 1 or op.origin.index < 0 or _is_step(op) or compact.is_constant(op.result):
-            continue
+    ops = (op for function in build.optimized.functions if function.symbol == symbol for op in function.ops)
+    known = (op for op in ops if len(op.results) == 1 and op.origin.index >= 0)
+    work = [op for op in known if not _is_step(op) and not compact.is_constant(op.result)]
+    layers = {op.origin for op in work}
+    for op in work:
         chain = [op.result]
         while (user := only_user(chain[-1])) and _is_step(user):
+            if user.name == "tosa.mul" and user.origin != op.origin and user.origin in layers:
+                break  # the next layer scales its own input
             chain.append(user.result)
         if reals := [x for x in chain if x.dtype.kind == "f" or x.dtype in (np.int8, np.int16)]:
             ends[op.origin] = reals[-1]

@@ -5,40 +5,36 @@ from __future__ import annotations
 import contextlib
 import difflib
 import fnmatch
-import functools
+import math
+import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tosakit.building.compile import Recipe
-from tosakit.compiler.backend import BuildOptions
+import numpy as np
+
+from tosakit.building.quantization import schemes
+from tosakit.building.quantization.calls import Calls
+from tosakit.building.quantization.judge import Judge
+from tosakit.building.quantization.made_up import made_up_calls
+from tosakit.building.quantization.schemes import LEVELS, STATIC, Quantizer, Reasons
+from tosakit.building.quantization.search import Outcome, Standard, search
 from tosakit.compiler.tosa import Op
-from tosakit.compiler.tosa.core import traits
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.core.origin import short_name
-from tosakit.compiler.tosa.core.types import Array, DType
 from tosakit.inputs.data.datasets import DataSet
 from tosakit.inputs.models.sources import Source
-from tosakit.measuring.timing import restarting
-from tosakit.passes import Pass
-from tosakit.passes.quantization.grids import INT8, INT16
-from tosakit.passes.quantization.network import KEPT, is_first_cause
-from tosakit.passes.quantization.static import StaticPlan
-from tosakit.passes.quantization.weights import WeightsPlan
-from tosakit.pipeline.optimize import optimize, run_steps
-from tosakit.pipeline.spec import DEFAULT_PIPELINE
-from tosakit.runtime import sizes
-from tosakit.runtime.abi.signature import Signature
+from tosakit.passes.quantization.choices import Choices
+from tosakit.passes.quantization.network import KEPT, TOO_LOSSY, is_first_cause
 from tosakit.runtime.base import progress
-from tosakit.runtime.base.errors import Error, UsageError
-from tosakit.runtime.executable import results_of
+from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
 
-_STATIC: dict[str, DType] = {"int8": INT8, "int16": INT16}
-_WEIGHT_BITS = {"int8-weights": 8, "int4-weights": 4, "float16-weights": 16, "int8-dynamic": 8, "int4-dynamic": 4}
-# Compact weights cannot take in a batch norm. The passes left out would copy weights, which a context never frees.
-_FOR_BATCH_NORMS = [step for step in DEFAULT_PIPELINE if step != "fold-constants" and "matmul-to-conv2d" not in step]
-_LAYERS_IN_WARNING = 3
+_LAYERS_IN_MESSAGE = 3
+_MOST_DB = 1000
+_MARGIN_DB = 1.5  # over a figure that the user asks for, so that other data meets it too
+# The most weights with which a model is run on made-up inputs. Made-up text says little about a language model.
+_MOST_WEIGHTS, _MOST_WEIGHTS_FOR_TOKENS = 1 << 28, 1 << 25
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,25 @@ class FloatLayer:
     reason: str
 
 
+@dataclass(frozen=True)
+class Repair:
+    """A source op, an input or an output that got a more precise form than the scheme's."""
+
+    layer: str
+    op: str
+    form: str
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """`snr_db` is that of the worst part of any output, or None if the module was not run."""
+
+    module: Module
+    floats: list[FloatLayer]
+    repairs: list[Repair]
+    snr_db: float | None
+
+
 def quantize(
     source: Any,
     scheme: str = "int8",
@@ -58,59 +73,117 @@ def quantize(
     integer_io: bool = False,
     keep_float: str | Iterable[str] = (),
     example_inputs: Any = None,
+    min_snr_db: float | None = None,
 ) -> Module:
     """A new module: `source`, which is a module or anything that `load` takes, in fewer bits.
 
-    `scheme` is "int8" or "int16", which need a data set as `calibration`, or "int8-weights", "int4-weights" or
-    "float16-weights". The result takes and returns floats, unless `integer_io`. `keep_float` names layers or source
-    ops to leave alone, and may hold `*`. A warning says what else stays float, and why.
+    `scheme` is "int8" or "int16", which need a data set as `calibration`, or "int8-dynamic", "int4-dynamic",
+    "int8-weights", "int4-weights" or "float16-weights". The result takes and returns floats, unless `integer_io`.
+    `keep_float` names layers or source ops to leave alone, and may hold `*`.
+    Layers get more bits until every output meets the scheme's floor, or `min_snr_db`. A warning says which did, and
+    what else stays float, and why.
     A Python model that needs `example_inputs` is traced with the first item of `calibration` if there are none.
     """
     data = None if calibration is None else DataSet.of(calibration)
-    module, floats = quantize_source(Source.of(source, example_inputs), scheme, data, integer_io, keep_float)
-    by_reason: dict[str, list[str]] = {}
-    for each in floats:
-        if each.reason != KEPT:
-            by_reason.setdefault(each.reason, []).append(f"{each.op} {short_name(each.layer)!r}")
-    if by_reason:
-        lines = "".join(f"\n  {_some_of(names)}: {reason}" for reason, names in by_reason.items())
+    result = quantize_source(Source.of(source, example_inputs), scheme, data, integer_io, keep_float, min_snr_db)
+    floats = ((each, each.reason) for each in result.floats if each.reason not in (KEPT, TOO_LOSSY))
+    if lines := _grouped((each, f"now {each.form}") for each in result.repairs):
+        warnings.warn(f"these layers got more bits, which gives {result.snr_db:.1f} dB:{lines}", stacklevel=2)
+    if lines := _grouped(floats):
         warnings.warn(f"these layers stay float:{lines}", stacklevel=2)
-    return module
+    return result.module
+
+
+def _grouped(entries: Iterable[tuple[FloatLayer | Repair, str]]) -> str:
+    by_remark: dict[str, list[str]] = {}
+    for each, remark in entries:
+        by_remark.setdefault(remark, []).append(_name(each.op, each.layer))
+    return "".join(f"\n  {_some_of(names)}: {remark}" for remark, names in by_remark.items())
+
+
+def _name(op: str, layer: str) -> str:
+    return f"{op} {short_name(layer)!r}".lstrip()
 
 
 def _some_of(names: Sequence[str]) -> str:
-    more = len(names) - _LAYERS_IN_WARNING
-    return ", ".join(names[:_LAYERS_IN_WARNING]) + (f" and {more} more" if more > 0 else "")
+    more = len(names) - _LAYERS_IN_MESSAGE
+    return ", ".join(names[:_LAYERS_IN_MESSAGE]) + (f" and {more} more" if more > 0 else "")
 
 
 def quantize_source(
-    source: Source, scheme: str, data: DataSet | None, integer_io: bool, keep_float: str | Iterable[str]
-) -> tuple[Module, list[FloatLayer]]:
-    _check_options(scheme, data, integer_io)
+    source: Source,
+    scheme: str,
+    data: DataSet | None,
+    integer_io: bool,
+    keep_float: str | Iterable[str],
+    min_snr_db: float | None,
+) -> Quantization:
+    _check_options(scheme, data, integer_io, min_snr_db)
     original = _load(source, data)
     is_kept = _matcher(original, [keep_float] if isinstance(keep_float, str) else list(keep_float))
-    signatures = original.signatures
-    has_convolutions = any(op.name in traits.CONVOLUTIONS for op in original.walk())
-    module = optimize(original, "default" if scheme in _STATIC else _FOR_BATCH_NORMS if has_convolutions else "none")
+    module = schemes.prepared(original, scheme, integer_io)
     del original
-
-    def run(observed: Module) -> Iterator[tuple[str, list[Array]]]:
-        assert data is not None
-        return _calls(observed, signatures, data)
-
-    if scheme in _STATIC:
-        static = StaticPlan(module, _STATIC[scheme], run, is_kept, integer_io=integer_io)
-        floats, is_changed = _listed(module, static.floats), static.changes_anything
-        _apply(static.as_pass(), module)
-        _apply(WeightsPlan(module, 8, is_kept).as_pass(), module)  # of the layers that stay float
+    calls = Calls(module, data) if data else None
+    if calls and scheme.startswith("int4"):
+        calls.hold_out()
+    judge = _judge(module, calls, min_snr_db)
+    quantizer = Quantizer(scheme, calls, is_kept, integer_io=integer_io, repeats=judge is not None)
+    if judge is None:
+        outcome = Outcome(*quantizer(module, choices := Choices()), choices, np.zeros(0))
     else:
-        bits = _WEIGHT_BITS[scheme]
-        weights = WeightsPlan(module, bits, is_kept, run if data and bits == 4 else None, scheme.endswith("dynamic"))
-        floats, is_changed = _listed(module, weights.floats), weights.changes_anything
-        _apply(weights.as_pass(), module)
-    if not is_changed and not floats:
+        floor, aim = LEVELS[scheme] if min_snr_db is None else (min_snr_db, min_snr_db + _MARGIN_DB)
+        outcome = search(module, quantizer, judge, Standard(floor, aim, min_snr_db is None, integer_io))
+        _require_floor(outcome, judge, scheme, floor, is_asked=min_snr_db is not None)
+    floats, repairs = _float_layers(outcome.notes), _repairs(outcome.choices)
+    if not (outcome.choices.rounded or floats or repairs):
         warnings.warn(f"{source.name} has no float layers that {scheme} could make smaller", stacklevel=3)
-    return optimize(module, "default" if scheme in _STATIC else "merge-duplicates"), floats
+    return Quantization(outcome.module, floats, repairs, outcome.snr_db if judge and judge.parts else None)
+
+
+def _judge(module: Module, calls: Calls | None, min_snr_db: float | None) -> Judge | None:
+    is_asked = min_snr_db is not None
+    weights = {op.mlir.attributes["values"]: op.result.size for op in module.walk() if op.name == "tosa.const"}
+    takes_floats = any(spec.dtype.kind == "f" for signature in module.signatures for spec in signature.inputs)
+    if not (
+        calls or is_asked or sum(weights.values()) <= (_MOST_WEIGHTS if takes_floats else _MOST_WEIGHTS_FOR_TOKENS)
+    ):
+        return None
+    with progress.step("Running the float model"):
+        try:
+            judge = Judge(module, calls.kept if calls else made_up_calls(module), counts_offsets=is_asked)
+        except Error:
+            if calls or is_asked:
+                raise
+            return None  # it has a custom op, say, which its weights do not depend on
+    if is_asked and not judge.parts:
+        raise UsageError(
+            "the model's outputs are all zero or not finite, so they have no SNR; calibrate on real inputs"
+        )
+    return judge
+
+
+def _require_floor(outcome: Outcome[Reasons], judge: Judge, scheme: str, floor: float, *, is_asked: bool) -> None:
+    if outcome.snr_db < floor:
+        culprits = [_name(knob.origin.op, knob.origin.layer) for knob in outcome.culprits]
+        has_ports = any(knob.origin.op in ("input", "output") for knob in outcome.culprits)
+        remedy = "take and return floats, or split what differs in size" if has_ports else "keep those in float"
+        raise UnsupportedError(
+            f"{scheme} leaves {judge.parts[outcome.noise.argmax()].name} only {outcome.snr_db:.1f} dB of SNR, and the "
+            f"floor is {floor:g}. The loss is in {_some_of(list(dict.fromkeys(culprits))) or 'the model as a whole'}; "
+            f"{remedy}, or lower the floor with min_snr_db (--min-snr-db)"
+        )
+    if is_asked and outcome.choices.levels and not outcome.choices.rounded:
+        names = [_name(each.op, each.layer) for each in _repairs(outcome.choices)]
+        raise UnsupportedError(
+            f"{floor:g} dB leaves nothing to quantize: {_some_of(names)} would all stay float; ask for less"
+        )
+
+
+def _repairs(choices: Choices) -> list[Repair]:
+    """A layer that went to floats may have had its weights raised after that, which comes last."""
+    raised = [knob for key, knob in choices.asked.items() if choices.levels.get(key)]
+    forms = {(knob.origin.layer, knob.origin.op): choices.form(knob) for knob in raised}
+    return [Repair(layer, op, form) for (layer, op), form in forms.items()]
 
 
 def _load(source: Source, data: DataSet | None) -> Module:
@@ -124,34 +197,18 @@ def _load(source: Source, data: DataSet | None) -> Module:
         raise
 
 
-def _check_options(scheme: str, data: DataSet | None, integer_io: bool) -> None:
-    if not isinstance(scheme, str) or (scheme not in _STATIC and scheme not in _WEIGHT_BITS):
-        raise UsageError(f"there is no scheme {scheme!r}; choose from {', '.join([*_STATIC, *_WEIGHT_BITS])}")
-    if scheme in _STATIC and data is None:
+def _check_options(scheme: str, data: DataSet | None, integer_io: bool, min_snr_db: float | None) -> None:
+    if not isinstance(scheme, str) or scheme not in LEVELS:
+        raise UsageError(f"there is no scheme {scheme!r}; choose from {', '.join(LEVELS)}")
+    if scheme in STATIC and data is None:
         raise UsageError(
             f"{scheme} needs calibration data, about a hundred real inputs; give those, or choose int8-weights"
         )
-    if scheme not in _STATIC and integer_io:
+    if scheme not in STATIC and integer_io:
         raise UsageError(f"{scheme} computes in floats, so it cannot take integers; choose int8 or int16")
-
-
-def _apply(step: Pass, module: Module) -> None:
-    with progress.step("Quantizing"):
-        list(run_steps(module, [step], explain=lambda _: False))
-
-
-def _calls(observed: Module, signatures: Sequence[Signature], data: DataSet) -> Iterator[tuple[str, list[Array]]]:
-    """The data is for the first signature. It also serves each other one that takes the same inputs."""
-    by_name = sizes.by_name(signatures)
-    kinds = {name: [[(x.shape, x.dtype) for x in each.inputs] for each in group] for name, group in by_name.items()}
-    recipe = Recipe(lambda module: module, None, BuildOptions(), cached=False)
-    compiled = functools.cache(lambda: recipe.build(Source.of(observed)))  # after the first item, which may be bad
-    names = [name for name, kind in kinds.items() if kind == kinds[signatures[0].name]]
-    for name in names:
-        for sample in data.samples(by_name[name], "Calibrating", last=name == names[-1]):
-            entry = compiled().signatures[sample.signature.function]
-            yield sample.signature.function, restarting(results_of, compiled().reset)(entry, sample.arrays)
-        compiled().reset()
+    is_number = isinstance(min_snr_db, numbers.Real) and not isinstance(min_snr_db, bool)
+    if min_snr_db is not None and not (is_number and math.fabs(min_snr_db) <= _MOST_DB):
+        raise UsageError(f"the least SNR is a number of decibels up to {_MOST_DB}, such as 30, not {min_snr_db!r}")
 
 
 def _matcher(module: Module, patterns: Sequence[str]) -> Callable[[Op], bool]:
@@ -177,12 +234,11 @@ def _is_named(name: str, pattern: str) -> bool:
     return name == pattern or name.startswith((f"{pattern}.", f"{pattern}/")) or fnmatch.fnmatchcase(name, pattern)
 
 
-def _listed(module: Module, reasons: Mapping[Op, str]) -> list[FloatLayer]:
-    """A line for each source op that computes something, with its own reasons before any that it took from others."""
+def _float_layers(reasons: Reasons) -> list[FloatLayer]:
+    """A line for each source op, with its own reasons before any that it took from others."""
     by_source: dict[tuple[str, str], dict[str, None]] = {}
-    for op in module.walk() if reasons else ():
-        if op in reasons and op.name not in traits.VIEWS:
-            by_source.setdefault((op.origin.layer, op.origin.op or op.name), {})[reasons[op]] = None
+    for origin, reason in reasons:
+        by_source.setdefault((origin.layer, origin.op), {})[reason] = None
     return [
         FloatLayer(layer, op, "; ".join(filter(is_first_cause, found)) or next(iter(found)))
         for (layer, op), found in by_source.items()

@@ -1,8 +1,9 @@
-"""Write a model as TOSA in fewer bits, and list the layers that stay float."""
+"""Write a model as TOSA in fewer bits, measure it, and list the layers that needed more."""
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 from dataclasses import asdict
 
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scheme",
         choices=["int8", "int16", "int8-dynamic", "int4-dynamic", "int8-weights", "int4-weights", "float16-weights"],
         default="int8",
-        help="integer arithmetic with 8- or 16-bit activations, or only smaller weights (default: int8)",
+        help="integers throughout, inputs rounded as the model runs, or only smaller weights (default: int8)",
     )
     parser.add_argument("--integer-io", action="store_true", help="take and return integers, in place of floats")
     parser.add_argument(
@@ -28,8 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a layer or a source op to leave alone, which may hold *; repeat it for more",
     )
+    parser.add_argument(
+        "--min-snr-db",
+        metavar="DB",
+        type=float,
+        help="give layers more bits until every output has this signal-to-noise ratio (default: the scheme's floor)",
+    )
     flags.add_json(parser)
-    input_flags.add_dataset(parser, "--calibration", help="real inputs, which int8 and int16 need and int4 can use")
+    input_flags.add_dataset(
+        parser, "--calibration", help="real inputs, which int8 and int16 need and the others can use"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,16 +49,24 @@ def run(args: argparse.Namespace) -> None:
     if not args.output.lower().endswith((".mlirbc", ".mlir", ".tosa")):
         raise UsageError(f"cannot write TOSA as {args.output}; end the name with .mlirbc, .mlir or .tosa")
     source, data = flags.source(args), input_flags.dataset(args)
-    module, floats = quantize_source(source, args.scheme, data, args.integer_io, args.keep_float)
-    module.save(args.output)
-    written = os.path.getsize(args.output)
+    result = quantize_source(source, args.scheme, data, args.integer_io, args.keep_float, args.min_snr_db)
+    result.module.save(args.output)
+    written, snr_db = os.path.getsize(args.output), None if result.snr_db == math.inf else result.snr_db
     if args.json:
-        signatures = [signature.to_dict() for signature in module.signatures]
+        signatures = [signature.to_dict() for signature in result.module.signatures]
         fields = {"output": args.output, "bytes": written, "scheme": args.scheme, "signatures": signatures}
-        flags.print_json("quantize", fields | {"float_layers": list(map(asdict, floats))})
+        layers = {"float_layers": list(map(asdict, result.floats)), "repairs": list(map(asdict, result.repairs))}
+        flags.print_json("quantize", fields | layers | {"snr_db": snr_db})
         return
-    if floats:
+    floats = [(short_name(x.layer), x.op, x.reason) for x in result.floats]
+    repairs = [(short_name(x.layer), x.op, x.form) for x in result.repairs]
+    for headings, rows in ((["stays float", "op", "because"], floats), (["got more bits", "op", "now"], repairs)):
+        if rows:
+            print(table(headings, rows), end="\n\n")
+    if snr_db is not None:
         print(
-            table(["stays float", "op", "because"], [(short_name(x.layer), x.op, x.reason) for x in floats]), end="\n\n"
+            f"The worst output has an SNR of {snr_db:.1f} dB on {'the calibration data' if data else 'made-up inputs'}."
         )
+    elif result.snr_db is None:
+        print("The result was not measured; --calibration gives inputs to measure it on.")
     print(f"Wrote {printable(args.output)}: {size(written)}")

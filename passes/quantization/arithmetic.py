@@ -20,21 +20,20 @@ _MOST_TAPS = 256  # of a sum that becomes a convolution of ones, which an NPU do
 class Add(Layer):
     """Also a difference or a comparison: all that needs two operands on one scale."""
 
-    can_widen = True
+    can_widen = reads_either_width = True
 
     def __init__(self, op: Op) -> None:
         super().__init__([op], op.operands)
         self.passes_gains = op.name in LINEAR and len({x.shape[-1:] for x in op.operands}) == 1
 
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
-        bits = 19 if inputs[0].grid.dtype == INT8 else 13
-        unit = max(x.grid.scale for x in inputs) / 2**bits
+        unit = max(x.grid.scale / 2 ** (19 if x.grid.dtype == INT8 else 13) for x in inputs)
         y = tosa.rebuild(self.ops[0], [in_units(x, unit) for x in inputs])
         return onto(y, unit, target) if y.dtype == INT32 else y
 
 
 class Mul(Layer):
-    can_widen = True
+    can_widen = reads_either_width = True
 
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
         a, b = (in_units(x, x.grid.scale) for x in inputs)
@@ -44,7 +43,7 @@ class Mul(Layer):
 class Affine(Layer):
     """`x * factor + offset` for constants, from a run of ops. They keep far more than 8 bits."""
 
-    can_widen = True
+    can_widen = reads_either_width = takes_gains = True
 
     def __init__(self, op: Op, x: Tensor) -> None:
         ops: list[Op] = []
@@ -69,13 +68,14 @@ class Affine(Layer):
 
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
         [x] = inputs
-        slope = self._factor * x.grid.scale
-        unit = max(np.abs(slope).max() * x.grid.reach + np.abs(self._offset).max(), target.scale) / 2**28
+        gains = 1 if target.gains is None else target.gains
+        slope, offset = self._factor * x.grid.steps * gains, self._offset * gains
+        unit = max(np.abs(slope).max() * x.grid.reach + np.abs(offset).max(), target.scale) / 2**28
         if slope.size == 1 and slope.item() > 0:
-            y = in_units(x, unit / self._factor.item())
+            y = in_units(x, unit * x.grid.scale / slope.item())
         else:
             y = in_units(x, x.grid.scale) * np.rint(slope / unit).astype(INT32)
-        y = y + np.rint(self._offset / unit).astype(INT32) if self._offset.any() else y
+        y = y + np.rint(offset / unit).astype(INT32) if offset.any() else y
         return tosa.broadcast_to(onto(y, unit, target), self.output.shape)
 
 
@@ -92,7 +92,7 @@ def _varying_operand(op: Op) -> Tensor | None:
 class Sum(Layer):
     """A sum or a mean over some axes."""
 
-    can_widen = True
+    can_widen = reads_either_width = True
 
     def __init__(self, ops: Sequence[Op], axes: Sequence[int], factor: float = 1.0) -> None:
         x = ops[0].operands[0]
@@ -105,7 +105,12 @@ class Sum(Layer):
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
         [(x, source)] = inputs
         first, last = self._axes[0], self._axes[-1]
-        if self.count <= _MOST_TAPS and last - first == len(self._axes) - 1 and last < x.rank - 1:
+        if (
+            source.dtype == INT8
+            and self.count <= _MOST_TAPS
+            and last - first == len(self._axes) - 1
+            and last < x.rank - 1
+        ):
             image = x.reshape(math.prod(x.shape[:first]), self.count // x.shape[last], x.shape[last], -1)
             ones = np.ones((*image.shape[1:], 1), INT8)
             total = tosa.depthwise_conv2d(image, ones, input_zp=source.zero_point)

@@ -5,11 +5,12 @@ The layers that write a weak channel multiply it by a gain, and those that read 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from tosakit.passes import Tensor
+from tosakit.passes.quantization.calibration import Seen
 from tosakit.passes.quantization.grids import Array, DType
 from tosakit.passes.quantization.layer import Layer
 from tosakit.passes.quantization.network import Network
@@ -21,9 +22,7 @@ _STRENGTHS = (0.0, 0.25, 0.5, 0.75)
 _MOST_SHORTFALL = 256
 
 
-def gains_of(
-    network: Network, statistics: Callable[[Tensor], Statistics | None], fixed: Collection[Tensor], dtype: DType
-) -> dict[Tensor, Array]:
+def gains_of(network: Network, observed: Seen, fixed: Collection[Tensor], dtype: DType) -> dict[Tensor, Array]:
     """For the tensors that gain from it. Those in `fixed` have to keep one scale."""
     gains: dict[Tensor, Array] = {}
     for group in _groups(network):
@@ -33,9 +32,9 @@ def gains_of(
             continue
         # What a clamp or a pool alone reads has no range of its own.
         ends = [x for x in group if not any(layer.keeps_grid for layer in network.onward(x))]
-        seen = [each for x in ends if (each := statistics(x)) and (len(each.low),) == x.shape[-1:]]
-        inputs = [(layer, statistics(layer.inputs[0])) for layer in readers if isinstance(layer, Weighted)]
-        known = [(layer, each) for layer, each in inputs if each and (len(each.low),) == layer.inputs[0].shape[-1:]]
+        seen = [each for x in ends if (each := observed.by_channel(x))]
+        inputs = [(layer, observed.by_channel(layer.inputs[0])) for layer in readers if isinstance(layer, Weighted)]
+        known = [(layer, each) for layer, each in inputs if each]
         if not seen or not known:
             continue
         most = min(_MOST_SHORTFALL, min(each.calls for each in seen) ** 2)  # few samples say little of a channel
@@ -49,7 +48,7 @@ def gains_of(
 
 def _can_take_gains(layer: Layer | None) -> bool:
     """So can the quantize op that follows a float one."""
-    if layer is None or isinstance(layer, Weighted):
+    if layer is None or layer.takes_gains:
         return True
     return layer.passes_gains and len(layer.activations) == len(layer.inputs)
 

@@ -2,40 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from iree.compiler import ir
 
-from tosakit.compiler.tosa.core import types
 from tosakit.compiler.tosa.core.module import Function
 from tosakit.passes import Tensor
+from tosakit.passes.quantization.choices import Choices, Knob
 from tosakit.passes.quantization.grids import Grid
-from tosakit.passes.quantization.pairs import Borders
+from tosakit.passes.quantization.pairs import Borders, redirecting
 from tosakit.runtime.abi.signature import TensorSpec
 
 
-def use_integers(
-    function: Function, inputs: Sequence[Grid | None], outputs: Sequence[Grid | None], borders: Borders
-) -> None:
-    """Within a module pass. An argument or a result that has no grid stays as it is."""
+class Port(NamedTuple):
+    grid: Grid
+    knob: Knob
+
+
+Ports: TypeAlias = Sequence[Port | None]  # for each argument, or each result. One that has none stays as it is
+
+
+def use_integers(function: Function, inputs: Ports, outputs: Ports, borders: Borders, choices: Choices) -> None:
+    """Within a module pass."""
     signature = function.signature
-    with ir.InsertionPoint.at_block_begin(function.mlir):
-        for argument, spec, grid in zip(function.mlir.arguments, signature.inputs, inputs, strict=True):
-            if grid:
-                uses = [(use.owner, use.operand_number) for use in argument.uses]
-                argument.set_type(types.tensor_type(spec.shape, grid.dtype))
-                real = borders.dequantize(Tensor(argument), grid, spec.name).mlir
-                for user, position in uses:
-                    user.operands[position] = real
-    results = function.results
-    function.ops[-1].mlir.erase()
-    with ir.InsertionPoint(function.mlir):
-        ends = zip(results, signature.outputs, outputs, strict=True)
-        function.returns([borders.quantize(y, grid, spec.name) if grid else y for y, spec, grid in ends])
+    choices.rounded |= {port.knob.key: port.knob for port in (*inputs, *outputs) if port}
+    for x, port in zip(function.arguments, inputs, strict=True):
+        if port:
+            borders.receive(x, port.grid, port.knob.origin.layer)
+    _return(function, outputs, lambda y, port: borders.quantize(y, port.grid, port.knob.origin.layer))
     described = tuple(map(_on, signature.inputs, inputs)), tuple(map(_on, signature.outputs, outputs))
     function.describe(replace(signature, inputs=described[0], outputs=described[1]))
 
 
-def _on(spec: TensorSpec, grid: Grid | None) -> TensorSpec:
-    return replace(spec, dtype=grid.dtype, scale=grid.scale, zero_point=grid.zero_point) if grid else spec
+def imitate_integers(function: Function, inputs: Ports, outputs: Ports, borders: Borders, choices: Choices) -> None:
+    """Round as `use_integers` would, and keep the types."""
+
+    def rounded(x: Tensor, port: Port) -> Tensor:
+        name = port.knob.origin.layer
+        y = borders.dequantize(borders.quantize(x, port.grid, name), port.grid, name)
+        return choices.result(port.knob, y, lambda: x)
+
+    for x, port in zip(function.arguments, inputs, strict=True):
+        if port:
+            with redirecting(x) as use:
+                use(rounded(x, port))
+    _return(function, outputs, rounded)
+
+
+def _return(function: Function, ports: Ports, convert: Callable[[Tensor, Port], Tensor]) -> None:
+    results = function.results
+    function.ops[-1].mlir.erase()
+    with ir.InsertionPoint(function.mlir):
+        function.returns([convert(y, port) if port else y for y, port in zip(results, ports, strict=True)])
+
+
+def _on(spec: TensorSpec, port: Port | None) -> TensorSpec:
+    return (
+        replace(spec, dtype=port.grid.dtype, scale=port.grid.scale, zero_point=port.grid.zero_point) if port else spec
+    )

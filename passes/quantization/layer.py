@@ -19,7 +19,9 @@ class Layer(ABC):
     is_product = False  # worth quantizing even between float ops
     keeps_grid = False  # its output lies on its one input's grid
     averages = False  # so it rounds even where it keeps the grid
-    can_widen = False  # it can give int16 from int8 at no cost
+    can_widen = False  # it gives int8 or int16 at the same cost, whichever it reads
+    reads_either_width = False  # so its inputs need not be converted to its own
+    takes_gains = False  # its constants can make up for a scale on each channel of its input and its output
     passes_gains = False  # scaling a channel of its inputs scales that of its output
 
     def __init__(self, ops: Sequence[Op], inputs: Sequence[Tensor]) -> None:

@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from tosakit.compiler.tosa.core.traits import CONSTANTS, CONVOLUTIONS, ELEMENTWISE, REDUCTIONS, TERMINATORS, VIEWS
+from tosakit.compiler.tosa.core.traits import (
+    ACCESSES,
+    CONSTANTS,
+    CONTROL,
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    REDUCTIONS,
+    TERMINATORS,
+    VIEWS,
+)
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Tensor
+from tosakit.passes.matching import blocks_of
 from tosakit.passes.quantization.arithmetic import find_arithmetic, find_sum
 from tosakit.passes.quantization.layer import Layer, is_float, is_marked
-from tosakit.passes.quantization.products import find_product
-from tosakit.passes.quantization.selections import find_selection
-from tosakit.passes.quantization.softmax import find_softmax
+from tosakit.passes.quantization.norms import Normalize, find_norm
+from tosakit.passes.quantization.products import Matmul, find_product
+from tosakit.passes.quantization.selections import Move, find_selection
+from tosakit.passes.quantization.softmax import Softmax, find_softmax
 from tosakit.passes.quantization.tables import find_tables
 
 KEPT = "it was asked for"
+TOO_LOSSY = "rounding it would lose too much"
+FASTER_IN_FLOAT = "a CPU runs norms and attention faster in floats; with integer inputs and outputs they are integer"
 _NORMALIZES = "it divides by a statistic of its own input, which no fixed scale can follow"
 UNBOUNDED = "its values are not finite or span too much, as those of a mask do"
-_NEAR_FLOATS = "it is next to a layer that stays float, so rounding it would gain nothing"
+NEAR_FLOATS = "it is next to a layer that stays float, so rounding it would gain nothing"
 _NEAR_SPREADING = "it is next to a normalization or a mask, so rounding it would gain nothing"
-_SPREADING = frozenset({_NORMALIZES, UNBOUNDED, _NEAR_SPREADING})
+_SPREADING = frozenset({FASTER_IN_FLOAT, _NORMALIZES, UNBOUNDED, _NEAR_SPREADING})
+_CARRIERS = (*ACCESSES, *CONTROL, "tosa.yield")  # they take whichever type their neighbours have
 _DIVISIONS = ("tosa.reciprocal", "tosa.rsqrt", "tosa.pow", "tosa.log")
 
 
@@ -30,14 +45,13 @@ class Network:
     def __init__(self, module: Module, is_kept: Callable[[Op], bool] = lambda op: False) -> None:
         self.layers: list[Layer] = []
         self.floats: dict[Op, str] = {}
-        for function in module.functions:
-            ops = [op for op in function.ops if _computes_on_floats(op)]
-            for op in function.ops:
-                inner = (each for region in op.regions for each in region.walk() if _computes_on_floats(each))
-                self.floats |= dict.fromkeys(inner, "it is in a loop or a branch, where calibration cannot look")
+        for block in blocks_of(module):
+            ops = [op for op in block.ops if _computes_on_floats(op)]
             self.floats |= {op: reason for op in ops if (reason := KEPT if is_kept(op) else _obstacle(op))}
             self._find([op for op in ops if op not in self.floats and not is_marked(op)])
         self._index()
+        bounded = (x for x in self.layers if isinstance(x, Normalize) or (isinstance(x, Softmax) and not x.logarithm))
+        self.normalizing = {layer.ops[-1] for layer in bounded}
 
     def _find(self, ops: Sequence[Op]) -> None:
         free, layers = dict.fromkeys(ops), []
@@ -56,7 +70,7 @@ class Network:
         def search(*finders: Callable[[Op], Layer | None]) -> Iterator[Layer | None]:
             return (finder(op) for op in list(free) for finder in finders if op in free)
 
-        take(search(find_softmax))
+        take(search(find_softmax, find_norm))
         for op in [op for op in free if _divides_by_statistic(op)]:
             self.floats[op] = _NORMALIZES
             del free[op]
@@ -91,6 +105,28 @@ class Network:
                 break
         return chain
 
+    def only_leaves(self, x: Tensor) -> bool:
+        """Whether no integer layer computes with it."""
+        return all(isinstance(y, Move) and y.only_moves and self.only_leaves(y.output) for y in self.readers(x))
+
+    def norms_and_attention(self) -> Iterator[Layer]:
+        """Attention is a softmax between two products of computed matrices."""
+        for layer in self.layers:
+            if isinstance(layer, Normalize):
+                yield layer
+            elif isinstance(layer, Softmax) and isinstance(last := [layer, *self.onward(layer.output)][-1], Matmul):
+                first: Layer | None = layer
+                while first and not first.is_product:
+                    x = max(first.activations, key=lambda x: x.size, default=None)
+                    first = None if x is None else self.makers.get(x)
+                yield from (first, layer, last) if isinstance(first, Matmul) else ()
+
+    def without(self, layers: Collection[Layer]) -> Network:
+        other = copy.copy(self)
+        other.layers = [layer for layer in self.layers if layer not in layers]
+        other._index()
+        return other
+
     def leave_float(self, reasons: dict[Layer, str]) -> None:
         self.layers = [layer for layer in self.layers if layer not in reasons]
         self.floats |= {op: reason for layer, reason in reasons.items() for op in layer.ops}
@@ -103,7 +139,10 @@ class Network:
         """
 
         def reasons_of(ops: Iterable[Op | None]) -> list[str | None]:
-            return [reason if op and (reason := self.floats.get(op)) != KEPT else None for op in ops]
+            return [reason if op and (reason := self.floats.get(op)) != KEPT else None for op in deciding(ops)]
+
+        def deciding(ops: Iterable[Op | None]) -> Iterator[Op | None]:
+            return (op for op in ops if op is None or op.name not in _CARRIERS or op in self.floats)
 
         count = None
         while count != len(self.layers):
@@ -116,27 +155,27 @@ class Network:
                 if not _SPREADING.isdisjoint([*before, *(reason for side in sides for reason in side)]):
                     leaving[layer] = _NEAR_SPREADING
                 elif sides:
-                    leaving[layer] = _NEAR_FLOATS
+                    leaving[layer] = NEAR_FLOATS
                 self.floats |= dict.fromkeys(layer.ops, leaving[layer]) if layer in leaving else {}
             self.leave_float(leaving)
 
 
 def is_first_cause(reason: str) -> bool:
-    return reason not in (_NEAR_FLOATS, _NEAR_SPREADING)
+    return reason not in (NEAR_FLOATS, _NEAR_SPREADING)
 
 
 def _computes_on_floats(op: Op) -> bool:
-    if op.name in (*CONSTANTS, *TERMINATORS) or not any(x.dtype.kind == "f" for x in (*op.operands, *op.results)):
+    if op.name in (*CONSTANTS, *TERMINATORS, *_CARRIERS) or not any(
+        x.dtype.kind == "f" for x in (*op.operands, *op.results)
+    ):
         return False
     return not op.results or not compact.is_constant(op.result)
 
 
 def _obstacle(op: Op) -> str | None:
-    if op.name.startswith("tosa.variable"):
-        return "state keeps its type"
     if others := [x for x in (*op.operands, *op.results) if x.dtype.kind == "f" and not is_float(x)]:
         return f"it is {others[0].dtype.name}, and only float32 is quantized"
-    return _lacks_integer_form(op) if len(op.results) != 1 or op.regions else None
+    return _lacks_integer_form(op) if len(op.results) != 1 else None
 
 
 def _lacks_integer_form(op: Op) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+from iree.compiler import ir
 
+from tosakit.compiler.tosa.core import types
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Tensor, decline, rewrite, tosa
 from tosakit.passes.matching import made_by, uniform_value
@@ -42,6 +44,16 @@ class Borders:
         with self._source_op(layer, "DEQUANTIZE"):
             return dequantize(_described(q, grid), grid)
 
+    def scale_sums(self, total: Tensor, units: Array, bias: Array, layer: str) -> Tensor:
+        with self._source_op(layer, "DEQUANTIZE"):
+            return tosa.cast(total, np.float32) * np.float32(units) + np.float32(bias)
+
+    def receive(self, x: Tensor, grid: Grid, layer: str) -> None:
+        """Change the type of an argument, or of what state, a loop or a branch gives. Its users get floats."""
+        with redirecting(x) as use:
+            x.mlir.set_type(types.tensor_type(x.shape, grid.dtype))
+            use(self.dequantize(Tensor(x.mlir), grid, layer))
+
     @contextmanager
     def _source_op(self, layer: str, name: str) -> Iterator[None]:
         with tosa.Origin(layer, name, next(self._indices)).location():
@@ -52,24 +64,53 @@ def _described(q: Tensor, grid: Grid) -> Tensor:
     return q if grid.gains is not None or q.producer is None else q.quantized_as(grid.scale, grid.zero_point)
 
 
-def lower(borders: Borders, layers: Sequence[Layer], grids: Mapping[Tensor, Grid], dtype: DType) -> None:
-    """Within a module pass. Constants become `dtype`. Only a layer with weights may lack its output's grid."""
+@contextmanager
+def redirecting(x: Tensor) -> Iterator[Callable[[Tensor], None]]:
+    """Build just after `x` is made, and name the tensor that its users so far take in its place."""
+    uses = [(use.owner, use.operand_number) for use in x.mlir.uses]
 
-    def integer_form(layer: Layer, op: Op) -> Tensor:
-        name = op.origin.layer
+    def use(y: Tensor) -> None:
+        for user, position in uses:
+            user.operands[position] = y.mlir
+
+    with ir.InsertionPoint.after(op.mlir) if (op := x.producer) else ir.InsertionPoint.at_block_begin(x.mlir.owner):
+        yield use
+
+
+class Placement(NamedTuple):
+    """The grids of a layer's activations and of its output, and the type of its constants.
+
+    A layer with weights that has no `target` gives floats.
+    """
+
+    layer: Layer
+    inputs: Mapping[Tensor, Grid]
+    target: Grid | None
+    dtype: DType
+
+
+def lower(
+    borders: Borders,
+    placements: Sequence[Placement],
+    result: Callable[[Layer, Op, Tensor], Tensor] = lambda layer, op, y: y,
+) -> None:
+    """Within a module pass. `result` may put something else in place of each layer's integer form."""
+
+    def integer_form(placement: Placement, op: Op) -> Tensor:
+        (layer, grids, target, dtype), name = placement, op.origin.layer
         inputs = [
             Quantized(borders.quantize(x, grids[x], name), grids[x]) if x in layer.activations else _constant(x, dtype)
             for x in layer.inputs
         ]
-        if isinstance(layer, Weighted) and layer.output not in grids:
-            return layer.lower_to_floats(*inputs).reshape(layer.output.shape)
-        target = grids[layer.output] if is_float(layer.output) else inputs[0].grid
         with layer.ops[0].mlir.location if layer.is_product else op.mlir.location:
-            y = layer.lower(inputs, target).reshape(layer.output.shape)
-        return borders.dequantize(y, target, name) if is_float(layer.output) else y
+            if isinstance(layer, Weighted) and target is None:
+                y = borders.scale_sums(*layer.lower_to_sums(*inputs), name).reshape(layer.output.shape)
+                return result(layer, op, y)
+            y = layer.lower(inputs, target or inputs[0].grid).reshape(layer.output.shape)
+        return result(layer, op, borders.dequantize(y, target, name) if target else y)
 
-    for layer in reversed(layers):  # so that each still finds the inputs that it knows
-        rewrite(layer.ops[-1], functools.partial(integer_form, layer))
+    for placement in reversed(placements):  # so that each still finds the inputs that it knows
+        rewrite(placement.layer.ops[-1], functools.partial(integer_form, placement))
 
 
 def _constant(x: Tensor, dtype: DType) -> Quantized:

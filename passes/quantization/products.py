@@ -10,7 +10,7 @@ from tosakit.compiler.tosa.core.traits import CONVOLUTIONS
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import channel_values, other_operand
-from tosakit.passes.quantization.grids import INT8, Array, Grid, Quantized, onto
+from tosakit.passes.quantization.grids import INT8, INT32, Array, Grid, Quantized, onto
 from tosakit.passes.quantization.layer import Layer, is_marked, next_op, value_of, with_factor
 from tosakit.passes.quantization.rounding import balanced
 
@@ -21,7 +21,7 @@ class Weighted(Layer):
     `samples` are rows of the input. With them, the bias takes back the mean error of all the rounding before it.
     """
 
-    is_product = can_widen = True
+    is_product = can_widen = takes_gains = True
 
     def __init__(self, ops: Sequence[Op], bias: Array) -> None:
         super().__init__(ops, ops[0].operands[:1])
@@ -69,22 +69,22 @@ class Weighted(Layer):
         total = self._product(x, values, np.rint(bias / units).astype(np.int64), source.zero_point)
         return onto(total, units, target)
 
-    def lower_to_floats(self, x: Quantized) -> Tensor:
-        """An integer product of weights that are `stored`, whose result is not rounded."""
-        stored = self.stored()
-        assert stored is not None
-        values, scales = stored
-        total = self._product(x.values, values, np.zeros(len(self.bias), np.int32), x.grid.zero_point)
-        return tosa.cast(total, np.float32) * np.float32(x.grid.scale * scales) + self.bias
+    def lower_to_sums(self, x: Quantized) -> tuple[Tensor, Array, Array]:
+        """For a result that is not rounded again: int32 sums, and the unit and the bias of each channel."""
+        stored = self.stored() if x.grid.gains is None else None
+        values, scales, bias = (*stored, self.bias) if stored else self._rounded(x.grid, None, np.inf)
+        total = self._product(x.values, values, np.zeros(len(bias), INT32), x.grid.zero_point)
+        return total, x.grid.scale * scales, bias
 
-    def _rounded(self, source: Grid, target: Grid, most: float) -> tuple[Array, Array, Array]:
+    def _rounded(self, source: Grid, target: Grid | None, most: float) -> tuple[Array, Array, Array]:
         weights, bias = self.weights_oti(), self.bias.astype(np.float64)
         gains = np.ones(self.inputs[0].shape[-1], np.float32) if source.gains is None else source.gains
         weights = weights / self.along_inputs(gains)
-        if target.gains is not None:
+        if target and target.gains is not None:
             weights, bias = weights * target.gains[:, None, None], bias * target.gains
         # A channel whose weights are next to nothing still needs a bias and a multiplier that fit.
-        least = np.maximum(np.abs(bias) / most, target.scale * 2.0**-22 / source.reach * 128) / source.scale
+        finest = target.scale * 2.0**-22 / source.reach * 128 if target else 1e-30 * source.scale
+        least = np.maximum(np.abs(bias) / most, finest) / source.scale
         scales = np.maximum(np.abs(weights).max((1, 2)) / 127, least)
         steps = weights * (1 / scales).astype(np.float32)[:, None, None]
         values = balanced(steps.reshape(len(steps), -1)).reshape(steps.shape)
@@ -129,8 +129,9 @@ def find_product(op: Op) -> Layer | None:
         return Matmul(op)
     reshapes, user = next_op(op.result)
     y = [op, *reshapes][-1].result
-    if user and user.name == "tosa.add" and user.result.shape == y.shape and not is_marked(user):
+    sign = {"tosa.add": 1, "tosa.sub": -1}.get(user.name) if user else None
+    if user and sign and user.result.shape == y.shape and (sign > 0 or user.operands[0] == y) and not is_marked(user):
         bias = channel_values(other_operand(user, y), y, channels)
         if bias is not None and y.shape[-1] == channels:
-            return Weighted([op, *reshapes, user], bias)
+            return Weighted([op, *reshapes, user], sign * bias)
     return Weighted([op], np.zeros(channels, np.float32))

@@ -13,7 +13,7 @@ _GAIN_OF_BLOCKS = 2.5  # in the error's power. Normally distributed weights gain
 _INT4_BLOCKS = (32, *range(33, 65), *range(31, 15, -1))
 # The steps from zero at which a block's largest weight is tried. It gets the negative side, which has eight.
 _PEAK_STEPS = (8.0, 7.0, 7.35, 7.7, 8.3, 8.6, 9.0)
-_ROWS_FOR_FACTORS = 64
+_FEWEST_ROWS, _MANY_ROWS, _MOST_SPREAD = 4, 64, 8
 _DAMPING = 0.03
 
 
@@ -27,11 +27,24 @@ def column_factors(matrix: Array) -> Array | None:
         squares = np.square(matrix[rows] / np.maximum(np.abs(matrix[rows]).max(1, keepdims=True), 1e-30))
         squares /= np.maximum(squares.mean(1, keepdims=True), 1e-30)
         powers, peaks = powers + squares.sum(0), np.maximum(peaks, squares.max(0))
-    if len(matrix) < _ROWS_FOR_FACTORS or not np.median(powers):
+    if len(matrix) < _FEWEST_ROWS or not np.median(powers):
         return None
     # A column that is small but for a few weights grows only until those are six times the usual peak.
-    factors = np.sqrt(np.maximum(powers / np.median(powers), peaks / np.median(peaks) / 36)).clip(1 / 64, 1)
-    return np.asarray(factors, np.float32) if factors.min() < 0.5 else None
+    factors = np.sqrt(np.maximum(powers / np.median(powers), peaks / np.median(peaks) / 36))
+    # Where most are small, the median is one of those, and the large ones are brought near it.
+    factors = factors.clip(1e-6, 1) * np.maximum(np.sqrt(powers / np.median(powers)) / _MOST_SPREAD, 1)
+    chance = 2 if len(matrix) >= _MANY_ROWS else _MOST_SPREAD  # how far apart a few rows may put them by accident
+    return np.asarray(factors, np.float32) if factors.min() < 1 / chance or factors.max() > 2 else None
+
+
+def to_float16(matrix: Array) -> Weights:
+    """Rows get a power of two as a scale if any row or column lies where float16 has lost digits."""
+    sizes = np.abs(matrix)
+    peaks, column_peaks = sizes.max(1, keepdims=True), sizes.max(0)
+    if all(((each == 0) | (each >= 2**-10)).all() for each in (peaks, column_peaks)):
+        return Weights(matrix.astype(np.float16), bits=16)
+    scales = np.ldexp(np.float32(1), np.maximum(np.frexp(peaks)[1] - 14, -100))
+    return Weights((matrix / scales).astype(np.float16), scales, bits=16)
 
 
 def to_int8(matrix: Array) -> Weights:

@@ -9,8 +9,9 @@ import numpy as np
 
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Op, Tensor, tosa
-from tosakit.passes.quantization.grids import INT16, INT32, Grid, Quantized, requantize, rescale
-from tosakit.passes.quantization.layer import Layer, is_float
+from tosakit.passes.matching import uniform_value
+from tosakit.passes.quantization.grids import INT8, INT16, INT32, Grid, Quantized, onto, requantize, rescale
+from tosakit.passes.quantization.layer import Layer, is_float, value_of
 
 _MOVES = tuple(f"tosa.{name}" for name in ["gather", "identity", "reshape", "reverse", "slice", "tile", "transpose"])
 _CHOICES = ("tosa.argmax", "tosa.max_pool2d", "tosa.reduce_max", "tosa.reduce_min")
@@ -77,8 +78,45 @@ class Bilinear(Move):
         return rescale(total, 1 / (scale[0] * scale[2]), target.dtype)  # the zero point is averaged with the rest
 
 
+class Mask(Move):
+    """A choice between a tensor and zero, or an infinity that a maximum or a minimum then passes over."""
+
+    def __init__(self, op: Op, position: int) -> None:
+        Layer.__init__(self, [op], [op.operands[position]])
+        self.op, self._position, self.only_moves = op, position, False
+        self.passes_gains = self.inputs[0].shape[-1:] == self.output.shape[-1:] != ()
+
+    def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
+        condition, *values = self.op.operands
+        fill = target.bound(uniform_value(values[2 - self._position]))
+        choices = (inputs[0].values, fill) if self._position == 1 else (fill, inputs[0].values)
+        return tosa.broadcast_to(tosa.select(condition, *choices), self.output.shape)
+
+
+class Lookup(Layer):
+    """Rows of an embedding. They are stored as int8, and for a wider result each has a scale of its own."""
+
+    can_widen = True
+
+    def __init__(self, op: Op) -> None:
+        super().__init__([op], op.operands[:1])
+
+    def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
+        table, rows = value_of(self.inputs[0]), self.ops[0].operands[1]
+        if target.dtype == INT8:
+            return tosa.gather(tosa.const(target.integers(table)), rows)
+        peaks = np.abs(table).max(-1, keepdims=True).astype(np.float64)
+        unit = max(peaks.max(), target.scale) / 127 / 2**20
+        steps = np.maximum(np.ceil(peaks / 127 / unit), 1)
+        values = np.rint(table / (steps * unit).astype(np.float32)).astype(INT8)
+        scales = tosa.gather(tosa.const(steps, INT32), rows)
+        return onto(tosa.cast(tosa.gather(tosa.const(values), rows), INT32) * scales, unit, target)
+
+
 class Join(Layer):
     """Each element of the output is one of an input's."""
+
+    can_widen = reads_either_width = True
 
     def __init__(self, op: Op) -> None:
         super().__init__([op], [x for x in op.operands if is_float(x)])
@@ -92,8 +130,18 @@ class Join(Layer):
         return tosa.rebuild(op, operands)
 
 
+def _is_on_every_grid(fill: Tensor, y: Tensor) -> bool:
+    value = uniform_value(fill)
+    return value == 0 or (value is not None and abs(value) > 1e30 and all(user.name in _CHOICES for user in y.users))
+
+
 def find_selection(op: Op) -> Layer | None:
-    if op.name in _JOINS or (op.name == "tosa.gather" and compact.is_constant(op.operands[0])):
+    if op.name == "tosa.gather" and compact.is_constant(op.operands[0]):
+        return Lookup(op)
+    for position in (1, 2) if op.name == "tosa.select" else ():
+        if not compact.is_constant(op.operands[position]) and _is_on_every_grid(op.operands[3 - position], op.result):
+            return Mask(op, position)
+    if op.name in _JOINS:
         return Join(op)
     if op.name == "tosa.resize":
         return Bilinear(op) if op.attrs["mode"] == "BILINEAR" else Move(op)

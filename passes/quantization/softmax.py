@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,30 +12,16 @@ from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import made_by, uniform_value
 from tosakit.passes.quantization.grids import INT32, Array, Grid, Quantized, onto, rescale
 from tosakit.passes.quantization.layer import Layer
+from tosakit.passes.quantization.polynomials import FRACTION, fitted, polynomial
 
-_FRACTION = 15  # bits, of an exponent of two
 _HIDDEN = 1 << 28  # steps below zero, where a mask puts a score
 MASKS_FROM = -1e4
-
-
-def _fitted(function: Callable[[Array], Array], degree: int) -> list[float]:
-    """The coefficients on [0, 1], from the constant on."""
-    fit = np.polynomial.Chebyshev.interpolate(function, degree, (0, 1))
-    return list(fit.convert(kind=np.polynomial.Polynomial).coef)
-
-
-def _polynomial(x: Tensor, coefficients: Sequence[float], bits: int) -> Tensor:
-    """Of a fraction `x`. The result has `bits` fraction bits."""
-    *lower, y = (tosa.const(round(c * 2**bits)) for c in coefficients)
-    for coefficient in reversed(lower):
-        y = tosa.mul(x, y, shift=_FRACTION) + coefficient
-    return y
 
 
 class Softmax(Layer):
     """`mask` is an op before it that adds a constant, or that selects one far below every score."""
 
-    can_widen = True
+    can_widen = reads_either_width = True
 
     def __init__(self, ops: Sequence[Op], x: Tensor, axis: int, *, logarithm: bool) -> None:
         self._mask, scores = _mask_of(x, ops)
@@ -50,17 +36,17 @@ class Softmax(Layer):
         spare = (x.shape[self._axis] - 1).bit_length()
         per_step = min(source.scale * math.log2(math.e), 30)
         near = tosa.minimum(gaps, min(math.ceil(30 / per_step), _HIDDEN // 2))
-        exponents = rescale(near, per_step * 2**_FRACTION, INT32)
-        whole = exponents >> _FRACTION
-        mantissas = _polynomial(exponents - (whole << _FRACTION), _fitted(lambda f: 2**-f, 4), 30)
+        exponents = rescale(near, per_step * 2**FRACTION, INT32)
+        whole = exponents >> FRACTION
+        mantissas = polynomial(exponents - (whole << FRACTION), fitted(lambda f: 2**-f, 4), 30)
         terms = mantissas >> tosa.minimum(whole + spare, 31)
         total = tosa.reduce_sum(terms, self._axis, keepdims=True)
         zeros = tosa.clz(total) - 1
-        fraction = ((total << zeros) - (1 << 30)) >> 30 - _FRACTION  # total is (1 + fraction) * 2 ** (30 - zeros)
+        fraction = ((total << zeros) - (1 << 30)) >> 30 - FRACTION  # total is (1 + fraction) * 2 ** (30 - zeros)
         if not self.logarithm:
-            inverse = _polynomial(fraction, _fitted(lambda f: 1 / (1 + f), 6), 29)
+            inverse = polynomial(fraction, fitted(lambda f: 1 / (1 + f), 6), 29)
             return onto(tosa.mul(terms << zeros, inverse, shift=31), 2.0**-28, target)
-        log_total = _polynomial(fraction, _fitted(lambda f: np.log2(1 + f), 5), 24) + ((spare - zeros) << 24)
+        log_total = polynomial(fraction, fitted(lambda f: np.log2(1 + f), 5), 24) + ((spare - zeros) << 24)
         unit = target.scale / 256
         lowest = tosa.minimum(gaps, min(math.ceil(target.reach * target.scale / source.scale), _HIDDEN // 2))
         y = 0 - rescale(lowest, source.scale / unit, INT32) - rescale(log_total, math.log(2) / 2**24 / unit, INT32)

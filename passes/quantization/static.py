@@ -2,213 +2,195 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
 
-import numpy as np
-
-from tosakit.compiler.tosa.patterns import compact
-from tosakit.passes import Module, Op, Pass, Tensor, module_pass
-from tosakit.passes.quantization import equalization, interface, pairs, ranges
+from tosakit.compiler.cost.arithmetic import multiply_adds
+from tosakit.passes import Module, Op, Pass, Tensor, module_pass, tosa
+from tosakit.passes.quantization import interface, objections, pairs
+from tosakit.passes.quantization.arithmetic import Add, Affine, Mul
+from tosakit.passes.quantization.assignment import Assignment
+from tosakit.passes.quantization.calibration import Calibration
+from tosakit.passes.quantization.choices import FLOAT, Choices, Knob, Switchboard
 from tosakit.passes.quantization.grids import INT8, INT16, DType, Grid
-from tosakit.passes.quantization.layer import Layer, is_float, value_of
-from tosakit.passes.quantization.network import UNBOUNDED, Network
-from tosakit.passes.quantization.observing import Runner, observe, roles
-from tosakit.passes.quantization.products import Weighted
-from tosakit.passes.quantization.selections import Clamp, Join, Move
-from tosakit.passes.quantization.softmax import MASKS_FROM, Softmax
-from tosakit.passes.quantization.statistics import Statistics
+from tosakit.passes.quantization.layer import Layer, is_float
+from tosakit.passes.quantization.network import FASTER_IN_FLOAT, NEAR_FLOATS, TOO_LOSSY, Network
+from tosakit.passes.quantization.norms import Normalize
+from tosakit.passes.quantization.observing import roles
+from tosakit.passes.quantization.softmax import Softmax
+from tosakit.passes.quantization.stores import Store, stores_of
 from tosakit.passes.quantization.tables import Table
+from tosakit.runtime.base.errors import UsageError
 
-_UNSEEN = "no item of the calibration data reached it"
-_TOO_STEEP = "it is too steep for a table on the range of its input"
 _UNEVEN = "it joins values of very different sizes, such as boxes and their scores"
-_LARGEST, _MOST_UNEVEN = 1e8, 16
+_MOST_UNEVEN = 16
+_WORK_OF_AN_ELEMENT = 8  # multiply-adds
 
 
 class StaticPlan:
-    """How `module` becomes integers of `dtype`. Making the plan runs the calibration, and changes nothing."""
+    """How `module` becomes integers of `dtype`, but where `choices` say otherwise. Making the plan changes nothing."""
 
     def __init__(
-        self, module: Module, dtype: DType, run: Runner, is_kept: Callable[[Op], bool], *, integer_io: bool
+        self,
+        module: Module,
+        dtype: DType,
+        calibration: Calibration,
+        is_kept: Callable[[Op], bool],
+        choices: Choices,
+        *,
+        integer_io: bool,
     ) -> None:
-        self._dtype = dtype
-        self._network = network = Network(module, is_kept)
+        self._dtype, self._choices, self._integer_io = dtype, choices, integer_io
         self._public = [function for function in module.functions if function.is_public]
         self._arguments = [x for function in self._public for x in function.arguments if is_float(x)]
-        results = [y for function in self._public for y in function.results if is_float(y)]
-        self._integer_io = {*self._arguments, *results} if integer_io else set()
+        self._ends = {*self._arguments, *(y for function in self._public for y in function.results if is_float(y))}
+        self._network = network = Network(module, is_kept)
+        self._stores, self._role_of = stores_of(module), roles(module)
+        earlier = {layer.output: layer.inputs[0] for layer in network.layers if layer.keeps_grid}
+        if not integer_io:
+            network.leave_float(dict.fromkeys(network.norms_and_attention(), FASTER_IN_FLOAT))
         network.spread_floats()
-        self._earlier = {layer.output: layer.inputs[0] for layer in network.layers if layer.keeps_grid}
-        self._seen = self._calibrate(module, run)
+        self._seen = calibration.of(module, self._role_of, self._wanted())
+        self._seen.earlier = earlier
+        self._loose = objections.beyond_calibration(self._arguments, self._stores, network, self._seen)
         network.leave_float({layer: reason for layer in network.layers if (reason := self._objection(layer))})
-        network.spread_floats()
-        fixed = {*self._arguments, *results}
-        self._gains = equalization.gains_of(network, self._statistics, fixed, dtype)
-        self._grids: dict[Tensor, Grid] = {}
-        for layer in network.layers:
-            self._prepare(layer)
-        self._borders = self._port_grids()
+        sensitive = self._sensitive() if dtype == INT8 else set()
+        self._knobs = {layer: self._knob(layer, layer in sensitive) for layer in network.layers if not layer.keeps_grid}
+        forms = {layer: choices.form(knob) for layer, knob in self._knobs.items()}
+        network.leave_float({layer: TOO_LOSSY for layer, form in forms.items() if form == FLOAT})
+        self._settle_stores()
+        self._ports = dict(self._port_knobs()) if integer_io else {}
+        widths = {x: INT16 if choices.form(knob) == INT16.name else INT8 for x, knob in self._ports.items()}
+        wide = {layer for layer in network.layers if dtype == INT8 and forms.get(layer) == INT16.name}
+        self._grids = Assignment(network, self._seen, dtype, wide, widths, self._stores, self._ends)
 
     @property
     def floats(self) -> dict[Op, str]:
         return self._network.floats
 
-    @property
-    def changes_anything(self) -> bool:
-        return bool(self._network.layers or self._borders)
-
     def as_pass(self) -> Pass:
+        is_trial = isinstance(self._choices, Switchboard)  # in which floats pass between the layers
+        layers = [layer for layer in self._network.layers if layer in self._knobs or not is_trial]
+        placements = list(map(self._grids.alone if is_trial else self._grids.placement, layers))
+        stored, ports = {store: self._grids.stored(store) for store in self._stores}, self._port_grids()
+        ends = [[list(map(ports.get, side)) for side in (each.arguments, each.results)] for each in self._public]
+
+        def result(layer: Layer, op: Op, y: Tensor) -> Tensor:
+            return self._choices.result(self._knobs[layer], y, lambda: tosa.rebuild(op)) if layer in self._knobs else y
+
         @module_pass
         def quantize_layers(module: Module) -> None:
             borders = pairs.Borders(module)
-            ends = [(function, [self._borders.get(y) for y in function.results]) for function in self._public]
-            pairs.lower(borders, self._network.layers, self._grids, self._dtype)
-            for function, grids in ends if self._integer_io else ():
-                interface.use_integers(function, list(map(self._borders.get, function.arguments)), grids, borders)
+            pairs.lower(borders, placements, result)
+            if is_trial:
+                for function, (inputs, outputs) in zip(self._public, ends, strict=True):
+                    interface.imitate_integers(function, inputs, outputs, borders, self._choices)
+                return
+            for store, grid in stored.items():
+                store.use_integers(module, grid, borders)
+            for function, (inputs, outputs) in zip(self._public, ends, strict=True) if self._integer_io else ():
+                interface.use_integers(function, inputs, outputs, borders, self._choices)
             pairs.cancel_pairs(module)
 
         return quantize_layers
 
-    def _port_grids(self) -> dict[Tensor, Grid]:
-        """All sizes take and return the same integers, since a caller sees only the first size's scales."""
-        ports: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
-        for function in self._public:
-            for position, x in enumerate([*function.arguments, *function.results]):
-                ports[function.signature.name, position].append(x)
-        borders: dict[Tensor, Grid] = {}
-        for tensors in ports.values():
-            if grids := [self._grid(x) for x in tensors if x in self._integer_io and self._is_bounded(x)]:
-                borders = dict.fromkeys(tensors, max(grids, key=lambda grid: grid.scale)) | borders
-        return borders
-
-    def _calibrate(self, module: Module, run: Runner) -> dict[Tensor, Statistics]:
-        network, wanted = self._network, set(self._integer_io)
-        for layer in network.layers:
-            is_first = not layer.keeps_grid or layer.inputs[0] not in network.makers
-            wanted.update(layer.activations * is_first, [layer.output] * (not layer.keeps_grid))
-        role_of, twins = roles(module), defaultdict[Hashable, list[Tensor]](list)
-        for x in {self._before_clamps(x)[0] for x in wanted if is_float(x)}:
-            twins[role_of[x]].append(x)
-        seen: dict[Tensor, Statistics] = {}
-        for tensors in twins.values():
-            widths = {x.shape[-1] if x.rank else 1 for x in tensors}
-            seen |= dict.fromkeys(tensors, Statistics(widths.pop() if len(widths) == 1 else 1))
-        for x, array in observe(module, seen, run):
-            seen[x].add(array)
-        return {x: each for x, each in seen.items() if each.calls}
-
-    @staticmethod
-    def _before_clamps(x: Tensor) -> tuple[Tensor, list[tuple[float, float]]]:
-        """The tensor whose statistics also give those of `x`, and the bounds on the way."""
-        bounds: list[tuple[float, float]] = []
-        while (op := x.producer) and op.name in ("tosa.clamp", "tosa.reshape"):
-            if op.operands[0].shape[-1:] != x.shape[-1:]:
-                break
-            bounds[:0] = [(op.attrs["min_val"], op.attrs["max_val"])] if op.name == "tosa.clamp" else []
-            x = op.operands[0]
-        return x, bounds
-
-    def _statistics(self, x: Tensor) -> Statistics | None:
-        source, bounds = self._before_clamps(x)
-        seen = self._seen.get(source)
-        for low, high in bounds:
-            seen = seen and seen.clamped(low, high)
-        return seen
-
-    def _range_of(self, x: Tensor) -> Statistics | None:
-        """Those of an earlier tensor will do where the grid has stayed the same."""
-        while (seen := self._statistics(x)) is None and x in self._earlier:
-            x = self._earlier[x]
-        return seen
-
-    def _is_bounded(self, x: Tensor) -> bool:
-        seen = self._range_of(x)
-        return seen is not None and seen.peak < _LARGEST
+    def _wanted(self) -> Iterator[Tensor]:
+        yield from self._ends if self._integer_io else self._arguments
+        for layer in self._network.layers:
+            if not layer.keeps_grid or layer.inputs[0] not in self._network.makers:
+                yield from layer.activations
+            if not layer.keeps_grid:
+                yield layer.output
+        for store in self._stores:
+            yield from (*store.reads, *store.sources)
 
     def _objection(self, layer: Layer) -> str | None:
-        tensors = [x for x in (*layer.activations, layer.output) if is_float(x)]
-        known = [seen for x in tensors if (seen := self._range_of(x))]
-        if len(known) < len(tensors):
-            return _UNSEEN
-        if not all(seen.peak < _LARGEST for seen in known) or _has_extreme_constant(layer):
-            return UNBOUNDED
-        if not layer.is_product and any(map(self._is_masked, tensors)):
-            return UNBOUNDED
-        if isinstance(layer, Table) and not layer.suits(known[0].rows):
-            return _TOO_STEEP
-        if layer.ops[0].name == "tosa.concat" and self._may_be_wide(layer.output):
-            peaks = [seen.peak for seen in known]
+        network, seen = self._network, self._seen
+        if reason := objections.objection(layer, network, seen):
+            return reason
+        if reason := next((self._loose[x] for x in layer.activations if x in self._loose), None):
+            return reason
+        if layer.ops[0].name == "tosa.concat" and not self._integer_io and network.only_leaves(layer.output):
+            peaks = [known.peak for x in (*layer.activations, layer.output) if (known := seen.range_of(x))]
             return _UNEVEN if max(peaks) > _MOST_UNEVEN * min(peaks) else None
         return None
 
-    def _is_masked(self, x: Tensor) -> bool:
-        """Whether a softmax reads it, and a mask that came in as an input has put some scores far below the rest."""
-        seen = self._range_of(x) if any(isinstance(each, Softmax) for each in self._network.readers(x)) else None
-        return seen is not None and seen.low.min() < min(MASKS_FROM / 2, -10 * seen.high.max())
+    def _sensitive(self) -> set[Layer]:
+        """The cheap layers that get 16 bits from the start: those around a norm, and those in a recurrence."""
+        network = self._network
+        norms = [layer for layer in network.layers if isinstance(layer, Normalize)]
+        found: set[Layer] = {
+            each for norm in norms for each in network.readers(norm.output) if isinstance(each, Affine)
+        }
+        pending: list[Layer] = list(norms)
+        while pending:
+            found.add(layer := pending.pop())
+            makers = (maker for x in layer.activations if (maker := network.makers.get(x)) and maker not in found)
+            pending += [maker for maker in makers if not maker.is_product and not isinstance(maker, Softmax | Table)]
+        recurring = {op for store in self._stores for op in store.cycle()}
+        is_formula = (layer for layer in network.layers if isinstance(layer, Add | Affine | Mul | Table))
+        return found | {layer for layer in is_formula if layer.ops[-1] in recurring}
 
-    def _prepare(self, layer: Layer) -> None:
-        for x in (*layer.activations, layer.output):
-            if is_float(x):
-                self._grid(x)
-        if isinstance(layer, Weighted):
-            seen = self._statistics(layer.inputs[0])
-            is_by_channel = seen is not None and (len(seen.low),) == layer.inputs[0].shape[-1:]
-            layer.samples = seen.rows if seen and is_by_channel else None
+    def _knob(self, layer: Layer, is_sensitive: bool) -> Knob:
+        """A CPU is faster on floats than on int16, so only a model that has to stay integer takes that step."""
+        widths = ["int16"] if is_sensitive or self._dtype == INT16 else ["int8", "int16"][: 1 + self._integer_io]
+        work = sum(map(multiply_adds, layer.ops)) + _WORK_OF_AN_ELEMENT * layer.output.size
+        origin = layer.ops[0 if layer.is_product else -1].origin
+        return Knob(self._role_of[layer.output], origin, (*widths, FLOAT), work)
 
-    def _grid(self, x: Tensor) -> Grid:
-        if x not in self._grids:
-            maker = self._network.makers.get(x)
-            self._grids[x] = self._grid(maker.inputs[0]) if maker and maker.keeps_grid else self._choose_grid(x, maker)
-        return self._grids[x]
+    def _settle_stores(self) -> None:
+        """A store holds integers if the layers on both its sides do."""
+        count = None
+        while count != len(self._stores):
+            count = len(self._stores)
+            self._network.spread_floats()
+            for store in list(self._stores):
+                if reason := self._store_objection(store):
+                    self._stores.remove(store)
+                    self.floats.update(dict.fromkeys(store.accesses, reason))
 
-    def _choose_grid(self, x: Tensor, maker: Layer | None) -> Grid:
-        seen, later = self._range_of(x), self._network.onward(x)
-        assert seen is not None
-        reader = later[-1] if later else None
-        if isinstance(reader, Join) and x not in self._arguments:
-            return self._grid(reader.output)  # so that joining converts nothing
-        unclamped = seen
-        for layer in later:
-            seen = seen.clamped(*layer.bounds) if isinstance(layer, Clamp) else seen
-        if not seen.peak:
-            origin = maker.ops[0].origin if maker else x.producer.origin if x.producer else "an input"
-            warnings.warn(
-                f"{origin} gave nothing but zeros on the calibration data, so its range is a guess; "
-                "calibrate on inputs like the real ones, scaled as the model expects",
-                stacklevel=1,
-            )
-            return Grid.spanning(-unclamped.peak, unclamped.peak, self._dtype)
-        gains = self._gains.get(x)
-        if self._dtype == INT16 or (maker and maker.can_widen and self._may_be_wide(x)):
-            grid = ranges.whole_range(seen, INT16, gains)
-            return Grid.spanning(0, reader.reach(grid.scale * 32767), INT16) if isinstance(reader, Table) else grid
-        is_answer = any(user.name == "func.return" for y in self._on_same_grid(x) for user in y.users)
-        if is_answer and isinstance(maker, Softmax) and not maker.logarithm:
-            return Grid(1 / 256, -128, INT8)
-        if is_answer or isinstance(reader, Softmax):  # the largest values are the ones that count
-            return ranges.whole_range(seen, INT8, gains)
-        return ranges.least_error(seen, gains, reader.function if isinstance(reader, Table) else np.asarray)
+    def _store_objection(self, store: Store) -> str | None:
+        network, sources = self._network, [x for x in store.sources if x.constant is None]
+        known = [self._seen.range_of(x) for x in sources]
+        constants = [array for array in (store.initial, *(x.constant for x in store.sources)) if array is not None]
+        if reason := next((self._loose[x] for x in store.reads if x in self._loose), None):
+            return reason
+        if not all(known):
+            return objections.UNSEEN
+        peaks = [*(each.peak for each in known if each), *(abs(array).max(initial=0) for array in constants)]
+        if not all(peak < objections.LARGEST for peak in peaks):
+            return objections.UNBOUNDED
+        neighbours = [*(x.producer for x in sources), *(user for x in store.reads for user in x.users)]
+        has_layer = any(x in network.makers for x in sources) or any(map(network.readers, store.reads))
+        return (
+            NEAR_FLOATS if any(op in self.floats for op in neighbours) or not (has_layer or self._integer_io) else None
+        )
 
-    def _on_same_grid(self, x: Tensor) -> list[Tensor]:
-        tensors = [x]
-        for each in tensors:
-            tensors += [layer.output for layer in self._network.readers(each) if layer.keeps_grid]
-        return tensors
+    def _port_knobs(self) -> Iterator[tuple[Tensor, Knob]]:
+        forms = tuple(dict.fromkeys([self._dtype.name, INT16.name]))
+        for function in self._public:
+            signature = function.signature
+            sides = ("input", function.arguments, signature.inputs), ("output", function.results, signature.outputs)
+            for side, tensors, specs in sides:
+                for x, spec in zip(tensors, specs, strict=False):
+                    if side == "input" and self._loose.get(x) == objections.ONLY_ZEROS:
+                        raise UsageError(
+                            f"the input {spec.name!r} is zero in all the calibration data, so it has no range; "
+                            "calibrate on the values that it has in use, such as the state that earlier calls return"
+                        )
+                    seen = self._seen.range_of(x) if is_float(x) and x not in self._loose else None
+                    if seen and seen.peak < objections.LARGEST:
+                        yield x, Knob((signature.name, side, spec.name), tosa.Origin(spec.name, side, 0), forms, x.size)
 
-    def _may_be_wide(self, x: Tensor) -> bool:
-        """Whether only softmaxes and float ops read it, so that 16 bits cost nothing."""
-        tensors = self._on_same_grid(x)
-        readers = [layer for each in tensors for layer in self._network.readers(each)]
-        takes_int16 = (isinstance(each, Softmax) or (isinstance(each, Move) and each.only_moves) for each in readers)
-        return self._integer_io.isdisjoint(tensors) and all(takes_int16)
-
-
-def _has_extreme_constant(layer: Layer) -> bool:
-    """This finds a mask also where it hid nothing in the calibration data."""
-    if isinstance(layer, Softmax) or layer.keeps_grid:
-        return False
-    constants = [value_of(x) for op in layer.ops for x in op.operands if is_float(x) and compact.is_constant(x)]
-    lowest = -_LARGEST if layer.is_product else MASKS_FROM
-    return not all(lowest < value.min() and value.max() < _LARGEST for value in constants)
+    def _port_grids(self) -> dict[Tensor, interface.Port]:
+        """All sizes take and return the same integers, since a caller sees only the first size's scales."""
+        alike: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        for function in self._public:
+            for position, x in enumerate([*function.arguments, *function.results]):
+                alike[function.signature.name, position].append(x)
+        ports: dict[Tensor, interface.Port] = {}
+        for tensors in alike.values():
+            if known := [x for x in tensors if x in self._ports]:
+                grid: Grid = max(map(self._grids.port, known), key=lambda grid: grid.scale)
+                ports = dict.fromkeys(tensors, interface.Port(grid, self._ports[known[0]])) | ports
+        return ports

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 
 import numpy as np
 
 from tosakit.passes.quantization.grids import Array
 
 _ELEMENTS, _FEWEST_ROWS = 1 << 17, 128  # the sample holds between this much and twice as much
+_FEWEST_CALLS = 8
 
 
 class Statistics:
@@ -21,6 +23,15 @@ class Statistics:
         self._rows = np.empty((0, channels), np.float32)
         self._bounds = -np.inf, np.inf
         self._random = np.random.default_rng(0)
+        self._peaks: list[float] = []  # so far, after each call
+
+    @classmethod
+    def spanning(cls, parts: Iterable[Statistics], constants: Iterable[Array]) -> Statistics:
+        """The extremes of several tensors, as one channel."""
+        whole = cls(1)
+        for array in (*constants, *(side for part in parts for side in (part.low, part.high))):
+            whole.add(np.array([array.min(), array.max()], np.float32))
+        return whole
 
     def add(self, array: Array) -> None:
         rows = array.reshape(-1, len(self.low))
@@ -29,6 +40,7 @@ class Statistics:
         self.low = np.minimum(self.low, wide.min(0).reshape(-1, len(self.low)).min(0))
         self.high = np.maximum(self.high, wide.max(0).reshape(-1, len(self.low)).max(0))
         self.calls += len(array) if array.ndim > 1 else 1
+        self._peaks.append(self.peak)
         most = 2 * max(_ELEMENTS // len(self.low), _FEWEST_ROWS)
         while len(self._rows) + self.share * len(rows) > most:
             self.share /= 2
@@ -47,6 +59,13 @@ class Statistics:
     def peak(self) -> float:
         """NaN if there was one."""
         return float(np.abs([self.low, self.high]).max())
+
+    @property
+    def is_growing(self) -> bool:
+        """Whether the extremes moved out steadily to the end of the data, as they do not in a settled signal."""
+        count = len(self._peaks)
+        half, most, last = (self._peaks[count * quarters // 4 - 1] for quarters in (2, 3, 4))
+        return count >= _FEWEST_CALLS and most > 1.2 * half and last > 1.1 * most
 
     def clamped(self, low: float, high: float) -> Statistics:
         """Of the tensor after a clamp."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,11 +14,14 @@ from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass, rewrite, tosa
 from tosakit.passes.matching import is_constant, weights_of
 from tosakit.passes.quantization import dynamic, rounding
+from tosakit.passes.quantization.choices import FLOAT, Choices, Knob
 from tosakit.passes.quantization.grids import Array
-from tosakit.passes.quantization.layer import value_of
-from tosakit.passes.quantization.network import KEPT
+from tosakit.passes.quantization.layer import is_float, value_of
+from tosakit.passes.quantization.network import KEPT, TOO_LOSSY
 from tosakit.passes.quantization.observing import Runner, observe, roles
 
+BITS = {"int8-dynamic": 8, "int4-dynamic": 4, "int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
+_DYNAMIC = ("int4-dynamic", "int8-dynamic")
 _FEWEST_WEIGHTS = 64
 # Shares of all the weights. A small table, such as one of positions, is read by every layer after it and saves little.
 _TABLE_IN_INT8, _TABLE_IN_INT4 = 0.01, 0.1
@@ -62,85 +65,116 @@ class _Use:
 
 @dataclass(eq=False)
 class _Matrix:
-    """Weights that are stored once, for however many layers and functions."""
+    """Weights that are stored once, for however many layers and functions. `key` is the same in a module's copies."""
 
     values: Array
+    key: Hashable
     uses: list[_Use] = field(default_factory=list)
-    bits: int = 32
 
 
-class WeightsPlan:
-    """How the weights of `module` come to take `bits` each. `run` lets int4 weigh its errors by real inputs."""
+class Rounder:
+    """Chooses the integers of each matrix. `run` lets int4 weigh its errors by real inputs.
 
-    def __init__(
-        self, module: Module, bits: int, is_kept: Callable[[Op], bool], run: Runner | None = None, rounds: bool = False
-    ) -> None:
-        self._rounds = rounds
-        self.floats: dict[Op, str] = {}
-        matrices = _matrices(module, bits)
-        total = sum(matrix.values.size for matrix in matrices)
-        self._matrices: list[_Matrix] = []
-        for matrix in matrices:
-            is_asked = any(is_kept(use.op) for use in matrix.uses)
-            if isinstance(verdict := KEPT if is_asked else _bits_for(matrix, bits, total), str):
-                self.floats |= {use.op: verdict for use in matrix.uses}
-            else:
-                matrix.bits = verdict
-                self._matrices.append(matrix)
-        self._moments = self._measure(module, run) if run else {}
+    One that `remembers` serves several plans of one module.
+    """
 
-    @property
-    def changes_anything(self) -> bool:
-        return bool(self._matrices)
+    def __init__(self, run: Runner | None = None, *, remembers: bool = False) -> None:
+        self._run, self._remembers = run, remembers
+        self._moments: dict[Hashable, list[Array]] = {}
+        self._rounded: dict[tuple[Hashable, int], tuple[compact.Weights, Array | None]] = {}
 
-    def as_pass(self) -> Pass:
-        @module_pass
-        def quantize_weights(module: Module) -> None:
-            rounded = functools.lru_cache(1)(self._rounded)  # a rewrite's function is kept, so it must not hold these
+    def measure(self, module: Module, matrices: Sequence[_Matrix]) -> None:
+        """The sum of `x xᵀ` over the input rows of each layer."""
+        run, self._run = self._run, None
+        if run is None or not matrices:
+            return
+        role_of, sums = roles(module), dict[Hashable, Array]()
+        inputs = {matrix: [x for use in matrix.uses if (x := use.op.operands[0]) in role_of] for matrix in matrices}
+        for x, array in observe(module, {x for tensors in inputs.values() for x in tensors if is_float(x)}, run):
+            rows = array.reshape(-1, array.shape[-1])
+            key = role_of[x], rows.shape[1]
+            sums[key] = sums.get(key, 0) + rows.T @ rows
+        for matrix, tensors in inputs.items():
+            keys = dict.fromkeys((role_of[x], x.shape[-1]) for x in tensors)
+            self._moments[matrix.key] = [sums[key] for key in keys if key in sums]
 
-            def quantized(matrix: _Matrix, use: _Use, op: Op) -> Tensor:
-                return use.replacement(*rounded(matrix), op, rounds=self._rounds)
+    def __call__(self, matrix: _Matrix, bits: int) -> tuple[compact.Weights, Array | None]:
+        """The weights, and the factors that their columns were divided by."""
+        if (matrix.key, bits) not in self._rounded:
+            if not self._remembers:
+                self._rounded.clear()
+            self._rounded[matrix.key, bits] = self._round(matrix, bits)
+        return self._rounded[matrix.key, bits]
 
-            for matrix in self._matrices:
-                for use in matrix.uses:
-                    rewrite(use.op, functools.partial(quantized, matrix, use))
-
-        return quantize_weights
-
-    def _rounded(self, matrix: _Matrix) -> tuple[compact.Weights, Array | None]:
-        """And the factors that its columns were divided by."""
+    def _round(self, matrix: _Matrix, bits: int) -> tuple[compact.Weights, Array | None]:
         values: Array = np.ascontiguousarray(matrix.values, np.float32)
-        if matrix.bits == 16:
-            return compact.Weights(values.astype(np.float16), bits=16), None
+        if bits == 16:
+            return rounding.to_float16(values), None
         is_dense = all(use.is_dense for use in matrix.uses)
         factors = rounding.column_factors(values) if is_dense else None
         values = values if factors is None else values / factors
-        if matrix.bits == 8 or not (block := rounding.int4_block(values.shape[1])):
+        if bits == 8 or not (block := rounding.int4_block(values.shape[1])):
             return (rounding.to_int8 if is_dense else rounding.to_balanced_int8)(values), factors
-        moments = self._moments.pop(matrix, [])
+        moments = self._moments.pop(matrix.key, [])
         total = sum(moments[1:], moments[0]) if len({each.shape for each in moments}) == 1 else None
         if total is None and all(use.op.name in CONVOLUTIONS for use in matrix.uses):
             total = np.eye(matrix.uses[0].op.operands[0].shape[-1]) + 1  # as after a ReLU
         if total is None or len(total) % block or not np.isfinite(total).all():
             return rounding.to_int4(values, block), factors
-        return rounding.to_int4(
-            values, block, total if factors is None else total * np.outer(factors, factors)
-        ), factors
+        weighed = total if factors is None else total * np.outer(factors, factors)
+        return rounding.to_int4(values, block, weighed), factors
 
-    def _measure(self, module: Module, run: Runner) -> dict[_Matrix, list[Array]]:
-        """The sum of `x xᵀ` over the input rows of each layer."""
-        role_of, sums = roles(module), dict[Hashable, Array]()
-        inputs = {
-            matrix: [x for use in matrix.uses if (x := use.op.operands[0]) in role_of]
-            for matrix in self._matrices
-            if matrix.bits == 4 and all(use.is_layer for use in matrix.uses)
-        }
-        for x, array in observe(module, {x for tensors in inputs.values() for x in tensors}, run):
-            rows = array.reshape(-1, array.shape[-1]).astype(np.float32, copy=False)
-            key = role_of[x], rows.shape[1]
-            sums[key] = sums.get(key, 0) + rows.T @ rows
-        keys = {matrix: dict.fromkeys((role_of[x], x.shape[-1]) for x in xs) for matrix, xs in inputs.items()}
-        return {matrix: [sums[key] for key in each if key in sums] for matrix, each in keys.items()}
+
+class WeightsPlan:
+    """How the weights of `module`, or those of the ops `among` it, come to take the form of `scheme`."""
+
+    def __init__(
+        self,
+        module: Module,
+        scheme: str,
+        rounder: Rounder,
+        is_kept: Callable[[Op], bool],
+        choices: Choices,
+        among: Container[Op] | None = None,
+    ) -> None:
+        self._rounder, self._choices = rounder, choices
+        self.floats: dict[Op, str] = {}
+        self._knobs: dict[_Matrix, Knob] = {}
+        matrices = _matrices((op for op in module.walk() if among is None or op in among), scheme)
+        total = sum(matrix.values.size for matrix in matrices)
+        for matrix in matrices:
+            is_asked = any(is_kept(use.op) for use in matrix.uses)
+            verdict = KEPT if is_asked else _bits_for(matrix, BITS[scheme], total)
+            if isinstance(verdict, int):
+                knob = Knob(matrix.key, matrix.uses[0].op.origin, _forms(matrix, scheme, verdict), matrix.values.size)
+                if choices.form(knob) != FLOAT:
+                    self._knobs[matrix] = knob
+                    continue
+            self.floats |= {use.op: TOO_LOSSY if isinstance(verdict, int) else verdict for use in matrix.uses}
+        int4 = [matrix for matrix, knob in self._knobs.items() if BITS[knob.forms[0]] == 4]
+        rounder.measure(module, [matrix for matrix in int4 if all(use.is_layer for use in matrix.uses)])
+
+    def as_pass(self) -> Pass:
+        def quantized(matrix: _Matrix, use: _Use, op: Op) -> Tensor:
+            knob = self._knobs[matrix]
+            form = self._choices.form(knob)
+            y = use.replacement(*self._rounder(matrix, BITS[form]), op, rounds=form in _DYNAMIC)
+            return self._choices.result(knob, y, lambda: tosa.rebuild(op))
+
+        @module_pass
+        def quantize_weights(module: Module) -> None:
+            for matrix in self._knobs:
+                for use in matrix.uses:
+                    rewrite(use.op, functools.partial(quantized, matrix, use))
+
+        return quantize_weights
+
+
+def _forms(matrix: _Matrix, scheme: str, bits: int) -> tuple[str, ...]:
+    """From `bits` on."""
+    is_dynamic = scheme in _DYNAMIC and any(dynamic.can_round_input(use.op) for use in matrix.uses)
+    forms = (*_DYNAMIC, "int8-weights") if is_dynamic else ("int4-weights", "int8-weights")
+    return (*(form for form in (*forms, "float16-weights") if BITS[form] >= bits), FLOAT)
 
 
 def _uses(op: Op) -> Iterator[_Use]:
@@ -155,20 +189,20 @@ def _uses(op: Op) -> Iterator[_Use]:
         yield _Use(op, 0, (0, 1, 2), 1)
 
 
-def _matrices(module: Module, bits: int) -> list[_Matrix]:
-    """Those that take more than `bits` now. Equal ones, such as an embedding and the layer tied to it, are one."""
+def _matrices(ops: Iterable[Op], scheme: str) -> list[_Matrix]:
+    """Those that take more bits now. Equal ones, such as an embedding and the layer tied to it, are one."""
     alike: dict[Hashable, list[_Matrix]] = defaultdict(list)
-    for use in (use for op in module.walk() for use in _uses(op)):
+    for use in (use for op in ops for use in _uses(op)):
         x = use.op.operands[use.position]
         if x.dtype not in (np.float32, np.float16) or x.size < _FEWEST_WEIGHTS or not compact.is_constant(x):
             continue
-        if (stored := compact.match(x)) and stored.bits <= bits:
+        if (stored := compact.match(x)) and stored.bits <= BITS[scheme]:
             continue
         values = use.matrix()
-        candidates = alike[values.shape, values[0].tobytes()]
+        candidates = alike[kind := (values.shape, values[0].tobytes())]
         matrix = next((each for each in candidates if np.array_equal(each.values, values)), None)
         if matrix is None:
-            candidates.append(matrix := _Matrix(values))
+            candidates.append(matrix := _Matrix(values, (kind, len(candidates))))
         matrix.uses.append(use)
     return [matrix for candidates in alike.values() for matrix in candidates]
 

@@ -125,9 +125,10 @@ def test_state_and_a_second_signature():
         function.returns([hidden])
     with module.function("other", [TensorSpec("y", (1, 16), np.float32)]) as function:
         function.returns([dense(*function.arguments, "unseen", 16, 8)])
-    with pytest.warns(UserWarning, match=r"(?s)state keeps its type.*'unseen': no item of the calibration data"):
+    with pytest.warns(UserWarning, match=r"'unseen': no item of the calibration data"):
         result = tosakit.quantize(module, "int8", [X] * 4)
     assert [op.result.dtype for op in products(result)] == [np.int32, np.float32]
+    assert {initial.dtype.name for initial in result.variables.values()} == {"int8"}
     before, after = (tosakit.compile(each, threads=1) for each in (module, result))
     assert decibels([after(X) for _ in range(3)], [before(X) for _ in range(3)]) > 30
 
@@ -141,6 +142,9 @@ def test_state_and_a_second_signature():
         (("int8", [X * np.nan]), {}, "item 0 .* NaN"),
         (("int8", [X[:, :5]]), {}, r"the model takes .*\[4, 64\]"),
         (("int8-weights",), {"integer_io": True}, "computes in floats"),
+        (("int8-weights",), {"min_snr_db": "30"}, "a number of decibels"),
+        (("int8-weights",), {"min_snr_db": np.nan}, "a number of decibels"),
+        (("int8", [X * 0]), {"integer_io": True}, "'x0' is zero in all the calibration data"),
         (("int8-weights",), {"keep_float": ["haed"]}, "did you mean 'head'"),
     ],
 )

@@ -14,7 +14,20 @@ from tosakit.compiler.formats.conformance import check
 
 SHAPE = (2, 6, 6, 8)
 ITEMS = [(floats(*SHAPE, seed=seed) + 0.5, 3 * floats(*SHAPE, seed=100 + seed)) for seed in range(6)]
+RANKS = np.eye(8, dtype=np.float32)[np.arange(72).reshape(2, 6, 6) % 8]
 CAUSAL = np.tri(6, 8, dtype=bool)
+
+
+def visible(y):
+    """Made of a position, which rounding does not tip."""
+    return tosa.argmax(y * 1e-9 + RANKS, 3)[..., None] >= np.arange(8)
+
+
+def norm_as_tensorflow_spells_it(x):
+    mean = tosa.mean(x, 2, keepdims=True)
+    scale = tosa.rsqrt(tosa.mean((centred := x - mean) * centred, 2, keepdims=True) + 1e-3) * floats(8)
+    return x * scale + (floats(8, seed=1) - mean * scale)
+
 
 LAYERS = {
     "conv2d": lambda x, y: tosa.clamp(tosa.conv2d(x, floats(5, 3, 3, 8), floats(5), pad="same", stride=2), 0, 6),
@@ -55,6 +68,17 @@ LAYERS = {
     "log softmax": lambda x, y: tosa.log_softmax(y) + tosa.softmax(y),
     "added mask": lambda x, y: tosa.softmax(x + np.where(CAUSAL, 0, -np.inf).astype(np.float32)),
     "selected mask": lambda x, y: tosa.softmax(tosa.select(CAUSAL, x, -1e9)),
+    "computed mask": lambda x, y: tosa.softmax(x + tosa.select(visible(y), 0.0, -np.inf)),
+    "mask of flags": lambda x, y: tosa.softmax(x + (floats(8) + (1 - tosa.cast(visible(y), np.float32)) * -1e9)),
+    "masked zeros": lambda x, y: tosa.select(visible(y), x, 0.0),
+    "masked maximum": lambda x, y: tosa.reduce_max(tosa.select(visible(y), y, -np.inf), 3),
+    "layer norm": lambda x, y: tosa.layer_norm(x, weight=floats(8), bias=floats(8, seed=1)),
+    "norm of quiet rows": lambda x, y: tosa.layer_norm(x * np.geomspace(1, 0.1, 6, dtype=np.float32)[:, None]),
+    "group norm": lambda x, y: tosa.layer_norm(x.reshape(2, 36, 2, 4), (1, 3)),
+    "rms norm": lambda x, y: y * tosa.rsqrt(tosa.mean(y * y, -1, keepdims=True) + 1e-6) * floats(8),
+    "large epsilon": lambda x, y: y / tosa.sqrt(tosa.mean(y * y, -1, keepdims=True) + 9),
+    "l2 norm": lambda x, y: x / tosa.clamp(tosa.sqrt(tosa.reduce_sum(x * x, -1, keepdims=True)), 1e-12),
+    "tensorflow's norm": lambda x, y: norm_as_tensorflow_spells_it(y),
 }
 
 
@@ -70,7 +94,7 @@ def original():
 
 @pytest.fixture(scope="module", params=["int8", "int16"])
 def outcome(request, original):
-    module = tosakit.quantize(original[0], request.param, ITEMS, integer_io=True)
+    module = tosakit.quantize(original[0], request.param, ITEMS, integer_io=True, min_snr_db=0)  # so no repairs
     executable = tosakit.compile(module, threads=1)
     inputs = [spec.quantize(x) for spec, x in zip(executable.inputs, ITEMS[0], strict=True)]
     return module, executable, inputs, executable(*inputs), original[1]
@@ -117,7 +141,8 @@ def test_floats_are_converted_once_each_way_and_relu_costs_nothing():
 @pytest.mark.parametrize(
     ("middle", "op", "reason"),
     [
-        (lambda x, y: tosa.layer_norm(x, weight=floats(8)), "rsqrt", "divides by a statistic"),
+        (lambda x, y: tosa.layer_norm(x, weight=floats(8)), "rsqrt", "faster in floats"),
+        (lambda x, y: x / tosa.reduce_sum(abs(y), 3, keepdims=True), "reciprocal", "divides by a statistic"),
         (lambda x, y: tosa.softmax(x + tosa.floor(tosa.sigmoid(y) + 0.8) * 3e38 - 3e38), "exp", "mask"),
         (lambda x, y: tosa.softmax(x + (1 - tosa.clamp(y + 99, 0, 1)) * -1e4), "exp", "mask"),
         (lambda x, y: tosa.reduce_product(tosa.tanh(x), 1, keepdims=True), "reduce_product", "no integer form"),
@@ -137,3 +162,22 @@ def test_scores_beside_boxes_keep_their_digits():
     module, reasons = quantized(original, ITEMS)
     assert "very different sizes" in reasons["concat"]
     assert decibels(*(interpret(each, *ITEMS[0])[0][..., 8:] for each in (module, original))) > 30
+
+
+def test_attention_stays_float_for_a_cpu_and_dense_layers_hand_it_their_sums():
+    def body(x, y):
+        queries, keys, values = (x @ (floats(8, 8, seed=seed) / 4) for seed in range(3))
+        return tosa.layer_norm(x + tosa.softmax(queries @ keys.transpose(0, 1, 3, 2) * 0.3) @ values)
+
+    module, _ = quantized(original := build(body, *ITEMS[0]), ITEMS)
+    kinds = [(op.name, op.result.dtype) for op in module.walk() if op.name in ("tosa.conv2d", "tosa.matmul")]
+    assert kinds == [("tosa.conv2d", np.int32)] * 3 + [("tosa.matmul", np.float32)] * 2
+    assert ops_of(module)["rescale"] == 0
+    assert decibels(interpret(module, *ITEMS[0]), interpret(original, *ITEMS[0])) > 35
+
+
+def test_a_sum_that_is_spread_along_another_axis_is_no_norm():
+    def body(x, y):
+        return x * tosa.rsqrt(tosa.reduce_sum(x * x, 1, keepdims=True)).reshape(2, 6, 1, 8)
+
+    assert "divides by a statistic" in quantized(build(body, *ITEMS[0]), ITEMS, integer_io=True)[1]["rsqrt"]
