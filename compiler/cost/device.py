@@ -27,7 +27,15 @@ _MAXIMA = (
     "max_stride",
     "max_padded_stride",
     "max_dilation",
+    "max_dilated_stride",
+    "max_kernel_height",
+    "max_kernel_area",
     "max_channels",
+    "max_size",
+    "max_batch",
+    "max_pixel_count",
+    "max_weight_sum",
+    "max_bias",
 )
 _NEEDED_RATES = ("multiply_adds_per_second", "on_chip_bytes_per_second", "off_chip_bytes_per_second")
 _RATES = (*_NEEDED_RATES, "depthwise_multiply_adds_per_second", "elements_per_second", "cycles_per_second")

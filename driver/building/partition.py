@@ -21,6 +21,7 @@ from tosakit.compiler.tosa import Op, Origin
 from tosakit.compiler.tosa.core.cut import behind
 from tosakit.compiler.tosa.core.graph import ops_within
 from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.ops.checks import is_check
 from tosakit.inputs.data.datasets import DataSet
 from tosakit.inputs.models.sources import Source
 from tosakit.passes import Pass
@@ -143,8 +144,11 @@ def legalize_parts(
 
 def place(cutter: Cutter, device: Device) -> tuple[list[Stage], dict[Origin, str]]:
     """The stages, and why each source op that the device does not get is on the host."""
-    reasons = {op: reason for op in cutter.ops if (reason := _objection(op, device, cutter))}
-    stages = stages_of(cutter.ops, lambda op: op not in reasons, whole_layers=True)
+    checking = support.only_for_checks(cutter.ops)  # a device cannot fail a call
+    reasons = {op: reason for op in cutter.ops if op not in checking and (reason := _objection(op, device, cutter))}
+    stages = stages_of(
+        cutter.ops, lambda op: op not in reasons and op not in checking, whole_layers=True, apart=checking
+    )
     rejected: dict[Origin, str] = {}
     for op, reason in reasons.items():
         rejected.setdefault(op.origin, reason)
@@ -152,6 +156,8 @@ def place(cutter: Cutter, device: Device) -> tuple[list[Stage], dict[Origin, str
 
 
 def _objection(op: Op, device: Device, cutter: Cutter) -> str | None:
+    if any(map(is_check, ops_within(op))):
+        return "it can fail the call, which only the host can"
     if variables_in(op):
         return "its state is used inside a loop or a conditional"
     weights = behind(x for x in op.operands if x.producer in cutter.weights)

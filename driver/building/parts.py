@@ -13,9 +13,11 @@ from tosakit.building.stages import variables_in
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.core.cut import cut, from_constants, reads_of
 from tosakit.compiler.tosa.core.emit import create
+from tosakit.compiler.tosa.core.graph import ops_within
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.core.origin import short_name
 from tosakit.compiler.tosa.core.traits import CONSTANTS, TERMINATORS
+from tosakit.compiler.tosa.ops.checks import is_check
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import UnsupportedError
 from tosakit.runtime.chain import State, Wiring
@@ -121,6 +123,7 @@ class Cutter:
         for name, target, ops in reversed(pieces):
             made = [x for op in ops for x in op.results]
             is_custom = [op.name for op in ops] == ["tosa.custom"]  # whose callback cannot know which results are read
+            needed.update(x for op in ops if any(map(is_check, ops_within(op))) for x in op.results[:1])
             inside, outputs = set(made), [x for x in made if x in needed or is_custom]
             read = (x for op in ops for x in reads_of(op))
             inputs = list(dict.fromkeys(x for x in read if x not in inside and x.producer not in self.weights))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tosakit.compiler.cost.rows import grouped
@@ -20,9 +20,14 @@ class Stage:
     ops: list[Op]
 
 
-def stages_of(ops: Sequence[Op], can_offload: Callable[[Op], bool], *, whole_layers: bool) -> list[Stage]:
-    """With `whole_layers`, the ops of one source op stay together, and leave the host only if all of them can."""
-    leaders, needs = _units(ops, whole_layers)
+def stages_of(
+    ops: Sequence[Op], can_offload: Callable[[Op], bool], *, whole_layers: bool, apart: Container[Op] = ()
+) -> list[Stage]:
+    """With `whole_layers`, the ops of one source op stay together, and leave the host only if all of them can.
+
+    Those that are `apart` do not count as their source op's.
+    """
+    leaders, needs = _units(ops, lambda op: whole_layers and op not in apart)
     sides: dict[Op, bool | None] = {}
     for unit in grouped(ops, leaders.__getitem__):
         able = all(map(can_offload, unit))
@@ -44,7 +49,7 @@ def variables_in(op: Op) -> list[str]:
     return [access.attrs["name"] for access in ops_within(op) if access.name in ACCESSES]
 
 
-def _units(ops: Sequence[Op], whole_layers: bool) -> tuple[dict[Op, Op], dict[Op, set[Op]]]:
+def _units(ops: Sequence[Op], stays_with_layer: Callable[[Op], bool]) -> tuple[dict[Op, Op], dict[Op, set[Op]]]:
     """What cannot be cut: for each op the one that leads its unit, and for each leader those that it needs."""
     units = {op: [op] for op in ops}
 
@@ -58,7 +63,7 @@ def _units(ops: Sequence[Op], whole_layers: bool) -> tuple[dict[Op, Op], dict[Op
     for op in ops:
         # No array holds an int48, so one cannot pass between parts.
         keys: list[Hashable] = [x for x in (*reads_of(op), *op.results) if is_int48(x.dtype) and x.producer in units]
-        if whole_layers and ((origin := op.origin).index >= 0 or origin.layer):
+        if stays_with_layer(op) and ((origin := op.origin).index >= 0 or origin.layer):
             keys.append(origin)
         for key in (*keys, *variables_in(op)):
             ties.setdefault(key, []).append(op)

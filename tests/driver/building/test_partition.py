@@ -18,6 +18,7 @@ from tests.environment import DIGITS, require_tool
 from tests.models import accumulator
 from tests.passes.harness import ints
 from tests.passes.interpreter import interpret
+from tosakit.compiler.tosa.ops import checks
 from tosakit.passes import Module, tosa
 from tosakit.runtime.abi.signature import TensorSpec
 
@@ -189,3 +190,16 @@ def test_import_warns_of_a_file_that_an_accelerator_would_not_take(files):
     err = command("import", files / "wide.mlir", "--passes", "default", "-o", files / "m.tosa").err
     assert "1 op is outside TOSA 1.0" in err and "no passes" not in err
     assert "no passes ran" in command("extract", DIGITS, "--to", "digits/conv1/Relu", "-o", files / "part.tosa").err
+
+
+def test_the_host_checks_the_indices_that_the_device_looks_up():
+    def body(ids):
+        with tosa.Origin("embedding", "Embedding", 0).location():
+            return tosa.gather(tosa.const(ints(1, 10, 4)), checks.positions(ids, 10))
+
+    split = tosakit.partition(build(body, np.int32([[1, 2]])), "ethos-u85-256")
+    assert (sorted(part.name for part in split.parts), split.rejected) == (["host0", "npu0"], {})
+    model = tosakit.compile(split, callbacks={"ethos-u85-256": in_numpy})
+    np.testing.assert_array_equal(model(np.int32([[9, 0]])), ints(1, 10, 4)[:, [9, 0]])
+    with pytest.raises(tosakit.Error, match=r"embedding.*outside 0 to 9"):
+        model(np.int32([[10, 0]]))
