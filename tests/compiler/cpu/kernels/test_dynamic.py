@@ -1,5 +1,7 @@
 """Dense layers whose inputs are rounded to int8 as the model runs."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,32 @@ def test_rows_with_zero_points_as_litert_rounds_them():
     assert stage_names(module).count(("dynamic_dense",)) == len(layers)
     results = run(module, *feeds)
     assert_close(results[:3], [x @ real.T for x, (_, real) in zip(results[3:], weights, strict=True)])
+
+
+def random_layer(seed):
+    """Its input, its function and its result: a convolution on a strided view, with a bias and a residual."""
+    dice = random.Random(seed)
+    depth = dice.choice([5, 6, 8, 24, 36, 64, 96, 160])
+    block = dice.choice([size for size in (4, 12, 16, 32, depth) if depth % size == 0])
+    shape, channels = (dice.randint(1, 2), dice.randint(1, 3), dice.randint(1, 13)), dice.randint(1, 70)
+    record, real = stored(
+        dice.choice(["int4", "int8"]) + dice.choice(["", " blocks", " blocks zero"]), (channels, depth)
+    )
+    bias, residual, is_doubled = normal(channels), normal(shape[2], channels), dice.random() < 0.3
+    x = normal(*shape, depth + 3, seed=seed)
+
+    def layer(x):
+        rows = dynamic_range.quantize_rows(x[..., 3:].reshape(-1, block), symmetric=True)
+        rows = dynamic_range.Rows(rows.values, rows.scale * 2) if is_doubled else rows
+        filters = record.tensor().reshape(channels, 1, 1, depth)
+        return tosa.conv2d(rows.tensor().reshape(*shape, depth), filters, bias) + residual
+
+    return x, layer, expected(x[..., 3:], block, real) * (1 + is_doubled) + bias + residual
+
+
+@pytest.mark.parametrize(("seed", "options"), [(0, {"threads": 3}), (1, {"small": True})])
+def test_random_layers(seed, options):
+    feeds, layers, right = zip(*(random_layer(10 * seed + i) for i in range(6)), strict=True)
+    module = build(lambda *xs: [layer(x) for layer, x in zip(layers, xs, strict=True)], *feeds)
+    assert stage_names(module).count(("dynamic_dense",)) == len(layers)
+    assert_close(run(module, *feeds, **options), right)
