@@ -209,6 +209,9 @@ def _range_after(name: str, inputs: Sequence[Node], attrs: dict[str, Any], dtype
     elif name == "tosa.mul" and not attrs["shift"]:
         products = [a * b for a in (low, high) for b in (other_low, other_high)]
         low, high = min(products), max(products)
+    elif name in ("tosa.maximum", "tosa.minimum"):
+        choose = max if name == "tosa.maximum" else min
+        low, high = choose(low, other_low), choose(high, other_high)
     elif name != "tosa.cast":
         return None, None
     return (low, high) if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max else (None, None)

@@ -80,7 +80,8 @@ def _integer_matmul(op: Op) -> Tensor | None:
     left, right = (tosa.cast(x, F32) - zp.numpy().item() for x, zp in ((left, left_zp), (right, right_zp)))
     depths = (slice(start, start + _EXACT_DEPTH) for start in range(0, left.shape[2], _EXACT_DEPTH))
     first, *rest = (tosa.cast(left[:, :, part] @ right[:, part], I32) for part in depths)
-    return sum(rest, first)
+    most = left.shape[2] * 255 * 255  # stating it keeps a rescale in 32 bits
+    return tosa.minimum(tosa.maximum(sum(rest, first), -most), most) if most < 1 << 30 else sum(rest, first)
 
 
 def _rows_with_zero_points(op: Op) -> Tensor | None:

@@ -54,7 +54,8 @@ class Matmul(Stage):
                 tile.accumulate(totals, inputs, factors, depth, left.strides[2], is_long=depth > LONG_SUM)
                 for i, total in enumerate(totals):
                     (spilled + i * lanes).store(total)
+                # In a deeper loop than the product's, LLVM would give the epilogue's constants the totals' registers.
                 for p in code.loop(0, tile.rows):
-                    for offset, width in code.spans(count, lanes):
-                        total = (spilled + p * (vectors * lanes) + offset).load(width)
+                    for offset in range(0, count, 2 * lanes):
+                        total = (spilled + p * (vectors * lanes) + offset).load(min(2 * lanes, count - offset))
                         epilogue.finish((batch, row + p, first + offset), total)
