@@ -9,14 +9,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from tosakit.compiler.cpu.codegen.expression import reshaped
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.fusion.steps import Control
-from tosakit.compiler.cpu.kernels.stage import Options, Stage
+from tosakit.compiler.cpu.fusion.statements import Control, Storage
+from tosakit.compiler.cpu.kernels.stage import Options, Program, Stage
 from tosakit.compiler.cpu.plan.memory import Layout, Lifetime, Overlap, bytes_of, lifetimes, pack_memory, ring_bytes
 from tosakit.compiler.cpu.plan.ordering import reordered
 from tosakit.compiler.cpu.plan.records import Instruction, Place
@@ -58,6 +60,7 @@ class _Scheduler:
     fixed: Mapping[Tensor, Place]
     read_only: Collection[Tensor]
     options: Options
+    _scratch: dict[Program, int] = field(default_factory=dict)
 
     def lifetimes(self, steps: Sequence[Stage | Control]) -> dict[Tensor, Lifetime]:
         return lifetimes(list(map(_alone, steps)), self.fixed, self.read_only, self.options.target.alignment)
@@ -70,12 +73,26 @@ class _Scheduler:
             peaks.append(min(max(peaks[choice.start], choice.size) for choice in ending))
         for slack in _SLACKS:
             chosen = _fastest(choices, peaks[-1] * slack)
-            program = [choice.instruction for choice in chosen]
+            program = [self._completed(choice) for choice in chosen]
             overlaps = {position: choice.overlap for position, choice in enumerate(chosen) if choice.overlap}
             layout = pack_memory(program, self.fixed, self.read_only, self.options.target.alignment, overlaps)
             turned = {program[at]: _backwards(program[at]) for at, each in overlaps.items() if each.goes_up(layout)}
             layout = layout._replace(program=[turned.get(each, each) for each in layout.program])
             yield layout, sum(choice.cycles for choice in chosen)
+
+    def _completed(self, choice: _Choice) -> Instruction:
+        if not isinstance(phase := choice.instruction, Phase):
+            return phase
+        scratch = Storage(Tensor(np.broadcast_to(np.int8(0), self._scratch_bytes(phase))))
+        return replace(phase, scratch=scratch, live_bytes=choice.size)
+
+    def _scratch_bytes(self, phase: Instruction) -> int:
+        """Only writing a kernel tells. Its rings make no difference."""
+        pairs = list(zip(phase.stages, phase.programs, strict=True)) if isinstance(phase, Phase) else []
+        for stage, program in pairs:
+            if program not in self._scratch:
+                self._scratch[program] = stage.write(program, {}).scratch_bytes
+        return max((self._scratch[program] for _, program in pairs), default=0)
 
     def _choices(self, steps: Sequence[Stage | Control]) -> list[list[_Choice]]:
         """For each step, the ways to end a phase with it."""
@@ -98,7 +115,7 @@ class _Scheduler:
                 if not (chain := Chain(members, programs, uses, self.options)).is_possible:  # type: ignore[arg-type]
                     break
                 ending += self._by_rows(chain.phase(), range(start, stop), born[stop] - dead[start], lives)
-            choices.append(ending)
+            choices.append([each._replace(size=each.size + self._scratch_bytes(each.instruction)) for each in ending])
         return choices
 
     def _by_rows(self, phase: Phase, steps: range, size: int, lives: Mapping[Tensor, Lifetime]) -> Iterator[_Choice]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Ring, round_up
-from tosakit.compiler.cpu.fusion.steps import Check, Jump, Label, Move
+from tosakit.compiler.cpu.fusion.statements import Check, Jump, Label, Move
 from tosakit.compiler.cpu.plan.records import Instruction, Place, Region
 from tosakit.compiler.cpu.plan.schedule import Phase
 from tosakit.compiler.tosa import Tensor
@@ -86,11 +86,12 @@ def pack_memory(
     alignment: int,
     overlaps: Mapping[int, Overlap],
 ) -> Layout:
-    """The same in the least room, for one thread: rings lie in the arena too, and `overlaps` are by position."""
+    """The same in the least room, with rings and scratch in the arena. `overlaps` are by position in `program`."""
     buffers, gaps = _Buffers(program, fixed, read_only, alignment), {}
-    for position, phase in enumerate(program):
-        for x, ring in phase.rings.items() if isinstance(phase, Phase) else ():
-            buffers.lives[x] = Lifetime(ring_bytes(x, ring, alignment), position, position)
+    for position, phase in ((position, each) for position, each in enumerate(program) if isinstance(each, Phase)):
+        sizes = {x: ring_bytes(x, ring, alignment) for x, ring in phase.rings.items()}
+        sizes |= {} if phase.scratch is None else {phase.scratch: bytes_of(phase.scratch, alignment)}
+        buffers.lives |= {x: Lifetime(size, position, position) for x, size in sizes.items()}
     for position, overlap in overlaps.items():
         source, target = (buffers.lives.get(x) for x in (overlap.source, overlap.target))
         others = {*_reads(program[position]), *_writes(program[position])} - {overlap.source, overlap.target}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tosakit.compiler.cpu.fusion.steps import Control
+from tosakit.compiler.cpu.fusion.statements import Control
 from tosakit.compiler.cpu.kernels.stage import Stage
 from tosakit.compiler.cpu.plan.memory import Lifetime
 from tosakit.compiler.tosa import Tensor

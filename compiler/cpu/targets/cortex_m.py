@@ -21,6 +21,11 @@ _HELIUM_LANES = 4
 
 
 class _Code(Code):
+    def value(self, text: str, dtype: DType, lanes: int = 1) -> Value:
+        """LLVM 22 can crash where it joins a vector's conversion to a product by a power of two."""
+        value = super().value(text, dtype, lanes)
+        return value.call("arithmetic.fence") if lanes > 1 and text.startswith(("sitofp", "uitofp")) else value
+
     def intrinsic(self, name: str, operands: Sequence[Value], dtype: DType, lanes: int) -> Value:
         """Most of these cores cannot round a float, and newlib has no `roundeven` for LLVM to call."""
         if (kind := name.partition(".")[0]) not in ("roundeven", "floor", "ceil"):
@@ -138,6 +143,7 @@ def _record(core: str, float_abi: str | None = None) -> CortexM:
         lanes=_HELIUM_LANES if extension == "helium" else 1,
         registers=16 if uses_fpu and extension != "helium" else 8,
         has_fma=uses_fpu,
+        converts_halves=uses_fpu,
         alignment=16,
         l2_bytes=16 << 10,
         last_cache_bytes=16 << 10,
