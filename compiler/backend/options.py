@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 from tosakit.compiler import cpu
 from tosakit.compiler.backend.iree.targets import GPU_TARGETS, gpu_for
+from tosakit.compiler.cpu.targets.cortex_m import FLOAT_ABIS, CortexM
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UsageError
 
@@ -21,6 +23,10 @@ class BuildOptions:
     tune_seconds: float = 0.0
     winograd: bool = True
     small: bool = False  # prefer less memory to speed
+    # For a microcontroller. The budgets are in bytes.
+    float_abi: str | None = None
+    ram: int | None = None
+    flash: int | None = None
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:
@@ -35,6 +41,27 @@ class BuildOptions:
                 "tuning times tosakit's kernels on this machine, so it needs the default target and back end"
             )
         host.thread_count(self.threads)
+        self._check_microcontroller()
+
+    def _check_microcontroller(self) -> None:
+        for kind, budget in (("RAM", self.ram), ("flash", self.flash)):
+            if budget is not None and (isinstance(budget, bool) or not isinstance(budget, Integral) or budget <= 0):
+                raise UsageError(f"the budget for {kind} is a positive number of bytes, not {budget!r}")
+        if self.float_abi not in (None, *FLOAT_ABIS):
+            raise UsageError(f"there is no float ABI {self.float_abi!r}; choose from {', '.join(FLOAT_ABIS)}")
+        if (self.float_abi or self.ram or self.flash) and not self.is_for_microcontroller:
+            raise UsageError(
+                "a float ABI and budgets for RAM and flash are for a microcontroller; name a Cortex-M target"
+            )
+
+    @property
+    def is_for_microcontroller(self) -> bool:
+        return self.target in cpu.TARGETS and self.cpu_target.is_microcontroller
+
+    @property
+    def cpu_target(self) -> cpu.Target:
+        target = cpu.target_for(self.target)
+        return target.with_float_abi(self.float_abi) if self.float_abi and isinstance(target, CortexM) else target
 
     @property
     def uses_our_kernels(self) -> bool:

@@ -11,6 +11,7 @@ from tosakit.analysis.cost_formulas import Dimensions, Dims, count_as_formulas
 from tosakit.analysis.cost_sizes import notes_on_sizes
 from tosakit.analysis.device_cost import DeviceCost, device_cost
 from tosakit.analysis.dispatches import compiled_program
+from tosakit.analysis.memory_cost import MemoryCost, memory_cost
 from tosakit.building.legalize import steps_of
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.cost import rows
@@ -115,7 +116,7 @@ def cost(  # type: ignore[misc]  # the overloads leave the other keywords to thi
     threads: int | None = None,
     device: DeviceLike | None = None,
     context: int | str | None = None,
-) -> Cost | DeviceCost:
+) -> Cost | DeviceCost | MemoryCost:
     """Count one call of a module, or of any source that `load` takes.
 
     `by` is "source", "layer", "op" or "dispatch". No passes run unless they are given, except that "dispatch"
@@ -128,6 +129,7 @@ def cost(  # type: ignore[misc]  # the overloads leave the other keywords to thi
     For a causal language model, `context` is as in `load`. As a name, such as "cached", it gives formulas in the
     number of tokens in the cache and the number `seq` of new ones.
 
+    For a Cortex-M `target`, the result is each layer's flash, RAM and stack.
     With a `device`, the model is legalized for it, and each row has an estimate of its time there.
     As in `load`, the second argument may be the example inputs.
     """
@@ -135,8 +137,8 @@ def cost(  # type: ignore[misc]  # the overloads leave the other keywords to thi
         if example_inputs is not None or isinstance(by, int | float | None):
             raise UsageError(f"by is one of {', '.join(map(repr, _HEADINGS))}, not {type(by).__name__}")
         by, example_inputs = "source", by
-    chosen = default_passes(by) if passes is None else passes
     build = BuildOptions(target, backend, threads)
+    chosen = default_passes(by, build) if passes is None else passes
     widths = (weight_bytes, activation_bytes)
     cached = context if isinstance(context, str) else None
     model = Source.of(source, example_inputs, context=None if isinstance(context, str) else context)
@@ -153,8 +155,8 @@ def require_plain_count(widths: tuple[Width, Width], names: object, build: Build
         raise UsageError("an estimate for a device takes no other precision, named axes, target, back end or threads")
 
 
-def default_passes(by: str) -> str:
-    return "default" if by == "dispatch" else "none"
+def default_passes(by: str, build: BuildOptions) -> str:
+    return "default" if by == "dispatch" or build.is_for_microcontroller else "none"
 
 
 def count(
@@ -165,10 +167,14 @@ def count(
     dims: Dims | None,
     build: BuildOptions,
     cached: str | None = None,
-) -> Cost:
+) -> Cost | MemoryCost:
     """`cost`, with the pipeline as a function."""
     if by not in _HEADINGS:
         raise UsageError(f"cannot count by {by!r}; choose one of {', '.join(map(repr, _HEADINGS))}")
+    if build.is_for_microcontroller:
+        if by == "op" or dims or cached or widths != (None, None):
+            raise UsageError("a microcontroller's memory is counted by layer, for one shape and the model's own types")
+        return memory_cost(source.name, rewrite(source.load()), build)
     if by != "dispatch":  # only shapes count, so a model on torch's meta device will do
         source = replace(source, options=replace(source.options, weightless=True))
     if by == "dispatch":

@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tosakit.analysis.linked import LinkedLibrary, archive_at
+from tosakit.analysis.linked import LinkedLibrary, archive_at, build_library
 from tosakit.analysis.node import InNode, wasm_at
 from tosakit.analysis.toolchains import TOOLCHAINS
+from tosakit.building.compile import Recipe
+from tosakit.compiler.cpu import TARGETS
+from tosakit.inputs.models.sources import Source
 from tosakit.measuring.profiler import input_flag
 from tosakit.runtime import sizes
 from tosakit.runtime.abi.signature import Signature
@@ -47,6 +50,13 @@ class Shipped:
     def reset(self) -> None:
         if hasattr(self._executable, "reset"):
             self._executable.reset()
+
+
+def built(source: Source, recipe: Recipe) -> Shipped:
+    """For a target without IREE's runtime, that is its C library."""
+    if recipe.options.target in TARGETS and recipe.options.cpu_target.outputs == ("c",):
+        return Shipped(build_library(source, recipe), None)
+    return opened(recipe.build(source), None, recipe.options.threads)
 
 
 def opened(executable: Any, signature: str | None, threads: int | None) -> Shipped:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     device_flags.add_device(parser, "estimate the time on an accelerator")
     flags.add_build(parser)
     report_flags.add_output(parser)
-    pipeline_flags.add_pipeline(parser, default="none, but 'default' with --by dispatch")
+    pipeline_flags.add_pipeline(parser, default="none, but 'default' with --by dispatch or a Cortex-M")
     parser.set_defaults(passes=None)
 
 
@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> None:
     from tosakit.compiler.backend import BuildOptions
 
     report_flags.check(args)
-    args.passes = default_passes(args.by) if args.passes is None else args.passes
     build = BuildOptions(args.target, args.backend, args.threads)
+    args.passes = default_passes(args.by, build) if args.passes is None else args.passes
     widths = (args.weight_bytes, args.activation_bytes)
     pipeline_flags.load_plugins(args)
     source = flags.source(args)

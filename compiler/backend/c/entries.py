@@ -34,6 +34,10 @@ class Entries:
         calls = [f"invoke{suffix}" for suffix in self._interface.suffixes]
         return [f"{self._interface.name}_{name}" for name in ("memory_bytes", "init", "shutdown", *calls)]
 
+    @property
+    def callbacks(self) -> list[str]:
+        return [codes.callback_symbol(self._interface.name, i) for i in range(len(self._interface.callbacks))]
+
     def into_kernels(self) -> dict[str, Code]:
         """The ways into the kernels' object. C cannot spell their names, so no program's own can clash."""
         run, serve = Code(), Code()
@@ -55,6 +59,11 @@ class Entries:
         }
         for symbol, signature in zip(calls, self._interface.signatures, strict=True):
             functions[f"i32 @{symbol}({', '.join(_parameters(signature))})"] = self._invoke(signature)
+        for symbol, callback in zip(self.callbacks, self._interface.callbacks, strict=True):
+            code, parameters = Code(), _parameters(callback)
+            pointers = (Pointer(code, each.removeprefix("ptr "), I8) for each in parameters)
+            code.returns(code.external(f"{self._interface.name}_run_{callback.function}", *pointers, returns=I32))
+            functions[f"hidden i32 @{symbol}({', '.join(parameters)})"] = code
         variables = [f"@{self.weights} = external hidden constant i8"]
         if self._helpers:
             self._helpers.stop(stop)

@@ -15,6 +15,7 @@ LACKS_FEATURE, BAD_MEMORY, NOT_INITIALISED, NEEDS_RESET, BAD_LENGTH, BAD_SNAPSHO
 FIRST_FAILURE = 16
 
 _FORMAT = 2
+_FUNCTIONS = ("signatures", "callbacks")
 MARK = b"tosakit library\0"
 
 
@@ -33,6 +34,12 @@ class Interface:
     failures: tuple[str, ...]
     alignment: int = 64
     snapshot_bytes: int = 0  # at most; 0 without the functions for snapshots
+    callbacks: tuple[Signature, ...] = ()  # the user's `NAME_run_FUNCTION`, each named after its device
+    # On a microcontroller. The RAM includes the stack, and the inputs and outputs.
+    float_abi: str = ""
+    flash_bytes: int = 0
+    ram_bytes: int = 0
+    stack_bytes: int = 0
 
     @cached_property
     def suffixes(self) -> list[str]:
@@ -46,7 +53,7 @@ class Interface:
 
     def to_bytes(self) -> bytes:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        fields |= {"format": _FORMAT, "signatures": [signature.to_dict() for signature in self.signatures]}
+        fields |= {"format": _FORMAT} | {key: [each.to_dict() for each in fields[key]] for key in _FUNCTIONS}
         return MARK + json.dumps(fields).encode() + b"\0"
 
     @classmethod
@@ -57,9 +64,16 @@ class Interface:
             if fields.pop("format") > _FORMAT:
                 raise FileError(f"{path} was written by a newer tosakit; upgrade, or compile the model again")
             check_name(fields["name"])
-            return cls(**fields | {"signatures": tuple(map(Signature.from_dict, fields["signatures"]))})
+            return cls(
+                **fields | {key: tuple(map(Signature.from_dict, fields[key])) for key in _FUNCTIONS if key in fields}
+            )
         except (ValueError, KeyError, TypeError):
             raise FileError(f"{path} is damaged, or `tosakit compile --emit c` did not write it") from None
+
+
+def callback_symbol(name: str, number: int) -> str:
+    """What a kernel calls. C cannot spell it, so a module can reach no function but those that the header declares."""
+    return f"{name}.callback.{number}"
 
 
 def check_name(name: str) -> None:

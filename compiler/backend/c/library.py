@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -12,6 +13,7 @@ from tosakit.compiler.backend.c.objects import Objects, compile_objects
 from tosakit.compiler.backend.options import BuildOptions
 from tosakit.compiler.backend.planning import Dump
 from tosakit.compiler.tosa.core.module import Module
+from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
@@ -34,9 +36,14 @@ class StaticLibrary:
         write_archive(file, self.members, self.objects.lowered.plan.options.target.object_format)
 
 
-def compile_library(module: Module, name: str, options: BuildOptions, dump: Dump | None = None) -> StaticLibrary:
+def compile_library(
+    module: Module, name: str, options: BuildOptions, dump: Dump | None = None, callbacks: Sequence[Signature] = ()
+) -> StaticLibrary:
     check_options(name, options)
-    return StaticLibrary(compile_objects(module, name, options, dump))
+    objects = compile_objects(module, name, options, dump, callbacks)
+    if objects.footprint:
+        objects.footprint.require_within(options.ram, options.flash)
+    return StaticLibrary(objects)
 
 
 def check_options(name: str, options: BuildOptions) -> None:

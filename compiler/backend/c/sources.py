@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from tosakit.compiler.backend.c import interface as codes
+from tosakit.compiler.backend.c.boards import BOARDS, gcc_flags
 from tosakit.compiler.backend.c.interface import Interface
 from tosakit.runtime.abi.signature import TensorSpec
 
@@ -21,7 +22,8 @@ _PLAIN = frozenset((string.ascii_letters + string.digits + " _-.,:;/()[]'=<>+").
 
 def render(template: str, interface: Interface, **values: Any) -> str:
     functions = list(zip(interface.suffixes, interface.signatures, strict=True))
-    names = {"name": interface.name, "NAME": interface.name.upper()}
+    names: dict[str, Any] = {"name": interface.name, "NAME": interface.name.upper()}
+    names |= {"board": BOARDS.get(interface.target), "gcc_flags": gcc_flags(interface)}
     return (
         _environment()
         .get_template(f"{template}.jinja")

@@ -75,15 +75,28 @@ def cut(
     part = Module(ir.Module.create(ir.Location.unknown(module.mlir.context)))  # one context, so weights are shared
     with part.function(name, specs[0]) as function:
         values = {x.mlir: argument.mlir for x, argument in zip(inputs, function.arguments, strict=True)}
-        for op in (op for op in body if op in copied):
-            copy = op.mlir.clone()
-            _redirect(copy.operation, values)
-            for old, new in zip(op.mlir.results, copy.results, strict=True):
-                values.setdefault(old, new)
+        _copy_ops((op for op in body if op in copied), values)
         function.returns([Tensor(values[y.mlir]) for y in outputs], specs[1])
     _copy_variables(module, part)
     part.verify()
     return part
+
+
+def paste(part: Module, module: Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The reverse of `cut`: the part's outputs, computed from `inputs` in the function that `module` is building."""
+    [function] = part.functions
+    values = {argument.mlir: x.mlir for argument, x in zip(function.arguments, inputs, strict=True)}
+    _copy_ops(function.ops[:-1], values)
+    _copy_variables(part, module)
+    return [Tensor(values[y.mlir]) for y in function.results]
+
+
+def _copy_ops(ops: Iterable[Op], values: dict[ir.Value, ir.Value]) -> None:
+    for op in ops:
+        copy = op.mlir.clone()
+        _redirect(copy.operation, values)
+        for old, new in zip(op.mlir.results, copy.results, strict=True):
+            values.setdefault(old, new)
 
 
 def _specs(
