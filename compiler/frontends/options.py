@@ -29,6 +29,8 @@ class ImportOptions:
     signature: str | None = None
     gradients: bool = False
     context: int | None = None  # how many tokens a causal language model keeps in its cache
+    sequences: int = 1  # how many texts it reads at once
+    logits_to_keep: int = 1  # for how many of a call's last tokens it gives logits; 0 is for all
     weightless: bool = False  # weights that have no values get stand-ins, so the module is good only for its cost
     # The shapes of the inputs that a call may make shorter, with a `Size` for each such axis. See docs/lengths.md.
     lengths: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

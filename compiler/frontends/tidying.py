@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from tosakit.compiler.tosa.core.graph import ops_within
-from tosakit.compiler.tosa.core.module import Function
+from tosakit.compiler.tosa.core.graph import Block, ops_within
 from tosakit.compiler.tosa.ops.checks import is_check
 
 
-def tidy(function: Function) -> None:
+def tidy(block: Block) -> None:
     """Give each weight one op however many layers use it, and drop the results that nothing reads."""
     first: dict[Any, Any] = {}
-    for op in function.ops:
+    for op in block.ops:
         if op.name == "tosa.const" and not (values := op.mlir.attributes["values"]).is_splat:
             value = op.mlir.results[0]
             if (shared := first.setdefault(values, value)) != value:
                 value.replace_all_uses_with(shared)
-    for op in reversed(function.ops):
+    for op in reversed(block.ops):
         is_unused = len(op.mlir.results) and not any(True for result in op.mlir.results for _ in result.uses)
         if is_unused and not any(map(is_check, ops_within(op))):
             op.mlir.erase()

@@ -6,6 +6,7 @@ Either product may have its factors the other way round, with transposes to make
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -54,8 +55,14 @@ def _ending_in(last: Op, *, is_swapped: bool) -> tuple[list[Op], Operands] | Non
         if (*queries.shape[:2], keys.shape[2]) == shape and length == weights.shape[-1]:
             order = _row_order(shape, weights.shape, before, after, (swaps_first, is_swapped))
             if order is not None:
-                return ops, Operands(queries, keys, values, scores, order, is_swapped)
+                return ops, Operands(queries, _as_stored(keys), _as_stored(values), scores, order, is_swapped)
     return None
+
+
+def _as_stored(view: View) -> View:
+    """The kernel widens a float16 cache itself, and only as far as it is filled."""
+    cast = made_by(view.base, "tosa.cast")
+    return replace(view, base=cast.operands[0]) if cast and cast.operands[0].dtype == np.float16 else view
 
 
 def _row_order(

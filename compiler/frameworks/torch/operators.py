@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -69,34 +68,20 @@ def past_the_context(context: int) -> str:
     return f"the text would grow beyond the context of {context} tokens; call reset(), or load with a larger context"
 
 
-@torch.library.custom_op("tosakit::advance", mutates_args=())
-def advance(position: Tensor, count: int, context: int) -> tuple[Tensor, Tensor]:
-    """The positions of `count` more tokens, and the position after them."""
-    if position + count > context:
-        raise ValueError(past_the_context(context))
-    return position + torch.arange(count, dtype=position.dtype), position + count
+@torch.library.custom_op("tosakit::first_rows", mutates_args=())
+def first_rows(x: Tensor, axis: int, count: Tensor) -> Tensor:
+    """With zeros from `count` on, in the form that lets the back end skip the work for those rows."""
+    is_real = torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis)) < count
+    return torch.where(is_real, x, 0).contiguous()
 
 
-@advance.register_fake
-def _(position: Tensor, count: int, context: int) -> tuple[Tensor, Tensor]:
-    return position.new_empty(count), torch.empty_like(position)
+@torch.library.custom_op("tosakit::with_rows", mutates_args=())
+def with_rows(cache: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
+    """`cache` `[heads, slots, size]` with `rows` at `slots`, which differ and are in range."""
+    return cache.index_copy(1, slots.long(), rows).contiguous()
 
 
-@torch.library.custom_op("tosakit::attend_to_cache", mutates_args=())
-def attend_to_cache(
-    query: Tensor, new: Sequence[Tensor], cache: Sequence[Tensor], positions: Tensor, scale: float, window: int
-) -> list[Tensor]:
-    """Write the `new` keys and values at `positions`, and attend to the last `window` up to each of those.
-
-    All are `[heads, tokens, size]`. Returns the result, then the cache.
-    """
-    cache = [old.index_copy(1, positions.long(), part.to(old.dtype)) for old, part in zip(cache, new, strict=True)]
-    keys, values = (part.repeat_interleave(len(query) // len(part), 0) for part in cache)
-    age = positions[:, None] - torch.arange(keys.shape[1])
-    scores = (query.to(keys.dtype) @ keys.mT * scale).masked_fill((age < 0) | (age >= window), -math.inf)
-    return [(scores.softmax(-1) @ values).to(query.dtype), *cache]
-
-
-@attend_to_cache.register_fake
-def _(query: Tensor, new: Any, cache: Sequence[Tensor], positions: Tensor, scale: float, window: int) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (query, *cache)]
+@first_rows.register_fake
+@with_rows.register_fake
+def _(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)

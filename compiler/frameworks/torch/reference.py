@@ -36,8 +36,9 @@ class TorchReference:
         threads: int = 1,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         context: int | None = None,
+        signature: str | None = None,
     ) -> None:
-        self._model = open_model(source, example_inputs, input_shapes, context)
+        self._model = open_model(source, example_inputs, input_shapes, context, signature)
         self._gradients = gradients
         self._threads = threads
         self._is_float64 = False

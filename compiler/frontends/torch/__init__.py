@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -34,6 +34,8 @@ def import_model(source: Any, options: ImportOptions) -> Module:
 def import_sizes(source: Any, options: ImportOptions, shapes: Sequence[Shapes]) -> Module:
     """A function for each entry of `shapes`. They share their weights and their state."""
     with _on_the_cpu():
+        if options.context:
+            return _import_generator(source, options, shapes)
         source = read_source(source)
         return import_programs([_program(source, options, each) for each in shapes], with_taps=False)[0]
 
@@ -54,13 +56,20 @@ def _on_the_cpu() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _opened(source: Any, options: ImportOptions, shapes: Shapes) -> Iterator[Model]:
-    if options.signature not in (None, "main"):
-        raise UsageError(f"a torch model has no signature {options.signature!r}; pass a method to compile that method")
+    if options.gradients and options.context:
+        raise UsageError("gradients=True does not go through a cache; leave context out")
     examples = stand_in_examples(options.example_inputs) if options.weightless else options.example_inputs
     with stand_in_weights(source) if options.weightless else nullcontext():
-        yield open_model(source, examples, {**options.input_shapes, **shapes}, options.context)
+        yield open_model(source, examples, {**options.input_shapes, **shapes}, options.context, options.signature)
 
 
 def _program(source: Any, options: ImportOptions, shapes: Shapes) -> Program:
     with _opened(source, options, shapes) as model:
         return trace(model, gradients=options.gradients)
+
+
+def _import_generator(source: Any, options: ImportOptions, shapes: Sequence[Shapes]) -> Module:
+    with _opened(source, options, shapes[0]) as generator:
+        from tosakit.compiler.frontends.torch.generation import import_generator  # which needs transformers
+
+        return import_generator(cast(Any, generator), options, [each for each in shapes if each])

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frameworks.torch.operators import past_the_context
 from tosakit.compiler.frontends.torch.registry import Call, lowers
-from tosakit.compiler.lowerings import attention
 from tosakit.compiler.lowerings.linear import dense
 from tosakit.compiler.lowerings.recurrent import gru, lstm, recur
-from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.ops import checks
+from tosakit.compiler.tosa import Tensor, lengths
 
 _CELLS: dict[str, Callable[..., list[Tensor]]] = {
     "lstm": lstm,
@@ -55,13 +49,11 @@ def recurrent(
     return [x, *(tosa.stack(parts, 0) for parts in zip(*finals, strict=True))]
 
 
-@lowers("tosakit::advance")
-def advance(call: Call, position: Tensor, count: int, context: int) -> list[Tensor]:
-    """Every write of state depends on the check, so a call that does not fit changes nothing."""
-    position = checks.require(position <= context - count, position, past_the_context(context))
-    return [position + np.arange(count), position + count]
+@lowers("tosakit::first_rows")
+def first_rows(call: Call, x: Tensor, axis: int, count: Tensor) -> Tensor:
+    return lengths.masked(x, axis, count, 0)
 
 
-@lowers("tosakit::attend_to_cache")
-def attend_to_cache(call: Call, *operands: Any) -> list[Tensor]:
-    return attention.attend_to_cache(*operands)
+@lowers("tosakit::with_rows")
+def with_rows(call: Call, cache: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
+    return tosa.scatter(cache, tosa.broadcast_to(slots, rows.shape[:2]), rows)

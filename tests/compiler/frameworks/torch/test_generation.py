@@ -1,0 +1,264 @@
+"""Models that generate text with a cache, against the same model reading the whole text at once."""
+
+import numpy as np
+import pytest
+
+import tosakit
+from tests.compiler.frontends.torch.harness import assert_agree, floats, integers, torch
+from tosakit.compiler.frontends.options import ImportOptions
+from tosakit.compiler.frontends.torch import import_model
+
+hf = pytest.importorskip("transformers")
+TEXT, LONG_TEXT = integers(3, 50, 1, 8), integers(3, 50, 1, 160)
+TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
+WINDOW = GROUPED | {"sliding_window": 3}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 72}
+LONGROPE |= {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 4.0, 6.0, 8.0]}
+FAMILIES = {
+    "gpt2": {},
+    "gpt_bigcode": {"multi_query": True, "num_key_value_heads": 4},
+    "bloom": {},
+    "smollm3": WINDOW | {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2},
+    "gemma2": WINDOW | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "phi3": GROUPED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 72},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+    "mamba": {"state_size": 4},
+}
+BART = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
+BART |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "init_std": 0.3, "decoder_start_token_id": 1}
+TRANSLATORS = {
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 4, "decoder_start_token_id": 0},
+    "bart": BART | {"max_position_embeddings": 24},
+    "marian": BART | {"max_position_embeddings": 24},
+    "whisper": BART | {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 24},
+}
+
+
+def tiny(family, **changes):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "max_position_embeddings": 160}
+    torch.manual_seed(0)
+    settings = sizes | TOKENS | FAMILIES.get(family, GROUPED) | changes
+    config = hf.AutoConfig.for_model(family, initializer_range=0.3, **settings)
+    return hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def translator(family):
+    torch.manual_seed(0)
+    kind = hf.AutoModelForSpeechSeq2Seq if family == "whisper" else hf.AutoModelForSeq2SeqLM
+    return kind.from_config(hf.AutoConfig.for_model(family, **TOKENS | TRANSLATORS[family])).eval()
+
+
+@torch.no_grad()
+def whole_text(model, text=TEXT):
+    return model(text, use_cache=False).logits[0].float()
+
+
+def one_by_one(exe):
+    return np.concatenate([exe(token[None]) for token in TEXT.T])
+
+
+def in_pieces(call, text, counts):
+    return np.concatenate([call(piece) for piece in text[:, : sum(counts)].split(counts, 1)])
+
+
+def quick_only(names, quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("family", quick_only(FAMILIES, ["gpt2"]))
+def test_calls_of_any_length_get_the_logits_of_the_text_so_far(family):
+    """They cross a block, go round a ring, change longrope's frequencies, and end at the last position."""
+    model = tiny(family)
+    exe = tosakit.compile(tosakit.load(model, context=160), threads=1)
+    for counts in ([1, 70, 1, 1, 5, 79, 3], [2, 100, 1]):
+        expected = [whole_text(model, LONG_TEXT[:, :end])[-1] for end in np.cumsum(counts)]
+        assert_agree(in_pieces(exe, LONG_TEXT, counts), torch.stack(expected), 1e-4)
+        exe.reset()
+
+
+def test_a_window_takes_no_more_memory_for_a_longer_context():
+    def slots(context):
+        module = tosakit.load(tiny("smollm3"), input_shapes={"input_ids": (1, 1)}, context=context)
+        return [module.variables[f"state_keys_{layer}"].shape[1] for layer in range(2)]
+
+    assert slots(100) == [16, 100]
+
+
+@pytest.mark.slow
+def test_dynamic_frequencies_follow_the_length_as_they_do_with_the_models_own_cache():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    model, counts, cache = (
+        tiny("llama", max_position_embeddings=8, rope_parameters=rope),
+        [6, 1, 70, 1],
+        hf.DynamicCache(),
+    )
+    exe = tosakit.compile(tosakit.load(model, context=80), threads=1)
+    with torch.no_grad():
+        expected = in_pieces(lambda ids: model(ids, past_key_values=cache).logits[:, -1], LONG_TEXT, counts)
+    assert_agree(in_pieces(exe, LONG_TEXT, counts), torch.from_numpy(expected), 1e-4)
+
+
+@pytest.mark.parametrize("family", quick_only(TRANSLATORS, ["t5"]))
+def test_an_encoder_decoder_reads_each_source_once(family):
+    model, counts = translator(family), [1, 5, 1, 17]
+    exe = tosakit.compile(tosakit.load(model, context=24), threads=1)
+    encode, decode = exe.signatures["encode"], exe.signatures["decode"]
+    with pytest.raises(tosakit.Error, match='call "encode" first'):
+        decode(TEXT)
+    for length in (24, 7, 1):
+        source = floats(1, 8, 40) if family == "whisper" else integers(3, 50, 1, length)
+        with torch.no_grad():
+            expected = model(source, decoder_input_ids=LONG_TEXT[:, :24], use_cache=False)
+        assert_agree(encode(source), expected.encoder_last_hidden_state, 1e-4)
+        assert_agree(in_pieces(decode, LONG_TEXT, counts), expected.logits[0, np.cumsum(counts) - 1], 1e-4)
+    if family == "t5":
+        generated = tosakit.as_transformers(exe, model).generate(TEXT, min_new_tokens=6, max_new_tokens=6)
+        assert torch.equal(generated, model.generate(TEXT, min_new_tokens=6, max_new_tokens=6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signature", ["encode", "decode"])
+def test_verify_takes_either_half_of_an_encoder_decoder(signature):
+    assert tosakit.verify(translator("whisper"), signature=signature, context=8).ok
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny("llama", tie_word_embeddings=True, num_hidden_layers=2)
+
+
+@pytest.fixture(scope="module")
+def three_texts(llama):
+    return tosakit.compile(tosakit.load(llama, context=160, sequences=3, logits_to_keep=70), threads=1)
+
+
+def test_several_sequences_give_the_logits_of_their_last_tokens_and_can_be_reordered(llama, three_texts):
+    texts, order = integers(3, 50, 3, 140), np.array([2, 0, 0])
+    expected = torch.stack([whole_text(llama, text[None]) for text in texts])
+    three_texts.reset()
+    assert_agree(three_texts(texts[:, :3]), expected[:, :3], 1e-4)
+    assert_agree(three_texts(texts[:, 3:139]), expected[:, 69:139], 1e-4)
+    three_texts.signatures["reorder"](order)
+    assert_agree(three_texts(texts[order, 139:]), expected[order, 139:], 1e-4)
+
+
+def test_a_call_that_is_refused_leaves_the_text_as_it_was(llama, three_texts):
+    three_texts.reset()
+    three_texts(TEXT[:, :5].repeat(3, 1))
+    with pytest.raises(tosakit.Error, match="beyond the context of 160"):
+        three_texts(LONG_TEXT.repeat(3, 1))
+    with pytest.raises(tosakit.Error, match=r"embed_tokens.*outside 0 to 49"):
+        three_texts(torch.cat([LONG_TEXT[:, :100], torch.tensor([[50]])], 1).repeat(3, 1))
+    assert_agree(three_texts(TEXT[:, 5:].repeat(3, 1))[0], whole_text(llama)[5:], 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}])
+def test_generate_gives_the_models_own_text(llama, three_texts, options):
+    def generated(model, prompt):
+        torch.manual_seed(1)
+        return model.generate(prompt, min_new_tokens=6, max_new_tokens=6, **options)
+
+    compiled = tosakit.as_transformers(three_texts, llama)
+    first = generated(llama, TEXT)
+    for prompt in (TEXT, torch.cat([first[:1], TEXT], 1), TEXT.repeat(1, 2), TEXT[:, 1:]):
+        assert torch.equal(generated(compiled, prompt), generated(llama, prompt))
+        three_texts(TEXT.repeat(3, 1))  # which the adapter does not know of
+    with pytest.raises(tosakit.Error, match="sequences=4"):
+        compiled.generate(TEXT, num_beams=4, max_new_tokens=1)
+
+
+def test_a_quantized_model_keeps_its_cache_in_float16(llama):
+    module = tosakit.quantize(tosakit.load(llama, context=160), "float16-weights")
+    assert {x.dtype.name for x in module.variables.values()} == {"float16", "int32"}
+    exe, counts = tosakit.compile(module, threads=1), [70, 1, 1]
+    assert_agree(in_pieces(exe, LONG_TEXT, counts), whole_text(llama, LONG_TEXT)[69:72], 1e-2)
+
+
+@pytest.mark.parametrize("backend", ["tuned", pytest.param("iree", marks=pytest.mark.slow)])
+def test_sizes_share_the_text_and_the_context_is_a_limit(llama, backend):
+    module, expected = tosakit.load(llama, context=8, sizes={"seq": [1, 3]}), whole_text(llama)
+    exe = tosakit.compile(module, backend=backend, threads=1)
+    for _ in range(2):
+        assert_agree(np.concatenate([exe(TEXT[:, :3]), exe(TEXT[:, 3:4]), exe(TEXT[:, 4:7])]), expected[[2, 3, 6]])
+        with pytest.raises(tosakit.Error, match="beyond the context of 8 tokens"):
+            exe(TEXT[:, :3])
+        if backend == "tuned":
+            assert_agree(exe(TEXT[:, 7:]), expected[7:])
+        exe.reset()
+
+
+def test_the_model_is_left_as_it_was_and_its_layers_are_named(llama):
+    expected, layers = whole_text(llama), {op.origin.layer for op in tosakit.load(llama, context=4).walk()}
+    assert {"model.layers.1.self_attn", "model.layers.0.mlp.up_proj", "lm_head"} <= layers
+    assert torch.equal(whole_text(llama), expected)
+
+
+def test_verify_runs_the_model_with_its_own_cache(llama):
+    assert tosakit.verify(llama, context=8).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-5), (torch.float16, 2e-2)])
+def test_narrow_checkpoints(dtype, tolerance):
+    model = tiny("llama").to(dtype)
+    exe = tosakit.compile(tosakit.load(model, context=8), threads=1)
+    assert_agree(one_by_one(exe), whole_text(model.float()), tolerance)
+
+
+def with_a_running_mean(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda layer, inputs, y: y.cumsum(1))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "context", "message"),
+    [
+        (lambda: tiny("gpt2"), 161, "embeddings for 160 positions"),
+        (lambda: tiny("gpt2").train(), 8, r"model\.eval\(\)"),
+        (lambda: tiny("llama").model, 8, "AutoModelForCausalLM"),
+        (lambda: tiny("bert"), 8, "later ones|none of transformers' caches"),
+        (lambda: with_a_running_mean(tiny("llama")), 8, "keeps more than its cache tells"),
+        (lambda: torch.nn.Linear(2, 2), 8, "needs a causal language model"),
+    ],
+)
+def test_refusals(make, context, message):
+    with pytest.raises(tosakit.Error, match=message):
+        tosakit.load(make(), context=context)
+
+
+@pytest.mark.parametrize("exported", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_exportable_wrappers_import_as_they_are(exported):
+    from transformers.integrations import executorch
+
+    model = tiny("llama")
+    model.generation_config.cache_implementation = "static"
+    wrapper = executorch.TorchExportableModuleForDecoderOnlyLM(model, batch_size=1, max_cache_len=8)
+    examples = {"input_ids": TEXT[:, :1], "cache_position": torch.tensor([0])}
+    exe = tosakit.compile(wrapper.export(**examples) if exported else wrapper.model, examples, threads=1)
+    got = [exe(TEXT[:, [position]], np.array([position]))[0] for position in range(8)]
+    assert_agree(np.concatenate(got), whole_text(model))
+
+
+def test_a_model_without_weights_has_the_ops_of_one_with_them(llama):
+    def ops(model, **options):
+        module = import_model(model, ImportOptions(input_shapes={"input_ids": (1, 1)}, context=8, **options))
+        return [(op.name, [y.shape for y in op.results]) for op in module.walk() if op.name == "tosa.matmul"]
+
+    with torch.device("meta"):
+        empty = tiny("llama", tie_word_embeddings=True, num_hidden_layers=2)
+        assert ops(empty, weightless=True) == ops(llama)
+    with pytest.raises(tosakit.Error, match="on meta"):
+        ops(empty)
+
+
+@pytest.mark.slow
+def test_weights_that_torchao_quantized_stay_int8():
+    torchao = pytest.importorskip("torchao.quantization")
+    model = tiny("llama")
+    torchao.quantize_(model, torchao.Int8WeightOnlyConfig())
+    module = tosakit.load(model, context=8, sizes={"seq": [1]})
+    assert (
+        sum(op.name == "tosa.const" and op.result.dtype == np.int8 and op.result.size > 1 for op in module.walk()) == 8
+    )
+    assert_agree(one_by_one(tosakit.compile(module, threads=1)), whole_text(model))
