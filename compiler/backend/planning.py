@@ -24,7 +24,7 @@ def plan_in_place(module: Module, options: BuildOptions) -> cpu.Plan:
         inliner = PassManager.parse("builtin.module(inline{default-pipeline=},symbol-dce)", module.mlir.context)
         inliner.run(module.mlir.operation)
     expand(module)
-    target, threads = cpu.target_for(options.target), host.thread_count(options.threads)
+    target, threads = options.cpu_target, host.thread_count(options.threads)
     return cpu.plan(module, cpu.Options(target, threads, options.winograd, options.small), options.tune_seconds)
 
 

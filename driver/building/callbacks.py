@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from tosakit.building.parts import HOST, Cutter, Part
@@ -14,7 +14,7 @@ from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.core.graph import ops_within
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
-from tosakit.runtime.chain import Chain, Link
+from tosakit.runtime.chain import Chain, Link, Wiring
 from tosakit.runtime.executable import Executable
 
 Callbacks: TypeAlias = Mapping[str, Callable[..., Any]]
@@ -22,6 +22,22 @@ Callbacks: TypeAlias = Mapping[str, Callable[..., Any]]
 
 def chain(module: Module, callbacks: Callbacks, build: Callable[[Module], Executable]) -> Chain:
     """`build` compiles what lies between the callbacks."""
+    if not isinstance(callbacks, Mapping) or not all(map(callable, callbacks.values())):
+        raise UsageError(f"callbacks maps the names of devices and custom ops to functions, not {callbacks!r}")
+
+    def link(part: Part) -> Link:
+        ports = f"{part.name} on {part.target}", part.inputs, part.outputs
+        if part.target != HOST:
+            return Link(*ports, functools.partial(callbacks[part.target], part))
+        executable = build(part.module)
+        return Link(*ports, executable, executable.reset if part.module.variables else None)
+
+    parts, wiring = parts_for(module, callbacks)
+    return Chain(wiring, list(map(link, parts)), stateful=any(map(variables_in, module.walk())))
+
+
+def parts_for(module: Module, callbacks: Collection[str]) -> tuple[list[Part], Wiring]:
+    """Each runs on the host, or through the callback of that name."""
     _check(module, callbacks)
     cutter = Cutter(module.clone())
 
@@ -35,16 +51,7 @@ def chain(module: Module, callbacks: Callbacks, build: Callable[[Module], Execut
             is_device = runner == ops[0].tags.get("device")
             pieces.append((str(ops[0].tags["part"]) if is_device else f"{runner}{counts[runner]}", runner, ops))
             counts[runner] += 1
-
-    def link(part: Part) -> Link:
-        ports = f"{part.name} on {part.target}", part.inputs, part.outputs
-        if part.target != HOST:
-            return Link(*ports, functools.partial(callbacks[part.target], part))
-        executable = build(part.module)
-        return Link(*ports, executable, executable.reset if part.module.variables else None)
-
-    parts, wiring = cutter.cut(pieces)
-    return Chain(wiring, list(map(link, parts)), stateful=any(map(variables_in, module.walk())))
+    return cutter.cut(pieces)
 
 
 def _runners(op: Op) -> list[str]:
@@ -63,9 +70,7 @@ def _runs(ops: list[Op], target: Callable[[Op], str]) -> list[list[Op]]:
     return grouped(ops, keys.__getitem__)
 
 
-def _check(module: Module, callbacks: Callbacks) -> None:
-    if not isinstance(callbacks, Mapping) or not all(map(callable, callbacks.values())):
-        raise UsageError(f"callbacks maps the names of devices and custom ops to functions, not {callbacks!r}")
+def _check(module: Module, callbacks: Collection[str]) -> None:
     known = {name for op in module.walk() for name in _runners(op)}
     for name in callbacks:
         if name not in known or name == HOST:

@@ -46,7 +46,7 @@ def add_model(parser: argparse.ArgumentParser, nargs: str | None = None, *, comp
 
 def add_build(parser: argparse.ArgumentParser) -> None:
     """`--target`, `--backend` and `--threads`."""
-    targets = "a CPU such as x86-64-v3 or aarch64, or vulkan, cuda, rocm or metal (default: host)"
+    targets = "a CPU such as x86-64-v3, aarch64 or cortex-m4, or vulkan, cuda, rocm or metal (default: host)"
     parser.add_argument("--target", default="host", help=targets)
     parser.add_argument(
         "--backend", choices=["tuned", "iree"], default="tuned", help="tosakit's CPU kernels (default), or IREE's"
@@ -57,9 +57,15 @@ def add_build(parser: argparse.ArgumentParser) -> None:
 def add_recipe(parser: argparse.ArgumentParser) -> None:
     """Every flag that decides how a model is compiled, which `recipe` reads."""
     add_build(parser)
+    add_float_abi(parser)
     parser.add_argument("--no-winograd", action="store_true", help="compute 3x3 convolutions directly")
     parser.add_argument("--no-cache", action="store_true", help="neither read nor fill the compile cache")
     pipeline_flags.add_pipeline(parser)
+
+
+def add_float_abi(parser: argparse.ArgumentParser) -> None:
+    meaning = "of a Cortex-M, as GCC's -mfloat-abi (default: hard, if the core can have an FPU)"
+    parser.add_argument("--float-abi", choices=["hard", "softfp", "soft"], help=meaning)
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +95,9 @@ def recipe(args: argparse.Namespace, tune_seconds: float = 0.0) -> Recipe:
     from tosakit.building.compile import Recipe
     from tosakit.compiler.backend import BuildOptions
 
-    options = BuildOptions(args.target, args.backend, args.threads, tune_seconds, winograd=not args.no_winograd)
+    options = BuildOptions(
+        args.target, args.backend, args.threads, tune_seconds, not args.no_winograd, float_abi=args.float_abi
+    )
     pipeline_flags.load_plugins(args)
     passes = args.passes if pipeline_flags.is_plain(args) else None
     return Recipe(
