@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tosakit.analysis.cost import cost
     from tosakit.analysis.profile import profile
     from tosakit.analysis.verify import verify
+    from tosakit.building.adapt import as_transformers
     from tosakit.building.compile import compile
     from tosakit.building.load import load
     from tosakit.building.partition import partition
@@ -32,6 +33,7 @@ __all__ = [
     "Error",
     "Executable",
     "Module",
+    "as_transformers",
     "benchmark",
     "compare",
     "compile",
@@ -54,6 +56,7 @@ _HOMES = {
     "Device": "compiler.cost.device",
     "Executable": "runtime.executable",
     "Module": "compiler.tosa.core.module",
+    "as_transformers": "building.adapt",
     "benchmark": "analysis.benchmark",
     "compare": "analysis.compare",
     "compile": "building.compile",
