@@ -12,9 +12,13 @@ SHORT_SUM = 64  # up to this many terms, one running total will do
 
 
 def long_sum(
-    code: Code, count: int, zeros: Sequence[Value], add: Callable[[list[Value], Index], list[Value]]
+    code: Code,
+    count: int,
+    zeros: Sequence[Value],
+    add: Callable[[list[Value], Index], list[Value]],
+    end: Index | None = None,
 ) -> list[Value]:
-    """Totals of `count` terms, in blocks of blocks. `add` gives the totals after one more, and is traced once."""
+    """Totals of `count` terms or up to `end`, in blocks of blocks. `add` adds one more, and is traced once."""
 
     def total(start: Index, stop: Index, span: int) -> list[Value]:
         totals = list(zeros)
@@ -29,4 +33,4 @@ def long_sum(
     span = 1
     while count > max(span * _BLOCK, SHORT_SUM):
         span *= _BLOCK
-    return total(0, count, span)
+    return total(0, count if end is None else end, span)

@@ -17,6 +17,7 @@ from tosakit.compiler.cpu.fusion.anchors import Anchor, find_anchor, is_row_redu
 from tosakit.compiler.cpu.fusion.statements import Move, Statement, reads_of
 from tosakit.compiler.cpu.kernels import cortex_m, custom
 from tosakit.compiler.cpu.kernels.elementwise import Map, copy_of
+from tosakit.compiler.cpu.kernels.padded import length_behind
 from tosakit.compiler.cpu.kernels.reduction import Reduction
 from tosakit.compiler.cpu.kernels.scatter import Scatter, ScatterReduce
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
@@ -142,6 +143,8 @@ class _Fusion:
             op = min(pending, key=self._order.__getitem__)
             if not (op.name in ALIASES or is_elementwise(op)) or op.result.size != seed.size:
                 break
+            if op.name == "tosa.select" and length_behind(View.of(op.operands[0]).base):
+                break  # it writes every row, and the anchor then need not
             expression.extend(op)
             if not expression.fits(anchor.shape) or len(expression.inputs) > _MAX_STAGE_INPUTS // 2:
                 break

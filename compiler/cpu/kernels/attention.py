@@ -14,10 +14,10 @@ import numpy as np
 from tosakit.compiler.cpu.codegen import functions
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node, in_order, reshaped
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
-from tosakit.compiler.cpu.codegen.value import F32, I32, Index, Pointer, Value, lesser, unravel
+from tosakit.compiler.cpu.codegen.value import F32, Index, Pointer, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, ranked_tiles, widened
-from tosakit.compiler.cpu.kernels.padded import PaddedAxis, unless_padding
+from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.core.types import Shape
@@ -55,7 +55,6 @@ class Attention(Stage):
     """An item is one head, and up to three vectors of its queries."""
 
     name = "attention"
-    padded_keys: PaddedAxis | None = None  # whose padded rows are left out
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, operands: Operands):
         super().__init__(ops, result, expression, options)
@@ -104,9 +103,7 @@ class Attention(Stage):
             position = unravel(head * self.count + first + row, [self.scores.shape[axis] for axis in order])
             return [position[order.index(axis)] for axis in range(len(order))]
 
-        extent = self._extent(frame, scores, place)
-        if self.padded_keys:
-            extent = self.padded_keys.real_rows(frame).at_most(extent)
+        extent = self.padded_terms.real_rows(frame) if self.padded_terms else self._extent(frame, scores, place)
         self._multiply_by_keys(frame, head, first, extent, products)
         for row in code.loop(0, rows):
             start = row * self.row_size
@@ -235,8 +232,6 @@ class Attention(Stage):
             column = lesser(start, self.length - lanes) if self.length % lanes else start
             known = {self.scores.seed: (products + column).load(lanes)}
             score = scores.evaluate(self.scores.root, [*place, column], lanes, known)
-            if self.padded_keys:
-                score = self._are_real(frame, self.padded_keys, column).select(score, -np.inf)
             (weights + column).store(score)
             greatest[0] = greatest[0].at_least(score)
         peak = greatest[0].fold(Value.at_least)
@@ -245,10 +240,6 @@ class Attention(Stage):
             (weights + column).store(weight)
             total[0] += weight
         return total[0].fold(Value.__add__)
-
-    def _are_real(self, frame: Frame, keys: PaddedAxis, first: Index) -> Value:
-        lanes = frame.target.lanes
-        return frame.constant(np.arange(lanes, dtype=I32)).load(lanes) < (keys.real_rows(frame) - first).convert(I32)
 
     def _multiply_by_values(
         self, frame: Frame, head: Index, first: Index, extent: Index, weights: Pointer, factors: Pointer

@@ -9,6 +9,7 @@ from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.nest import Nest
+from tosakit.compiler.cpu.kernels.packed_rows import program_for
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.weighted import Expansion, WeightedStage
 from tosakit.compiler.cpu.kernels.winograd import winograd_programs
@@ -27,7 +28,7 @@ class Convolution(WeightedStage):
         if by_rows:
             tiles = ranked_tiles(self.target, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
             return [Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
-        programs = [nest.program() for nest in self.nests()]
+        programs = list(map(program_for, self.nests()))
         # TOSA's `local_bound` asks for the error of a plain dot product.
         if self.options.winograd and not self.options.small and not self.ops[0].attrs.get("local_bound"):
             programs += winograd_programs(self)

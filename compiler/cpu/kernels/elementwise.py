@@ -68,8 +68,14 @@ class Map(Stage):
         return Program(domain[1], self._cycles(domain), partial(self._emit, domain, (*domain[:2], 1, 1)))
 
     def _emit(self, domain: Shape, grid: Shape, frame: Frame, item: Index) -> None:
+        *outer, row_block, _ = position = unravel(item, grid)
+        first, most = share(row_block, grid[-2], domain[-2])[0], ceil_div(domain[-2], grid[-2])
+        with unless_padding(frame, self.padded if most > 1 else (), domain, [*outer, first], most * domain[-1]):
+            self._emit_rows(domain, grid, frame, position)
+
+    def _emit_rows(self, domain: Shape, grid: Shape, frame: Frame, position: Sequence[Index]) -> None:
         code = frame.code
-        *outer, row_block, column_block = unravel(item, grid)
+        *outer, row_block, column_block = position
         written = self._written(domain)
         evaluator = Evaluator(frame, self.expression, domain, self.destination, written)
         columns = ceil_div(written[-1], grid[-1])

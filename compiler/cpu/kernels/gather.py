@@ -12,6 +12,7 @@ from tosakit.compiler.cpu.codegen.value import F32, Index, Value, clamped, share
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.delta_table import as_deltas
 from tosakit.compiler.cpu.kernels.dynamic import DynamicDense
+from tosakit.compiler.cpu.kernels.padded import real_among
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weighted import WeightedStage
@@ -64,7 +65,7 @@ class Gather(Stage):
         columns, lanes = self.domain[2], frame.target.lanes
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         batch, block = unravel(item, (self.domain[0], self.blocks))
-        for row in code.loop(*share(block, self.blocks, self.domain[1])):
+        for row in real_among(frame, self.padded, self.domain, (batch,), share(block, self.blocks, self.domain[1])):
             position = clamped(frame.load(positions, (batch, row), 1), self.table.shape[1])
             spans = (
                 code.spans(columns, self.strips.count_along(lanes))

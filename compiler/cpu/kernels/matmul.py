@@ -9,6 +9,7 @@ from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import F32, Index, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, ranked_tiles
+from tosakit.compiler.cpu.kernels.padded import real_end
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
@@ -48,7 +49,8 @@ class Matmul(Stage):
                     for vector in range(vectors):
                         (packed + (step * vectors + vector) * lanes).store(factors.read(vector, step))
                 factors = Columns.at(packed, lanes, vectors * lanes, lanes)
-            for _, row in tile.starts(code, 0, ceil_div(rows, tile.rows), rows):
+            real = real_end(frame, self.padded, self.domain, (batch,))
+            for _, row in tile.starts(code, 0, (real + (tile.rows - 1)) // tile.rows, rows):
                 totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
                 inputs = [frame.address(left, (batch, row + p, 0)) for p in range(tile.rows)]
                 tile.accumulate(totals, inputs, factors, depth, left.strides[2], is_long=depth > LONG_SUM)

@@ -82,7 +82,15 @@ class Nest:
         return Program(math.prod(self.shape), cycles + max(streaming - cycles / 2, 0), self.emit, label)
 
     def emit(self, frame: Frame, item: Index) -> None:
-        _Item(self, frame, item).emit()
+        image, row_block, tile_block, _ = unravel(item, self.shape)
+        row, tile = (
+            share(row_block, self.row_blocks, self.y.outputs)[0],
+            share(tile_block, self.tile_blocks, self.tiles)[0],
+        )
+        first = (image, row, lesser(tile * self.tile.rows, self.x.outputs - self.block_pixels))
+        pixels = (ceil_div(self.y.outputs, self.row_blocks) - 1) * self.x.outputs + self.block_pixels
+        with unless_padding(frame, self.stage.padded, self.domain, first, pixels * self.channels):
+            _Item(self, frame, item).emit()
 
 
 class _Item:

@@ -13,7 +13,7 @@ from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.sums import long_sum
 from tosakit.compiler.cpu.codegen.value import I32, Index, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.padded import PaddedAxis
+from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.tosa import Op, Tensor
 
@@ -22,8 +22,6 @@ _ROWS_PER_ITEM = 64
 
 class Reduction(Stage):
     """Reduces the middle axis of `operand`, an expression of shape `[outer, count, inner]`."""
-
-    padded_terms: PaddedAxis | None = None  # whose padded rows count as zeros
 
     def __init__(
         self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, operand: Expression
@@ -54,22 +52,23 @@ class Reduction(Stage):
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
 
         def element(row: Index, index: Index) -> Value:
-            value = operand.evaluate(self.operand.root, (row, index, column), self.width, {}).broadcast(self.width)
-            return (self.padded_terms.real_rows(frame) > index).select(value, 0) if self.padded_terms else value
+            return operand.evaluate(self.operand.root, (row, index, column), self.width, {}).broadcast(self.width)
 
+        stop = self.padded_terms.real_rows(frame) if self.padded_terms else self.count
         for row in frame.code.loop(0, self.rows):
-            epilogue.finish((first + row, 0, column), self._reduce(frame.code, partial(element, first + row)))
+            with unless_padding(frame, self.padded, self.domain, (first + row, 0, column), self.width):
+                epilogue.finish((first + row, 0, column), self._reduce(frame.code, partial(element, first + row), stop))
 
-    def _reduce(self, code: Code, element: Callable[[Index], Value]) -> Value:
+    def _reduce(self, code: Code, element: Callable[[Index], Value], stop: Index) -> Value:
         dtype = self.operand.root.dtype
         if self.kind == "tosa.argmax":
             return self._argmax(code, element)
         if self.kind in ("tosa.reduce_sum", "tosa.avg_pool2d") and dtype.kind == "f":
             zeros = [code.constant(0, dtype, self.width)]
-            (total,) = long_sum(code, self.count, zeros, lambda totals, index: [totals[0] + element(index)])
+            (total,) = long_sum(code, self.count, zeros, lambda totals, index: [totals[0] + element(index)], stop)
             return total / self.count if self.kind == "tosa.avg_pool2d" else total
         combine, totals = combiner(self.kind, self.attrs), [element(0)]
-        for index in code.loop(1, self.count, carrying=totals):
+        for index in code.loop(1, stop, carrying=totals):
             totals[0] = combine(totals[0], element(index))
         return totals[0]
 

@@ -50,6 +50,7 @@ class Stage(ABC):
     weight_bytes = 0
     has_cached_weights = False  # from the last call
     padded: tuple[PaddedAxis, ...] = ()  # whose padded rows nothing reads
+    padded_terms: PaddedAxis | None = None  # that it sums along, and whose padded rows add nothing
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options) -> None:
         self.ops = list(ops)
@@ -89,7 +90,11 @@ class Stage(ABC):
 
     @property
     def inputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(view.base for view, _ in self.reads))
+        return list(dict.fromkeys([*(view.base for view, _ in self.reads), *self.lengths]))
+
+    @property
+    def lengths(self) -> list[Tensor]:
+        return [axis.length.base for axis in (*self.padded, self.padded_terms) if axis]
 
     @property
     def output(self) -> Tensor:

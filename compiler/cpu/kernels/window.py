@@ -19,6 +19,7 @@ from tosakit.compiler.cpu.codegen.target import Dot
 from tosakit.compiler.cpu.codegen.value import F32, I32, I64, Index, Pointer, Value, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.geometry import Axis, window_axes
+from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weights import Weights
@@ -82,12 +83,16 @@ class Window(Stage):
         return replace(self.program(), emit=partial(self._emit, in_order=True)) if self.is_image else None
 
     def _emit(self, frame: Frame, item: Index, *, in_order: bool = False) -> None:
-        code, y, x, channels = frame.code, self.y, self.x, self.domain[3]
+        y = self.y
         image, row = unravel(item, self.domain[:2])
-        source = self.source
-        if y.dilation > 1 and frame.is_far(source) and not in_order:  # rows that share their inputs come together
+        if y.dilation > 1 and frame.is_far(self.source) and not in_order:  # rows that share their inputs come together
             rows = np.argsort(np.arange(y.outputs) % y.dilation, kind="stable")
-            row = (frame.constant(rows.astype(code.index_type)) + row).load()
+            row = (frame.constant(rows.astype(frame.code.index_type)) + row).load()
+        with unless_padding(frame, self.padded, self.domain, (image, row), self.domain[2] * self.domain[3]):
+            self._emit_row(frame, image, row, in_order)
+
+    def _emit_row(self, frame: Frame, image: Index, row: Index, in_order: bool) -> None:
+        code, y, x, channels = frame.code, self.y, self.x, self.domain[3]
         following = row + (1 if in_order else y.dilation)
         epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
         padding = self._padding(frame, row) if y.is_padded else None

@@ -11,6 +11,7 @@ from tosakit.compiler.cpu.codegen.expression import Evaluator
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Derived, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch, Tile, any_is_not_finite, ranked_tiles
+from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.stage import Program
 from tosakit.compiler.cpu.kernels.strips import Reader, Strips, at_run_time
 from tosakit.compiler.cpu.kernels.transforms import TRANSFORMS, Transform
@@ -97,9 +98,15 @@ class _Winograd:
                         (target + place * (lanes * self.dot.group)).store(combined(column, halfway))
 
     def emit(self, frame: Frame, item: Index) -> None:
-        code, stage, tile, dot, lanes = frame.code, self.stage, self.tile, self.dot, frame.target.lanes
         block, group = unravel(item, (self.blocks, self.groups))
         first = lesser(block * self.block, self.patches - self.block)
+        (image, top, _), domain = unravel(first, self.grid), self.stage.domain
+        rows = (ceil_div(self.block - 1, self.grid[2]) + 1) * self.size
+        with unless_padding(frame, self.stage.padded, domain, (image, top * self.size), rows * domain[2] * domain[3]):
+            self._emit_block(frame, first, group)
+
+    def _emit_block(self, frame: Frame, first: Index, group: Index) -> None:
+        code, stage, tile, dot, lanes = frame.code, self.stage, self.tile, self.dot, frame.target.lanes
         inputs = _Planes.of(frame, self.planes, self.block, self.depth, dot.dtype)
         products = _Planes.of(frame, self.planes, self.block, tile.panel, dot.accumulator)
         halfway = frame.scratch(self.planes * max(self.depth, lanes), dot.accumulator)

@@ -1,7 +1,7 @@
-"""Finding the stages that may skip the rows which a call has padded.
+"""Finding the rows past a length that no result depends on, so that stages may skip them.
 
-Those rows are then left unwritten, so a stage may skip them only if every reader provably ignores them. The proof runs
-backwards from the outputs. A tensor's element `i` is in row `i // stride % size`.
+Those rows are then left unwritten, so every reader must provably ignore them. The proof runs backwards from the two
+places where a length shows: an output that is cut to one, and a select that hides what lies past one.
 """
 
 from __future__ import annotations
@@ -11,170 +11,196 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tosakit.compiler.cpu.codegen.expression import Node, reshaped
+from tosakit.compiler.cpu.codegen.elementwise import REDUCTIONS
+from tosakit.compiler.cpu.codegen.expression import Expression, Node, reshaped
 from tosakit.compiler.cpu.codegen.views import View, dense_strides
-from tosakit.compiler.cpu.fusion.steps import Check, Control
+from tosakit.compiler.cpu.fusion.statements import Control, Move, Storage
 from tosakit.compiler.cpu.kernels.attention import Attention
 from tosakit.compiler.cpu.kernels.convolution import Convolution
+from tosakit.compiler.cpu.kernels.dynamic import DynamicDense
 from tosakit.compiler.cpu.kernels.elementwise import Map
 from tosakit.compiler.cpu.kernels.gather import Gather
 from tosakit.compiler.cpu.kernels.matmul import Matmul
-from tosakit.compiler.cpu.kernels.padded import PaddedAxis
+from tosakit.compiler.cpu.kernels.padded import PaddedAxis, length_behind
 from tosakit.compiler.cpu.kernels.reduction import Reduction
+from tosakit.compiler.cpu.kernels.resize import Resize
 from tosakit.compiler.cpu.kernels.stage import Stage
 from tosakit.compiler.cpu.kernels.window import Window
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.module import Function
-from tosakit.runtime.abi.launch import MOST_PADDED_AXES
+from tosakit.compiler.tosa.lengths.mixing import identity_of
 
-# A view, and the stride of its base along which the reader ignores the padded rows, if there is one.
-_Read = tuple[View, int | None]
+Axes = list[PaddedAxis]
+_Read = tuple[View, Axes]  # and the axes of the view whose padding the reader ignores
+
+_UNDERSTOOD = (Attention, Convolution, DynamicDense, Gather, Map, Matmul, Reduction, Resize, Window)
 
 
 def mark_padded_rows(function: Function, steps: Sequence[Stage | Control], results: Sequence[Tensor]) -> None:
-    """For a function without state, all of which is in `steps`."""
-    if not all(isinstance(step, Stage | Check) for step in steps):
-        return
+    """For a function all of which is in `steps`, which write its `results`."""
     stages, signature = [step for step in steps if isinstance(step, Stage)], function.signature
-    for number, padding in enumerate(signature.padding[:MOST_PADDED_AXES]):
-        inputs = {(function.arguments[i], _stride_of(function.arguments[i], axis)) for i, axis in padding.inputs}
-        zeros = {function.arguments[i] for i, _ in padding.inputs if not signature.inputs[i].zero_point}
-        position, axis = padding.inputs[0]
-        cut = {results[i]: _stride_of(results[i], axis) for i, axis in padding.outputs}
-        wanted = [*results, *(step.unless for step in steps if isinstance(step, Check))]
-        if (size := signature.inputs[position].shape[axis]) > 1:
-            _Proof(stages, PaddedAxis(number, size), inputs, zeros).mark([(View.whole(x), cut.get(x)) for x in wanted])
+    cut: dict[Tensor, Axes] = {y: [] for y in results}
+    for (position, axis), length in zip(signature.cuts, function.results[len(signature.outputs) :], strict=True):
+        y = results[position]
+        cut[y].append(PaddedAxis(reshaped(View.of(length), (1,)), y.shape[axis], dense_strides(y.shape)[axis]))
+    known = [axis for stage in stages for each in _expressions(stage) for axis in map(_hidden_by, each.nodes) if axis]
+    if known := [*known, *(axis for axes in cut.values() for axis in axes)]:
+        _Proof(stages, cut, known).mark()
 
 
 class _Proof:
-    """The `inputs` are padded along these strides, and `zeros` are those whose padding is the number 0."""
+    def __init__(self, stages: Sequence[Stage], cut: dict[Tensor, Axes], known: Axes) -> None:
+        self._stages, self._results = stages, cut.keys()
+        self._lengths = list(dict.fromkeys(replace(axis, stride=1) for axis in known))
+        self._last_write = {x: turn for turn, stage in enumerate(stages) for x in stage.outputs}
+        self._first_read = {x: turn for turn, stage in reversed(list(enumerate(stages))) for x in stage.inputs}
+        self._reads: dict[Tensor, list[_Read]] = defaultdict(list, {y: [(View.whole(y), cut[y])] for y in cut})
 
-    def __init__(
-        self, stages: Sequence[Stage], axis: PaddedAxis, inputs: set[tuple[Tensor, int]], zeros: set[Tensor]
-    ) -> None:
-        self._stages, self._axis, self._size, self._inputs, self._zeros = stages, axis, axis.size, inputs, zeros
-        writers = defaultdict(list)
-        for stage in stages:
-            for x in stage.outputs:
-                writers[x].append(stage)
-        self._writer = {x: first for x, (first, *others) in writers.items() if not others and _is_understood(first)}
+    def mark(self) -> None:
+        for turn, stage in reversed(list(enumerate(self._stages))):
+            ignored = self._ignored(stage) if isinstance(stage, _UNDERSTOOD) else []
+            if not isinstance(stage, Move):  # which is mostly dropped
+                stage.padded = tuple(axis for axis in ignored if self._is_ready(axis, turn))
+            cut_short = _terms_to_leave_out(stage)
+            if cut_short and self._is_ready(cut_short, turn):
+                stage.padded_terms = cut_short
+            for view, axes in _reads(stage, ignored):
+                self._reads[view.base].append((view, list(_in_base(view, axes))))
 
-    def mark(self, wanted: Sequence[_Read]) -> None:
-        reads: dict[Tensor, list[_Read]] = defaultdict(list)
-        for read in wanted:
-            reads[read[0].base].append(read)
-        for stage in reversed(self._stages):
-            found: Iterable[_Read] = [(View.whole(x), None) for x in stage.inputs]
-            if stage.output in self._writer:
-                if stride := self._ignored(stage.output, reads[stage.output]):
-                    stage.padded += (replace(self._axis, stride=_in_domain(stage, stride)),)
-                found = self._reads(stage, stride, self._cut_short(stage))
-            for read in found:
-                reads[read[0].base].append(read)
+    def _is_ready(self, axis: PaddedAxis, turn: int) -> bool:
+        """Whether the length is in memory by then."""
+        x = axis.length.base
+        return x.constant is None and self._last_write.get(x, turn if x.producer else -1) < turn
 
-    def _ignored(self, x: Tensor, reads: Sequence[_Read]) -> int | None:
-        """The stride along which no reader needs the padded rows. The first row is never one of them."""
-        axes = (stride for size, stride in zip(x.shape, dense_strides(x.shape), strict=True) if size % self._size == 0)
-        for stride in [stride for _, stride in reads if stride] or axes:
-            if all(own == stride or _stays_in_a_row(view, stride, self._size) for view, own in reads):
-                return stride
+    def _ignored(self, stage: Stage) -> Axes:
+        """The axes of the stage's domain along which no reader needs the padding."""
+        x, reads = stage.output, self._reads[stage.output]
+        outlives_its_readers = isinstance(x, Storage) and x not in self._results
+        if not reads or outlives_its_readers or self._first_read.get(x, math.inf) <= self._last_write[x]:
+            return []
+        axes = [axis for _, own in reads for axis in own]
+        for size, stride in zip(x.shape, dense_strides(x.shape), strict=True):  # for readers of a first row alone
+            axes += [replace(axis, stride=stride) for axis in self._lengths if size % axis.size == 0]
+        axes = [
+            axis
+            for axis in dict.fromkeys(axes)
+            if axis.size > 1 and all(axis in own or _stays_in_a_row(view, axis) for view, own in reads)
+        ]
+        spread = math.prod(stage.domain) // stage.destination.size  # a stage that ends in a reduction writes less
+        return [replace(axis, stride=axis.stride * spread) for axis in _in_view(stage.destination, axes)]
+
+
+def _expressions(stage: Stage) -> list[Expression]:
+    inner = [stage.scores] if isinstance(stage, Attention) else [stage.operand] if isinstance(stage, Reduction) else []
+    return [stage.expression, *inner]
+
+
+def _hidden_by(node: Node) -> PaddedAxis | None:
+    """The axis along which a select drops its first choice past a length."""
+    mask = node.inputs[0].view if node.name == "tosa.select" and node.inputs[0].name == "load" else None
+    if mask is None or mask.offset or (length := length_behind(mask.base)) is None:
         return None
-
-    def _cut_short(self, stage: Stage) -> dict[int, int]:
-        """Make a stage that runs along the padded axis stop at its end. Gives that axis's stride in those sources."""
-        if isinstance(stage, Attention) and stage.length == self._size:
-            # That is what the model computes on the real rows alone, whatever its mask.
-            if self._is_padded(stage.keys, 1) and self._is_padded(stage.values, stage.channels):
-                stage.padded_keys = self._axis
-                return {1: 1, 2: stage.channels}
-        elif isinstance(stage, Reduction) and stage.count == self._size and stage.kind == "tosa.reduce_sum":
-            terms = stage.operand.root
-            if terms.name == "tosa.mul" and any(self._is_zero(factor, stage.inner) for factor in terms.inputs):
-                stage.padded_terms = self._axis
-                return dict.fromkeys(range(len(stage.sources())), stage.inner)
-        return {}
-
-    def _reads(self, stage: Stage, stride: int | None, cut_short: dict[int, int]) -> Iterator[_Read]:
-        """For a stage whose output has the padded axis at `stride`."""
-        size = math.prod(stage.domain)
-        sources = [view for view, _ in stage.sources()]
-        operands = [reshaped(view, stage.domain) for view in stage.expression.views]
-        parts = _independent_parts(stage, len(sources)) if stride else [1] * (len(sources) + len(operands))
-        stride = _in_domain(stage, stride or 0)
-        for position, (view, count) in enumerate(zip(sources + operands, parts, strict=True)):
-            follows = stride and stride % (size // count) == 0
-            own = cut_short.get(position) or (stride * view.size // size if follows else None)
-            yield view, own and _stride_in_base(view, own, self._size)
-
-    def _is_padded(self, view: View, stride: int) -> bool:
-        """Whether the rows come from an input's padded ones, and do not just happen to be as many."""
-        pending, seen = [(view.base, _stride_in_base(view, stride, self._size))], set()
-        while pending:
-            x, own = found = pending.pop()
-            if found in self._inputs:
-                return True
-            if own and found not in seen and x in self._writer:
-                seen.add(found)
-                pending += [(view.base, each) for view, each in self._reads(self._writer[x], own, {})]
-        return False
-
-    def _is_zero(self, node: Node, stride: int) -> bool:
-        """Whether it is an input's padding, but for casts and copies."""
-        while node.name == "tosa.cast":
-            node = node.inputs[0]
-        if node.name != "load" or not node.view or not (own := _stride_in_base(node.view, stride, self._size)):
-            return False
-        x = node.view.base
-        if isinstance(writer := self._writer.get(x), Map):
-            return self._is_zero(writer.expression.root, own)
-        return x in self._zeros and (x, own) in self._inputs
-
-
-def _is_understood(stage: Stage) -> bool:
-    kinds = Attention | Convolution | Gather | Map | Matmul | Reduction | Window
-    return isinstance(stage, kinds) and stage.destination.is_whole
-
-
-def _independent_parts(stage: Stage, sources: int) -> list[int]:
-    """For each source and operand: in how many equal parts of the domain it is read, each from the same part of it."""
-    batch, size = stage.domain[0], math.prod(stage.domain)
-    rows = size // stage.domain[-1]
-    operands = [rows if isinstance(stage, Map) and stage.reductions else size] * len(stage.expression.views)
-    match stage:
-        case Attention():
-            return [batch if stage.operands.transposes_result else rows, batch, batch, *[1] * (sources - 3), *operands]
-        case Convolution() if stage.y.is_pointwise and stage.x.is_pointwise:
-            return [rows, *operands]
-        case Gather():
-            return [*[1] * (sources - 1), rows, *operands]
-        case Matmul():
-            return [rows, batch, *operands]
-    return [batch] * sources + operands
-
-
-def _in_domain(stage: Stage, stride: int) -> int:
-    """A stage that ends in a reduction along its rows writes fewer elements than it loops over."""
-    return stride * math.prod(stage.domain) // stage.output.size
-
-
-def _stride_of(x: Tensor, axis: int) -> int:
-    return dense_strides(x.shape)[axis]
-
-
-def _stride_in_base(view: View, stride: int, size: int) -> int | None:
-    """If the view's rows along `stride` are its base's rows along some stride, that one."""
-    for axis, (count, step) in enumerate(zip(view.shape, dense_strides(view.shape), strict=True)):
-        if stride % step == 0 and count % (stride // step * size) == 0:
-            below = stride // step
-            split = reshaped(view, (*view.shape[:axis], count // below // size, size, below, *view.shape[axis + 1 :]))
-            own = split.strides[axis + 1]
-            first = split.slice([0] * len(split.shape), (*split.shape[: axis + 1], 1, *split.shape[axis + 2 :]))
-            return own if own > 0 and _stays_in_a_row(first, own, size) else None
+    match [axis for axis, size in enumerate(mask.shape) if size > 1 and mask.strides[axis]]:
+        case [axis] if mask.strides[axis] == 1:
+            return PaddedAxis(length, mask.shape[axis], dense_strides(mask.shape)[axis])
     return None
 
 
-def _stays_in_a_row(view: View, stride: int, size: int) -> bool:
+def _terms_to_leave_out(stage: Stage) -> PaddedAxis | None:
+    """The axis that a stage sums along, if what lies past its length changes nothing."""
+    if isinstance(stage, Attention):
+        root, along, fill = stage.scores.root, (stage.length, 1), -math.inf
+    elif isinstance(stage, Reduction) and stage.kind in REDUCTIONS:
+        root, along = stage.operand.root, (stage.count, stage.inner)
+        fill = identity_of(stage.kind.removeprefix("tosa."), root.dtype)
+    else:
+        return None
+    axis = _hidden_by(root)
+    is_neutral = axis and root.inputs[2].name == "number" and root.inputs[2].attrs["number"] == fill
+    return axis if axis and is_neutral and (axis.size, axis.stride) == along else None
+
+
+def _reads(stage: Stage, ignored: Axes) -> Iterator[_Read]:
+    """For a stage whose results past these axes of its domain do not matter."""
+    size, batch = math.prod(stage.domain), stage.domain[0]
+    rows = size // stage.domain[-1]
+
+    def following(parts: int, count: int) -> Axes:
+        """Of `count` elements, where each of so many equal parts of the domain reads the same part of them."""
+        return [replace(x, stride=x.stride * count // size) for x in ignored if x.stride % (size // parts) == 0]
+
+    yield from _operands(stage.expression, ignored)
+    sources = [view for view, _ in stage.sources()]
+    parts = [batch] * len(sources)
+    match stage:
+        case Attention():
+            rows = batch if stage.operands.transposes_result else rows
+            in_order = list(stage.operands.row_order) == sorted(stage.operands.row_order)
+            yield from _operands(stage.scores, following(rows if in_order else 1, math.prod(stage.scores.shape)))
+            keys = [stage.padded_terms] if stage.padded_terms else []
+            yield stage.queries, following(rows, stage.queries.size)
+            yield stage.keys, following(batch, stage.keys.size) + keys
+            yield stage.values, following(batch, stage.values.size) + [replace(x, stride=stage.channels) for x in keys]
+            return
+        case Reduction():
+            yield from _operands(stage.operand, following(stage.outer, math.prod(stage.operand.shape)))
+            return
+        case Convolution() if stage.y.is_pointwise and stage.x.is_pointwise:
+            parts = [rows]
+        case DynamicDense():
+            parts = [rows] * len(sources)
+        case Gather():
+            parts[-1] = rows
+        case Matmul():
+            parts[0] = rows
+    for view, count in zip(sources, parts, strict=True):
+        yield view, following(count, view.size)
+
+
+def _operands(expression: Expression, ignored: Axes) -> Iterator[_Read]:
+    """A value's padding is ignored if it is by each of its users."""
+    found = {expression.root: ignored}
+    for node in reversed(expression.nodes):
+        axes = found[node]
+        if node.name in REDUCTIONS:
+            axes = [axis for axis in axes if axis.stride % expression.shape[-1] == 0]
+        elif node.name == "load" and node.view:
+            yield node.view, axes
+        for position, operand in enumerate(node.inputs):
+            own = [*axes, hidden] if position == 1 and (hidden := _hidden_by(node)) else axes
+            found[operand] = [axis for axis in found.get(operand, own) if axis in own]
+
+
+def _in_base(view: View, axes: Iterable[PaddedAxis]) -> Iterator[PaddedAxis]:
+    """Those axes of a view that are axes of its base too, as its base has them."""
+    for axis in axes:
+        for position, (count, step) in enumerate(zip(view.shape, dense_strides(view.shape), strict=True)):
+            if axis.stride % step == 0 and count % ((below := axis.stride // step) * axis.size) == 0:
+                outer, inner = (*view.shape[:position], count // below // axis.size), view.shape[position + 1 :]
+                split = reshaped(view, (*outer, axis.size, below, *inner))
+                own = replace(axis, stride=split.strides[position + 1])
+                if own.stride > 0 and _stays_in_a_row(
+                    split.slice([0] * len(split.shape), (*outer, 1, below, *inner)), own
+                ):
+                    yield own
+                break
+
+
+def _in_view(view: View, axes: Axes) -> Iterator[PaddedAxis]:
+    """The other way round."""
+    if view.is_whole:
+        yield from axes
+        return
+    for axis in axes:
+        for step, stride in zip(dense_strides(view.shape), view.strides, strict=True):
+            own = replace(axis, stride=axis.stride // stride * step) if stride > 0 else None
+            if own and own.stride and axis in _in_base(view, [own]):
+                yield own
+                break
+
+
+def _stays_in_a_row(view: View, axis: PaddedAxis) -> bool:
     """In the first of its base."""
-    period = stride * size
+    period = axis.stride * axis.size
     reach = sum((count - 1) * (step % period) for count, step in zip(view.shape, view.strides, strict=True))
-    return view.offset % period + reach < stride
+    return view.offset % period + reach < axis.stride

@@ -89,8 +89,7 @@ class _Planner:
         tie_embeddings([each for each in in_line(_ours(statements)) if isinstance(each, Stage)])
         if results is not None:
             arguments, line = function.arguments, in_line(statements)
-            if not self._state:
-                mark_padded_rows(function, line, results)
+            mark_padded_rows(function, line, results)
             return FunctionPlan(function, [self.launch(line, arguments, function.results, arguments, results)])
         turns = _turns(statements)
         last_use = {

@@ -37,7 +37,8 @@ class Stopwatch:
         copies = min(max(min(model_bytes, _MOST_WEIGHT_BYTES) // (weights.size + 1), 1), 64)
         self._weights = [self._allocate(weights.size, weights) for _ in range(copies)]
         sizes = [frame.scratch_bytes, *(tensor.size * tensor.dtype.itemsize for tensor in stage.tensors)]
-        self._others = [self._allocate(constants.size, constants), *map(self._allocate, sizes)]
+        fills = [0, *(0x7F * (tensor in stage.lengths) for tensor in stage.tensors)]  # a call of the full length
+        self._others = [self._allocate(constants.size, constants), *map(self._allocate, sizes, fills)]
 
     def seconds(self) -> float:
         self._weights.append(self._weights.pop(0))

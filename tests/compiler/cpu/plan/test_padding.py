@@ -85,8 +85,8 @@ def check(compiled, model, full, inputs):
         (encoder, 2, (8, 8)),
         (decoder, 1, (4, 4)),
         (memory_of_the_same_size, 1, (2, 4)),
-        (sum_without_a_mask, 1, (0, 1)),
-        (gated_sum, 1, (0, 1)),
+        (sum_without_a_mask, 1, (1, 1)),
+        (gated_sum, 1, (1, 1)),
         (reversed_rows, 1, (1, 2)),
         (next_row, 1, (0, 1)),
     ],
@@ -95,6 +95,7 @@ def test_a_padded_sequence_gives_what_torch_does_without_padding(body, threads, 
     model, full = Layers(body).eval(), inputs_for(body, 2, SIZE)
     dims = {"x": ("_", "seq", "_")} | ({} if body is memory_of_the_same_size else {"other": ("_", "seq")})
     module = tosakit.load(model, full, dims=dims, sizes={"seq": [SIZE]}, pad=["seq"])
+    assert skipping(module) == skipped
     compiled = tosakit.compile(module, threads=threads)
     for length in (1, 7, 16, 17, 33, SIZE, 35):
         check(compiled, model, full, inputs_for(body, 2, length))
@@ -118,6 +119,7 @@ def test_a_padded_batch_of_images():
     layers = nn.Conv2d(3, 8, 3, padding=1), nn.SiLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1), nn.AdaptiveAvgPool2d(1)
     model, full = Network(*layers, nn.Flatten(), nn.Linear(8, 4)).eval(), [torch.randn(5, 3, 10, 10)]
     module = tosakit.load(model, tuple(full), dims={"x": ("n", "_", "_", "_")}, sizes={"n": [5]}, pad=["n"])
+    assert skipping(module) == (3, 3)
     compiled = tosakit.compile(module, threads=1)
     for batch in (1, 5, 3):
         check(compiled, model, full, [full[0][:batch]])
