@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{kind}-bytes", metavar="N", type=_width, help=meaning)
     device_flags.add_device(parser, "estimate the time on an accelerator")
     flags.add_build(parser)
+    flags.add_float_abi(parser)
     report_flags.add_output(parser)
     pipeline_flags.add_pipeline(parser, default="none, but 'default' with --by dispatch or a Cortex-M")
     parser.set_defaults(passes=None)
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from tosakit.compiler.backend import BuildOptions
 
     report_flags.check(args)
-    build = BuildOptions(args.target, args.backend, args.threads)
+    build = BuildOptions(args.target, args.backend, args.threads, float_abi=args.float_abi)
     args.passes = default_passes(args.by, build) if args.passes is None else args.passes
     widths = (args.weight_bytes, args.activation_bytes)
     pipeline_flags.load_plugins(args)
