@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from tosakit.analysis.emulation import Emulation, emulate
 from tosakit.analysis.node import InNode, wasm_at
 from tosakit.building.callbacks import Callbacks
 from tosakit.building.compile import Recipe
@@ -91,14 +92,19 @@ def benchmark(
     tune: float = 0.0,
     winograd: bool = True,
     callbacks: Callbacks | None = None,
-) -> Benchmark:
-    """Compile a model, warm it up, and time it in turns with its framework on as many threads, for about `seconds`."""
+) -> Benchmark | Emulation:
+    """Compile a model, warm it up, and time it in turns with its framework on as many threads, for about `seconds`.
+
+    For a Cortex-M `target`, count one call's instructions in QEMU instead.
+    """
     shaping: dict[str, Any] = {"dims": dims, "sizes": sizes, "pad": pad, "context": context}
     recipe = Recipe.of(passes, BuildOptions(target, backend, threads, tune, winograd), callbacks)
     if wasm := wasm_at(source):
         is_shaped = bool(input_shapes or gradients or any(shaping.values()))
         return benchmark_in_node(wasm, recipe, signature, supplier_of(inputs), seconds, is_shaped=is_shaped)
     model = Source.of(source, example_inputs, input_shapes, signature, gradients, **shaping)
+    if recipe.options.is_for_microcontroller:
+        return emulate(model, recipe, supplier_of(inputs))
     return benchmark_entry(model, recipe.entry(model), supplier_of(inputs), threads, seconds)
 
 

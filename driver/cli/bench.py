@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tosakit.analysis.benchmark import benchmark_entry
+    from tosakit.analysis.emulation import emulate
     from tosakit.analysis.node import wasm_at
 
     if wasm := wasm_at(args.model):
@@ -34,10 +35,15 @@ def run(args: argparse.Namespace) -> None:
         return
     source = flags.source(args)
     supplier = input_flags.supplier(args)
+    if (recipe := flags.recipe(args)).options.is_for_microcontroller:
+        if args.profile:
+            raise UsageError("QEMU counts a whole call; leave out --profile, and see `tosakit cost` for the layers")
+        report_flags.show("bench", emulate(source, recipe, supplier), args)
+        return
     if args.profile or args.csv or args.html:
         _profile(args, source, supplier)
         return
-    result = benchmark_entry(source, flags.recipe(args).entry(source), supplier, args.threads, args.seconds)
+    result = benchmark_entry(source, recipe.entry(source), supplier, args.threads, args.seconds)
     report_flags.show("bench", result, args)
 
 
