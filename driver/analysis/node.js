@@ -3,7 +3,10 @@ import { createInterface } from "node:readline";
 
 let model, run;
 
-const decoded = ({ type, shape, data }) => ({ shape, data: new globalThis[type](new Uint8Array(Buffer.from(data, "base64")).buffer) });
+const decoded = ({ type, shape, data }) => ({
+  shape,
+  data: new globalThis[type](new Uint8Array(Buffer.from(data, "base64")).buffer),
+});
 const encoded = (y) => ({ shape: y.shape, data: Buffer.from(y.buffer).toString("base64") });
 
 /** A language model starts a new text whenever its cache is full. */

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from tosakit.runtime.base.errors import UnsupportedError
@@ -12,12 +12,12 @@ from tosakit.runtime.base.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class Toolchain:
-    """`cores` are the oldest without and with the target's features, so an instruction beyond them fails here too."""
+    """`cores` has the oldest for each set of features, so that an instruction beyond them fails here too."""
 
     triplet: str
     debian: str  # its name for the architecture
     qemu: str
-    cores: tuple[str, str]
+    cores: Mapping[tuple[str, ...], str]
 
     def compiler(self) -> str:
         return tool(f"{self.triplet}-gcc", f"gcc-{self.triplet} libc6-dev-{self.debian}-cross")
@@ -27,14 +27,14 @@ class Toolchain:
         packages = f"qemu-user libc6-{self.debian}-cross libstdc++6-{self.debian}-cross"
         qemu = shutil.which(f"{self.qemu}-static") or tool(self.qemu, packages)
         libraries = os.environ.get("QEMU_LD_PREFIX", f"/usr/{self.triplet}")
-        return [qemu, "-cpu", self.cores[bool(features)], "-L", libraries]
+        return [qemu, "-cpu", self.cores.get(tuple(features), "max"), "-L", libraries]
 
 
 _VECTORS = "v=true,vlen=128,vext_spec=v1.0,rvv_ta_all_1s=true,rvv_ma_all_1s=true"  # lanes left undefined are spoiled
 TOOLCHAINS = {
-    "aarch64": Toolchain("aarch64-linux-gnu", "arm64", "qemu-aarch64", ("cortex-a53", "cortex-a76")),
-    "armv7": Toolchain("arm-linux-gnueabihf", "armhf", "qemu-arm", ("cortex-a8", "cortex-a8")),
-    "riscv64": Toolchain("riscv64-linux-gnu", "riscv64", "qemu-riscv64", ("sifive-u54", f"rv64,{_VECTORS}")),
+    "aarch64": Toolchain("aarch64-linux-gnu", "arm64", "qemu-aarch64", {(): "cortex-a53", ("dotprod",): "cortex-a76"}),
+    "armv7": Toolchain("arm-linux-gnueabihf", "armhf", "qemu-arm", {("neon",): "cortex-a8"}),
+    "riscv64": Toolchain("riscv64-linux-gnu", "riscv64", "qemu-riscv64", {(): "sifive-u54", ("v",): f"rv64,{_VECTORS}"}),
 }
 
 

@@ -1,8 +1,13 @@
 // The model takes 8×8 pixels, each the share of a square that ink covers. Its digits fill the height, in a thick pen.
-const SIDE = 8, DETAIL = 8, PEN = 1.8, WIDEST = 6.4;
+const SIDE = 8,
+  DETAIL = 8,
+  PEN = 1.8,
+  WIDEST = 6.4;
 
 const [canvas, answer, button, list] = ["canvas", "output", "button", "ol"].map((tag) => document.querySelector(tag));
-const meters = Array.from({ length: 10 }, () => list.appendChild(document.createElement("li")).appendChild(document.createElement("meter")));
+const meters = Array.from({ length: 10 }, () =>
+  list.appendChild(document.createElement("li")).appendChild(document.createElement("meter")),
+);
 let strokes = [];
 
 function trace(context, lines, width) {
@@ -20,12 +25,18 @@ function pixels() {
     const values = strokes.flat().map((point) => point[axis]);
     return [Math.min(...values), Math.max(...values)];
   });
-  const size = SIDE * DETAIL, context = new OffscreenCanvas(size, size).getContext("2d");
+  const size = SIDE * DETAIL,
+    context = new OffscreenCanvas(size, size).getContext("2d");
   const down = ((SIDE - PEN) * DETAIL) / Math.max(bottom - top, right - left, 1);
   const across = Math.min(down, ((WIDEST - PEN) * DETAIL) / Math.max(right - left, 1));
   const fitted = ([x, y]) => [size / 2 + (x - (left + right) / 2) * across, size / 2 + (y - (top + bottom) / 2) * down];
-  trace(context, strokes.map((stroke) => stroke.map(fitted)), PEN * DETAIL);
-  const { data } = context.getImageData(0, 0, size, size), shares = new Float32Array(SIDE * SIDE);
+  trace(
+    context,
+    strokes.map((stroke) => stroke.map(fitted)),
+    PEN * DETAIL,
+  );
+  const { data } = context.getImageData(0, 0, size, size),
+    shares = new Float32Array(SIDE * SIDE);
   for (let i = 0; i < size * size; i++) {
     const [row, column] = [i / size, i % size].map((place) => Math.floor(place / DETAIL));
     shares[row * SIDE + column] += data[4 * i + 3] / 255 / DETAIL ** 2;

@@ -31,7 +31,7 @@ def es_module(name: str) -> str:
     return _template("module.js").render(
         name=name,
         format=description.FORMAT,
-        arrays=", ".join(f"{dtype}: {array}" for dtype, array in description.ARRAYS.items()),
+        arrays=description.ARRAYS,
         description_section=description.SECTION,
         deflated_section=segments.SECTION,
         relaxed_section=relaxed.SECTION,

@@ -12,7 +12,7 @@ from tosakit.compiler.cpu.targets import aarch64, armv7, x86
 _ON_LINUX = {target.name: target for each in (x86, aarch64, armv7) for target in each.RECORDS}
 # The rest of the triple, which names the oldest version, and the CPUs.
 _SYSTEMS = {
-    "android": ("unknown-linux-android21", ("aarch64", "aarch64+dotprod", "armv7", "x86-64-v2")),
+    "android": ("unknown-linux-android21", ("aarch64", "aarch64+dotprod", "aarch64+i8mm", "armv7", "x86-64-v2")),
     "macos": ("apple-macosx11.0", ("aarch64+dotprod", "x86-64-v3")),
     "ios": ("apple-ios15.0", ("aarch64", "aarch64+dotprod")),
     "ios-simulator": ("apple-ios15.0-simulator", ("aarch64",)),
