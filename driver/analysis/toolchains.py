@@ -34,7 +34,9 @@ _VECTORS = "v=true,vlen=128,vext_spec=v1.0,rvv_ta_all_1s=true,rvv_ma_all_1s=true
 TOOLCHAINS = {
     "aarch64": Toolchain("aarch64-linux-gnu", "arm64", "qemu-aarch64", {(): "cortex-a53", ("dotprod",): "cortex-a76"}),
     "armv7": Toolchain("arm-linux-gnueabihf", "armhf", "qemu-arm", {("neon",): "cortex-a8"}),
-    "riscv64": Toolchain("riscv64-linux-gnu", "riscv64", "qemu-riscv64", {(): "sifive-u54", ("v",): f"rv64,{_VECTORS}"}),
+    "riscv64": Toolchain(
+        "riscv64-linux-gnu", "riscv64", "qemu-riscv64", {(): "sifive-u54", ("v",): f"rv64,{_VECTORS}"}
+    ),
 }
 
 
