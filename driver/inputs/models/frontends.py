@@ -68,7 +68,7 @@ def _in_torch(model: Any, options: ImportOptions, _: str, threads: int) -> Refer
     from tosakit.compiler.frameworks.torch.reference import TorchReference
 
     chosen: dict[str, Any] = {"input_shapes": options.input_shapes, "gradients": options.gradients}
-    chosen |= {"context": options.context} if options.context else {}
+    chosen |= {"context": options.context, "signature": options.signature} if options.context else {}
     return TorchReference(model, options.example_inputs, threads=threads, **chosen)
 
 
