@@ -43,25 +43,31 @@ def named_axes(graph: onnx.GraphProto) -> dict[str, list[int | str | None]]:
     return {name: [axis or None for axis in axes] for name, axes in named.items()}
 
 
-def input_specs(graph: onnx.GraphProto, examples: Any, input_shapes: Mapping[str, Sequence[int]]) -> list[TensorSpec]:
-    """A size that is given for a named axis holds for that name in every input."""
+def input_specs(graph: onnx.GraphProto, examples: Any, input_shapes: Mapping[str, Sequence[Any]]) -> list[TensorSpec]:
+    """A size that is given for a named axis holds for that name in every input. None says nothing of an axis."""
     kinds = inputs_of(graph)
-    given = {name: tuple(np.shape(x)) for name, x in _by_name(examples, list(kinds)).items()} | dict(input_shapes)
-    declared = {name: axes_of(kind) for name, kind in kinds.items()}
+    given: dict[str, Any] = {name: np.shape(x) for name, x in _by_name(examples, list(kinds)).items()}
+    for name, shape in input_shapes.items():
+        example = given[name] if len(given.get(name, ())) == len(shape) > 0 else shape
+        given[name] = [other if size is None else size for size, other in zip(shape, example, strict=True)]
+    declared: dict[str, Axes | None] = {}
     sizes: dict[int | str, int] = {}
-    for name, axes in declared.items():
-        if not kinds[name].HasField("tensor_type"):
+    for name, kind in kinds.items():
+        if not kind.HasField("tensor_type"):
             raise UnsupportedError(f"the input {name!r} is not a tensor; export the model with one input for each")
-        if axes is not None and name in given:
-            pairs = list(zip(axes, given[name], strict=False))
-            if len(axes) != len(given[name]) or any(isinstance(axis, int) and axis != size for axis, size in pairs):
+        axes = declared[name] = axes_of(kind)
+        if name in given:
+            pairs = list(zip([""] * len(given[name]) if axes is None else axes, given[name], strict=False))
+            is_misfit = any(isinstance(axis, int) and size not in (axis, None) for axis, size in pairs)
+            if is_misfit or (axes is not None and len(axes) != len(given[name])):
                 raise UsageError(f"the input {name!r} is {_shown(axes)}, so it cannot be {list(given[name])}")
-            sizes |= {axis: size for axis, size in pairs if axis}
+            sizes |= {axis: size for axis, size in pairs if axis and size is not None}
+            declared[name] = [axis if size is None else size for axis, size in pairs]
     for axes in declared.values():
         if axes and len(axes) > 1 and isinstance(axes[0], str) and axes[0] and _BATCH.fullmatch(axes[0]):
             sizes.setdefault(axes[0], 1)
 
-    shapes: dict[str, Any] = {name: given.get(name, _filled(axes, sizes)) for name, axes in declared.items()}
+    shapes: dict[str, Any] = {name: _filled(axes, sizes) for name, axes in declared.items()}
     unset = [name for name, shape in shapes.items() if shape is None or any(isinstance(x, str) for x in shape)]
     if unset:
         listed = " and ".join(f"{name!r} is {_shown(shapes[name])}" for name in unset)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Iterator
@@ -81,8 +82,14 @@ class Model:
             raise FileError(f"the data of the tensor {name!r} does not fit its shape {list(shape)}: {error}") from None
 
     def external_files(self) -> list[Path]:
-        tensors = (each for each in messages(self.proto) if isinstance(each, onnx.TensorProto))
-        return sorted({self._file_of(each) for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL})
+        return sorted(set(map(self._file_of, _external_tensors(self.proto))))
+
+    def whole(self, proto: onnx.ModelProto) -> onnx.ModelProto:
+        """A copy of this model's graph, or of one that is made from it, with the external data inside."""
+        proto = copy.deepcopy(proto)
+        for tensor in _external_tensors(proto):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(self.array(tensor), tensor.name))
+        return proto
 
     def _mapped(self, tensor: onnx.TensorProto) -> NDArray[np.uint8]:
         fields, path = {entry.key: entry.value for entry in tensor.external_data}, self._file_of(tensor)
@@ -107,6 +114,11 @@ class Model:
         if not os.path.isfile(path):
             raise FileError(f"its external data {location!r} is missing; put that file in {self.path.parent}")
         return path
+
+
+def _external_tensors(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    tensors = (each for each in messages(proto) if isinstance(each, onnx.TensorProto))
+    return [each for each in tensors if each.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def messages(message: Message) -> Iterator[Message]:

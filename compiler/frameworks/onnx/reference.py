@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from tosakit.compiler.frameworks.onnx.reading import Model, messages, text
 from tosakit.runtime.base.errors import UnsupportedError
 
 _ROUNDING_OPS = ("Quantize", "QLinear", "QGemm", "QAttention")
+_NUDGE = 2e-5
 
 
 @contextmanager
@@ -42,7 +44,7 @@ class OnnxReference:
         kinds = {text(each.op_type) for each in messages(self._model.proto) if isinstance(each, onnx.NodeProto)}
         self.quantizes = any(word in kind for kind in kinds for word in _ROUNDING_OPS)
         self._draws = any(kind.startswith(("Random", "Bernoulli", "Multinomial")) for kind in kinds)
-        self._session = self._start(self._model.proto)
+        self._proto, self._session = self._model.proto, self._start(self._model.proto)
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
         outputs = self._run(self._session, arrays)
@@ -60,11 +62,30 @@ class OnnxReference:
 
     def layers(self, arrays: Sequence[NDArray[Any]], keys: Sequence[str]) -> dict[str, NDArray[Any]]:
         """A key is a tensor's name."""
-        tapped = onnx.ModelProto()
-        tapped.CopyFrom(self._model.proto)
+        tapped = self._model.whole(self._proto)
         del tapped.graph.output[:]
         tapped.graph.output.extend(onnx.ValueInfoProto(name=key) for key in keys)
         return dict(zip(keys, self._run(self._start(tapped), arrays), strict=True)) if keys else {}
+
+    def nudged(self) -> OnnxReference:
+        """With an error like float32's in what it quantizes, which shows how far a right program may stray.
+
+        One value that rounds to the other step moves many in the next layer, and so on.
+        """
+        proto = self._model.whole(self._proto)
+        del proto.graph.node[:]
+        for place, node in enumerate(self._model.proto.graph.node):
+            noise, moved = f"tosakit.noise{place}", f"tosakit.moved{place}"
+            if is_rounding := node.op_type.startswith(("Quantize", "DynamicQuantize")):
+                factors: dict[str, Any] = {"low": 1 - _NUDGE, "high": 1 + _NUDGE, "seed": float(place)}
+                proto.graph.node.append(onnx.helper.make_node("RandomUniformLike", node.input[:1], [noise], **factors))
+                proto.graph.node.append(onnx.helper.make_node("Mul", [node.input[0], noise], [moved]))
+            proto.graph.node.append(node)
+            if is_rounding:
+                proto.graph.node[-1].input[0] = moved
+        other = copy.copy(self)
+        other._proto, other._session, other._draws = proto, self._start(proto), False
+        return other
 
     def _start(self, proto: onnx.ModelProto) -> Any:
         with _refusing():
@@ -75,9 +96,6 @@ class OnnxReference:
             if not self._optimized:
                 options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
                 options.add_session_config_entry("session.x64quantprecision", "1")  # AVX2's int8 products saturate
-            if self._model.path:
-                folder = str(self._model.path.parent)
-                options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
             source = self._model.path if self._model.path and proto is self._model.proto else proto.SerializeToString()
             return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tosakit.compiler.frameworks.onnx import inputs
 from tosakit.compiler.frameworks.onnx.reading import Model
+from tosakit.compiler.frontends.custom_ops import declared_custom_ops
+from tosakit.compiler.frontends.onnx import definitions
 from tosakit.compiler.frontends.onnx.importer import Importer
+from tosakit.compiler.frontends.onnx.registry import built_in
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.runtime.abi.signature import TensorSpec
@@ -28,9 +31,9 @@ def import_layers(source: Any, options: ImportOptions) -> tuple[Module, list[Tap
         return Importer(model, options).export(tapped=True)
 
 
-def input_specs(source: Any, options: ImportOptions) -> list[TensorSpec]:
+def input_specs_at(source: Any, options: ImportOptions, shapes: Mapping[str, Sequence[int | None]]) -> list[TensorSpec]:
     with _opened(source, options) as model:
-        return inputs.input_specs(model.proto.graph, options.example_inputs, options.input_shapes)
+        return inputs.input_specs(model.proto.graph, options.example_inputs, {**shapes, **options.input_shapes})
 
 
 def named_axes(source: Any) -> dict[str, list[int | str | None]]:
@@ -41,6 +44,13 @@ def named_axes(source: Any) -> dict[str, list[int | str | None]]:
 def external_files(source: Any) -> list[Path]:
     with _opened(source, ImportOptions()) as model:
         return model.external_files()
+
+
+def supported_ops() -> list[tuple[str, bool, str]]:
+    """Each op's name, whether it is outside ONNX's standard, and a note."""
+    notes = dict.fromkeys(definitions.defined_ops(), "through its definition") | dict.fromkeys(built_in(), "")
+    rows = [(name, "::" in name, note) for name, note in notes.items()]
+    return sorted([*rows, *((name, True, "yours") for name in declared_custom_ops())], key=lambda row: (row[1], row[0]))
 
 
 @contextmanager

@@ -59,6 +59,10 @@ def is_defined(schema: Any) -> bool:
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
+def defined_ops() -> list[str]:
+    return ["::".join(filter(None, [x.domain, x.name])) for x in onnx.defs.get_all_schemas() if is_defined(x)]
+
+
 def check(schema: OpSchema, inputs: Sequence[Item], attributes: Mapping[str, Attribute]) -> None:
     """Lowerings rely on the types of attributes, and on operands of one type where ONNX asks for that."""
     formal_attributes, formal_inputs = schema.attributes, schema.inputs

@@ -44,7 +44,7 @@ class Importer:
         self._refuse_unknown_names(self._refuse_unknown_ops())
         specs = inputs.input_specs(self._proto, self._options.example_inputs, self._options.input_shapes)
         module = self._context.module
-        with module.function("main", list(map(_plain, specs)), getattr(self._options, "lengths", {})) as function:
+        with module.function("main", list(map(_plain, specs)), self._options.lengths) as function:
             scope = Scope(self._context, self._graph, self._opsets, {})
             for spec, bits in zip(specs, function.arguments, strict=True):
                 with Origin(spec.name).location():

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tosakit.runtime.base.errors import UnsupportedError
 from tosakit.runtime.base.files import open_file
 
 if TYPE_CHECKING:
@@ -38,9 +41,18 @@ class Frontend:
     def entry_point(self, name: str) -> Any:
         return getattr(importlib.import_module(self.package), name, None) if self.package else None
 
+    def require_installed(self, purpose: str) -> None:
+        if missing := [name for name in self.distributions if self.is_extra and not _is_installed(name)]:
+            remedy = f'in your clone of tosakit, run: pip install ".[{self.name}]"'
+            raise UnsupportedError(f"{purpose} needs {' and '.join(missing)}; {remedy}")
+
     def files_beside(self, model: Path) -> list[Path]:
         """Those that hold a part of the model. Only ONNX has any, and the others' packages are slow to load."""
         return list(self.entry_point("external_files")(model)) if self is ONNX else []
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules[package] is not None if package in sys.modules else bool(importlib.util.find_spec(package))
 
 
 def tflite_bytes(model: Any) -> bytes:
@@ -81,12 +93,14 @@ def _exported_axes(model: Any) -> tuple[Mapping[str, Sequence[Any]], Mapping[str
 
 
 def _in_onnx_runtime(model: Any, _: ImportOptions, kernels: str, threads: int) -> Reference:
+    ONNX.require_installed("running an ONNX model")
     from tosakit.compiler.frameworks.onnx.reference import OnnxReference
 
     return OnnxReference(model, optimized=kernels == "optimized", threads=threads)
 
 
 def _declared_axes(model: Any) -> tuple[Mapping[str, Sequence[Any]], Mapping[str, tuple[int, float]]]:
+    ONNX.require_installed("reading an ONNX model")
     return ONNX.entry_point("named_axes")(model), {}
 
 
