@@ -15,7 +15,7 @@ from tosakit.compiler.cpu.codegen.target import Dot, Target
 from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Columns, Prefetch, Tile
-from tosakit.compiler.cpu.kernels.padded import unless_padding
+from tosakit.compiler.cpu.kernels.padded import RealRows
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weights import Weights
@@ -123,17 +123,20 @@ def _halves(a: Value, b: Value, which: int) -> Value:
 
 
 class _Item:
-    """The real rows of its block lie side by side in scratch, each in a slot."""
+    """Its share of the real rows lie side by side in scratch, each in a slot."""
 
     def __init__(self, stage: DynamicDense, frame: Frame, grid: tuple[int, int], item: Index) -> None:
         self.stage, self.frame, self.code, self.tile = stage, frame, frame.code, stage.tile
         self.lanes, tile, depth = frame.target.lanes, stage.tile, stage.weights.depth
         group, block = unravel(item, grid)
-        tiles = ceil_div(stage.count, tile.rows)
-        first, stop = share(block, grid[1], tiles)
-        self.rows = first * tile.rows, lesser(stop * tile.rows, stage.count)
         self.panels = share(group, grid[0], ceil_div(stage.channels, tile.panel))
-        self.tiles = ceil_div(tiles, grid[1])
+        self.tiles = ceil_div(ceil_div(stage.count, tile.rows), grid[1])
+        self.real = RealRows(frame, stage.padded, stage.count, stage.channels)
+        tiles = (self.real.count + (tile.rows - 1)) // tile.rows
+        blocks = (tiles + (self.tiles - 1)) // self.tiles if stage.padded else grid[1]  # a short call needs fewer
+        self.first, self.stop = (
+            (tiles * (block + end) // blocks * tile.rows).at_most(self.real.count) for end in (0, 1)
+        )
 
         slots, self.blocks = self.tiles * tile.rows, depth // stage.block
         line = CACHE_LINE // stage.dot.dtype.itemsize
@@ -155,13 +158,11 @@ class _Item:
 
     def emit(self) -> None:
         stage, code, tile = self.stage, self.code, self.tile
-        filled = code.variable(code.index(0))
-        for row in code.loop(*self.rows):
-            with unless_padding(self.frame, stage.padded, stage.domain, self._position(row), stage.channels):
-                self._stage_row(row, free := filled.load())
-                (self.row_numbers + free).store(code.index(row).convert(I32))
-                filled.store(free + 1)
-        slots = filled.load()
+        slots = self.stop - self.first
+        for slot in code.loop(0, slots):
+            row = code.index(self.real[self.first + slot])
+            self._stage_row(row, slot)
+            (self.row_numbers + slot).store(row.convert(I32))
         with code.when(slots > 0):
             for panel, count in tile.panels(code, *self.panels, stage.channels):
                 strip, vectors = panel * tile.vectors, ceil_div(count, self.lanes)
@@ -170,9 +171,6 @@ class _Item:
                     self._multiply(slot, weights, strip, vectors)
                     for p in code.loop(0, lesser(slots - slot, tile.rows)):
                         self._finish(code.index((self.row_numbers + slot + p).load()), p, strip, count)
-
-    def _position(self, row: Index) -> list[Index]:
-        return unravel(row, self.stage.domain[:-1])
 
     def _stage_row(self, row: Index, slot: Index) -> None:
         stage, code, inputs = self.stage, self.code, self.inputs + slot * self.stride
@@ -308,4 +306,4 @@ class _Item:
             total, bias = (self.totals + p * self.tile.panel + offset).load(width), (self.bias + channel).load(width)
             scale = self.reader.scale(strip + offset // lanes, 0, width) if weights.block == weights.depth else None
             total = total.multiply_add(scale, bias) if scale else total + bias
-            self.epilogue.finish((*self._position(row), channel), total)
+            self.epilogue.finish((*unravel(row, self.stage.domain[:-1]), channel), total)

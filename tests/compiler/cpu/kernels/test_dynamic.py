@@ -5,11 +5,14 @@ import random
 import numpy as np
 import pytest
 
+import tosakit
 from tests.building import build, run
 from tests.compiler.cpu.kernels.test_weights import assert_close, normal, stored
-from tests.compiler.cpu.stages import stage_names
+from tests.compiler.cpu.stages import plan_of, stage_names
 from tosakit.compiler import tosa
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.patterns import compact, dynamic_range
+from tosakit.runtime.abi.signature import TensorSpec
 
 # The weights, the rows, the depth, the channels, and the inputs that share a scale.
 LAYERS = [
@@ -22,7 +25,7 @@ LAYERS = [
 
 
 def rounded(x, block):
-    rows = dynamic_range.quantize_rows(x.reshape(-1, x.shape[-1] // block, block), symmetric=True)
+    rows = dynamic_range.quantize_rows(x.reshape(*x.shape[:-1], -1, block), symmetric=True)
     return rows.tensor().reshape(x.shape)
 
 
@@ -103,3 +106,15 @@ def test_random_layers(seed, options):
     module = build(lambda *xs: [layer(x) for layer, x in zip(layers, xs, strict=True)], *feeds)
     assert stage_names(module).count(("dynamic_dense",)) == len(layers)
     assert_close(run(module, *feeds, **options), right)
+
+
+def test_a_short_call_takes_only_its_real_rows():
+    (record, real), x, module = stored("int8", (20, 64)), normal(3, 100, 64), tosakit.Module()
+    lengths = {"x": (sizes.named("batch", 3), sizes.named("time", 100), 64)}
+    with module.function("main", [TensorSpec("x", x.shape, x.dtype)], lengths) as function:
+        function.returns([rounded(function.arguments[0], 32) @ record.tensor().transpose(1, 0)])
+    [stage] = [stage for phase in plan_of(module).phases for stage in phase.stages if stage.name == "dynamic_dense"]
+    assert len(stage.padded) == 2
+    executable = tosakit.compile(module, threads=2)
+    for part in (x[:1, :1], x[:2, :7], x[:, :97], x):
+        assert_close([executable(part)], [expected(part, 32, real)])
