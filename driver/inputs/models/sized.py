@@ -147,18 +147,20 @@ def _axes(plain: Source, request: Sizes) -> dict[str, list[Axis]]:
 def _plain_shapes(plain: Source, dims: Dims, request: Sizes) -> Mapping[str, Sequence[int]]:
     """The model is asked only if `dims` and `input_shapes` leave an axis open: it may have no shapes of its own."""
     own, first = plain.frontend.named_axes(plain.model)[0], request.combinations()[0]
-    known = {}
+    partly: dict[str, list[Any]] = {}
     for name, given in dims.items():
         if isinstance(given, list | tuple):
             declared = own[name] if len(own.get(name, ())) == len(given) else given
             entries = [theirs if ours in ("_", None) else ours for ours, theirs in zip(given, declared, strict=True)]
-            if all(isinstance(x, int) or str(x) in first for x in entries):
-                known[name] = [first.get(str(x), x) for x in entries]
+            partly[name] = [x if isinstance(x, int) else first.get(str(x)) for x in entries]
+    known = {name: shape for name, shape in partly.items() if None not in shape}
     known |= {"input_ids": [1, 1]} if plain.options.context else {}
     if dims.keys() <= (shapes := {**known, **plain.options.input_shapes}).keys():
         return shapes
+    if complete := plain.frontend.entry_point("input_specs_at"):
+        return {spec.name: spec.shape for spec in complete(plain.model, plain.options, partly)}
     if cheaply := plain.frontend.entry_point("input_specs"):
-        return {spec.name: spec.shape for spec in cheaply(plain.model, plain.at(known if own else {}).options)}
+        return {spec.name: spec.shape for spec in cheaply(plain.model, plain.options)}
     return {spec.name: spec.shape for signature in plain.load().signatures[::-1] for spec in signature.inputs}
 
 
