@@ -6,7 +6,7 @@ So a decoder reads only the filled part of its cache, and a causal prompt does h
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,15 +58,16 @@ class Attention(Stage):
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, operands: Operands):
         super().__init__(ops, result, expression, options)
-        self.queries, self.keys, self.values = operands.queries, operands.keys, operands.values
+        self.queries, self.values = _uncopied(operands.queries), _uncopied(operands.values)
+        self.keys = _swapped(_uncopied(_swapped(operands.keys)))
         self.scores, self.operands = operands.scores, operands
-        self.count, self.channels = self.queries.shape[1], self.values.shape[2]
-        self.depth, self.length = self.keys.shape[1:]
+        self.count, self.channels = self.queries.shape[-2], self.values.shape[-1]
+        self.depth, self.length = self.keys.shape[-2:]
         lanes, sizes = self.target.lanes, range(1, 4 if self.target.registers >= 16 else 3)
         fitting = [size for size in sizes if size == 1 or size * lanes <= self.count]
         self.vectors = min(fitting, key=lambda size: ceil_div(self.count, size * lanes) * (size + 0.3))
         # A few queries, such as a decoder's, would leave most lanes idle.
-        self.runs_along_depth = 2 * self.count <= lanes and self.keys.strides[1] == 1 and self.depth % lanes == 0
+        self.runs_along_depth = 2 * self.count <= lanes and self.keys.strides[-2] == 1 and self.depth % lanes == 0
         self.rows = min(self.count, self.vectors * self.target.lanes)
         self.grid = self.domain[0], ceil_div(self.count, self.rows)
         self.step = max(self.target.lanes, _KEYS_AT_ONCE)
@@ -142,7 +143,7 @@ class Attention(Stage):
         for start in code.loop(0, extent, self.step):
             key = lesser(start, self.length - self.step) if self.length % self.step else start
             if self.grid[1] == 1 or frame.is_far(keys):  # a cache comes from memory
-                self._prefetch(frame, keys.transpose((0, 2, 1)), head, key + 2 * self.step)
+                self._prefetch(frame, _swapped(keys), head, key + 2 * self.step)
                 self._prefetch(frame, values, head, key)
             multiply = self._along_depth if self.runs_along_depth else self._along_queries
             multiply(frame, queries, self._float_keys(frame, keys, head, key), products + key)
@@ -150,11 +151,11 @@ class Attention(Stage):
     def _float_keys(self, frame: Frame, keys: View, head: Index, key: Index) -> _Keys:
         """A step of them, in place unless they are float16."""
         if keys.dtype == F32 or (self.runs_along_depth and self.rows == 1):
-            return _Keys(frame.address(keys, (head, 0, key)), keys.strides[2], keys.strides[1])
-        copy, by_key = frame.scratch(self.step * self.depth, F32), keys.transpose((0, 2, 1))
+            return _Keys(frame.address(keys, _of_head(keys, head, 0, key)), keys.strides[-1], keys.strides[-2])
+        copy, by_key = frame.scratch(self.step * self.depth, F32), _swapped(keys)
         for i in frame.code.loop(0, self.step):
             for column, count in frame.code.overlapping_spans(self.depth, 4 * frame.target.lanes):
-                halves = frame.load(by_key, (head, key + i, column), count).broadcast(count)
+                halves = frame.load(by_key, _of_head(by_key, head, key + i, column), count).broadcast(count)
                 (copy + i * self.depth + column).store(halves.convert(F32))
         return _Keys(copy, self.depth, 1)
 
@@ -197,7 +198,7 @@ class Attention(Stage):
         )
         for row in frame.code.loop(0, self.rows):
             for column in frame.code.loop(0, self.depth, lanes):
-                query = frame.load(queries, (head, first + row, column), lanes)
+                query = frame.load(queries, _of_head(queries, head, first + row, column), lanes)
                 (rows + row * self.depth + column).store(query.broadcast(lanes))
         return rows
 
@@ -208,17 +209,18 @@ class Attention(Stage):
         for row in code.loop(0, self.rows, lanes):
             for step, count in code.overlapping_spans(self.depth, lanes):
                 rows = [
-                    widened(frame.load(queries, (head, first + row + i, step), count), lanes) for i in range(present)
+                    widened(frame.load(queries, _of_head(queries, head, first + row + i, step), count), lanes)
+                    for i in range(present)
                 ]
                 for offset, column in enumerate(_transposed(rows + rows[-1:] * (lanes - present))[:count]):
                     (panel + (step + offset) * (self.vectors * lanes) + row).store(column)
         return panel
 
     def _prefetch(self, frame: Frame, view: View, head: Index, key: Index) -> None:
-        if view.strides[2] == 1:
+        if view.strides[-1] == 1:
             for row in frame.code.loop(0, self.step):
-                for offset in range(0, view.shape[2], CACHE_LINE // view.dtype.itemsize):
-                    frame.address(view, (head, key + row, offset)).prefetch()
+                for offset in range(0, view.shape[-1], CACHE_LINE // view.dtype.itemsize):
+                    frame.address(view, _of_head(view, head, key + row, offset)).prefetch()
 
     def _exponentials(
         self, frame: Frame, scores: Evaluator, place: list[Index], extent: Index, products: Pointer, weights: Pointer
@@ -257,7 +259,9 @@ class Attention(Stage):
                     totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
                     for key in code.loop(block, lesser(block + _KEYS_PER_SUM, extent), carrying=totals):
                         inputs = [weights + (row + p) * self.row_size + key for p in range(tile.rows)]
-                        tile.accumulate(totals, inputs, Columns.of(frame, values, (head, key, channel), count), 1)
+                        tile.accumulate(
+                            totals, inputs, Columns.of(frame, values, _of_head(values, head, key, channel), count), 1
+                        )
                     for i, total in enumerate(totals):
                         so_far = sums + (number * tile.rows + i // vectors) * size + channel + i % vectors * lanes
                         so_far.store(so_far.load(lanes) + total)
@@ -272,6 +276,23 @@ class Attention(Stage):
                     total = (sums + (number * tile.rows + p) * size + channel).load(width) * factor
                     position = (first + row + p, channel)
                     epilogue.finish((head, *(position[::-1] if transposes else position)), total)
+
+
+def _swapped(view: View) -> View:
+    return view.transpose((*range(len(view.shape) - 2), -1, -2))
+
+
+def _uncopied(view: View) -> View:
+    """A batch's heads seldom make one strided axis, which would take a copy. Several axes of heads will do."""
+    for orient in (replace, _swapped):
+        source = orient(View.of(view.base)) if view.base.rank > 3 and orient(view).is_whole else view
+        if len(source.shape) > 3 and source.shape[-2:] == view.shape[1:] and source.strides[-1] == 1:
+            return source
+    return view
+
+
+def _of_head(view: View, head: Index, *position: Index) -> list[Index]:
+    return [*unravel(head, view.shape[:-2]), *position]
 
 
 def _backwards(end: Pointer, width: int) -> Iterator[tuple[Index, Callable[[Value], None]]]:

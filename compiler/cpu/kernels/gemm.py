@@ -40,13 +40,13 @@ class Columns:
         return cls(lambda vector, step: (start + step * step_stride + vector * vector_stride).load(size))
 
     @classmethod
-    def of(cls, frame: Frame, view: View, corner: tuple[Index, Index, Index], count: int) -> Columns:
+    def of(cls, frame: Frame, view: View, corner: Sequence[Index], count: int) -> Columns:
         """`count` columns of a batch of float matrices, where they are."""
-        (batch, row, column), lanes = corner, frame.target.lanes
+        (*batch, row, column), lanes = corner, frame.target.lanes
 
         def read(vector: int, step: Index) -> Value:
             width = min(lanes, count - vector * lanes)
-            return widened(frame.load(view, (batch, row + step, column + vector * lanes), width).convert(F32), lanes)
+            return widened(frame.load(view, (*batch, row + step, column + vector * lanes), width).convert(F32), lanes)
 
         return cls(read)
 

@@ -80,6 +80,18 @@ def test_a_row_that_an_earlier_mask_blinds_weighs_every_key():
     np.testing.assert_allclose(run(module, *feeds)[0][0, 0], feeds[2][0].mean(0), atol=1e-5)
 
 
+def test_the_heads_of_a_batch_are_read_where_they_are():
+    def model(queries, keys, values):
+        heads = queries.transpose(0, 2, 1, 3), keys.transpose(0, 2, 3, 1), values.transpose(0, 2, 1, 3)
+        return tosa.softmax(heads[0] @ heads[1] * 0.3) @ heads[2]
+
+    feeds = [normal(2, 20, 3, 8, seed=seed) for seed in range(3)]
+    module = build(model, *feeds)
+    assert stage_names(module) == [("attention",)]
+    queries, keys, values = (x.transpose(0, 2, 1, 3).reshape(6, 20, 8) for x in feeds)
+    assert_close(run(module, *feeds), [expected(queries[:, None], keys, values, True).reshape(2, 3, 20, 8)])
+
+
 def test_weights_that_are_needed_elsewhere_are_computed():
     def model(queries, keys, values):
         weights = tosa.softmax(queries @ keys.transpose(0, 2, 1))
