@@ -97,7 +97,7 @@ def test_a_mistake_raises_our_own_error(call, message):
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr("tosakit.inputs.models.sources._is_installed", lambda _: False)
+    monkeypatch.setattr("tosakit.inputs.models.frontends._is_installed", lambda _: False)
     (tmp_path / "saved_model.pb").touch()
     with pytest.raises(tosakit.Error, match=r'needs keras and tensorflow.*pip install "\.\[keras\]"'):
         tosakit.load(tmp_path)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import operator
 import os
 import stat
@@ -20,7 +19,7 @@ from tosakit.inputs.models.axes import Dims
 from tosakit.inputs.models.frontends import Frontend
 from tosakit.inputs.models.sized import Sizes, first_shapes, import_sizes
 from tosakit.runtime.base import progress, sniff
-from tosakit.runtime.base.errors import FileError, UnsupportedError, UsageError
+from tosakit.runtime.base.errors import FileError, UsageError
 from tosakit.runtime.base.files import open_file
 
 if TYPE_CHECKING:
@@ -111,11 +110,7 @@ class Source:
                 raise UsageError(f"{option}={value} needs a PyTorch model")
         if isinstance(self.model, Path) and frontend.traces:
             _check_container(self.model)
-        if missing := [name for name in frontend.distributions if frontend.is_extra and not _is_installed(name)]:
-            raise UnsupportedError(
-                f"importing {self.name} needs {' and '.join(missing)}; "
-                f'in your clone of tosakit, run: pip install ".[{frontend.name}]"'
-            )
+        frontend.require_installed(f"importing {self.name}")
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -175,10 +170,6 @@ def _checked_shapes(input_shapes: Mapping[str, Sequence[int]]) -> dict[str, tupl
     except (AttributeError, TypeError):
         pass
     raise UsageError(f'input_shapes maps names to positive sizes, as in {{"x": (8, 4)}}, not {input_shapes!r}')
-
-
-def _is_installed(package: str) -> bool:
-    return sys.modules[package] is not None if package in sys.modules else bool(importlib.util.find_spec(package))
 
 
 def _check_container(path: Path) -> None:
