@@ -105,7 +105,7 @@ def compare_sources(
         if data and not samples:
             samples = list(itertools.islice(data.samples(imported.signatures), _CALLS_BY_LAYER))
             if fitting := [each for each in samples if each.signature == imported.signatures[0]]:
-                supplier = functools.partial(accuracy.translated, fitting[0].arrays, fitting[0].signature.inputs)
+                supplier = functools.partial(accuracy.translated, fitting[0].unpadded, fitting[0].signature.inputs)
         candidates += _candidates(source, imported, named, builds, supplier, plugins)
 
     calls = [functools.partial(_restarting(each.build.executable), *each.arrays) for each in candidates]

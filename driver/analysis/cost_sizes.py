@@ -13,6 +13,8 @@ from tosakit.runtime.sizes import sizes_of_first
 def notes_on_sizes(module: Module, count: Callable[[Module], Tally]) -> Iterator[str]:
     """`count` counts a module's first function."""
     first, *others = sizes_of_first(module.signatures)
+    if first.varies:
+        yield "These figures are at the bounds. A shorter call does less: to count one, give its shapes without pad."
     if others:
         yield f"These figures are for the first size, {'; '.join(map(str, first.inputs))}."
         rest = module.clone()

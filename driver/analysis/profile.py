@@ -29,6 +29,7 @@ from tosakit.report.document import Bars, Block, Column, Diff, Document, Fact, N
 from tosakit.runtime.base import progress
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable, manifest_of
+from tosakit.runtime.sizes import pick, sizes_of
 
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 1.0, 12, 200
 _MOST_DIFF_LINES = 3000
@@ -144,7 +145,8 @@ def profile_build(name: str, build: Build, arrays: Sequence[Array]) -> Profile:
     if not build.is_on_cpu:
         raise UsageError("only a CPU can be profiled; use --target host")
     executable, program = build.executable, build.program
-    if [array.shape for array in arrays] != [spec.shape for spec in executable.inputs]:
+    choices = sizes_of(executable)
+    if pick(choices, tuple(array.shape for array in arrays)).signature != choices[0]:
         raise UsageError("a profile is of a module's first size; list the size of these inputs first")
     executable.reset()
     started = time.perf_counter()

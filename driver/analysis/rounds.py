@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,18 +49,18 @@ def rounds(source: Source, ours: Shipped, supplier: Supplier | None, dataset: Da
         call = Call(supplier(sizes.open_inputs(ours.sizes)))
         yield [call] * (_CALLS if carries else 1)
     else:
-        for size in [*ours.sizes, *_padded_size(ours.sizes)]:
+        for size in [*ours.sizes, *_shorter_sizes(ours.sizes)]:
             yield list(map(Call, seeded_calls(source, size, _CALLS if carries or not ours.stateful else 1)))
 
 
-def _padded_size(choices: Sequence[Signature]) -> list[Signature]:
-    """The largest size, less one along each axis that is padded."""
+def _shorter_sizes(choices: Sequence[Signature]) -> list[Signature]:
+    """The largest size at its next length, at one a third of the way up, and at its least."""
     largest = max(choices, key=sizes.elements)
-    shapes = [list(spec.shape) for spec in largest.inputs]
-    for position, axis in (place for padding in largest.padding for place in padding.inputs):
-        shapes[position][axis] = max(shapes[position][axis] - 1, 1)
-    inputs = tuple(replace(spec, shape=tuple(shape)) for spec, shape in zip(largest.inputs, shapes, strict=True))
-    return [replace(largest, inputs=inputs)] if largest.padding else []
+    ranges = {axis.name: largest.accepted(axis) for axis in sizes.named_axes(largest)}
+    picks = [{name: each[-2:][0] for name, each in ranges.items()}]
+    picks += [{name: each[len(each) * thirds // 3] for name, each in ranges.items()} for thirds in (1, 0)]
+    found = {(size := sizes.shortened(largest, pick)).inputs: size for pick in picks}
+    return [size for inputs, size in found.items() if all(inputs != choice.inputs for choice in choices)]
 
 
 class Checker:
@@ -115,7 +115,7 @@ class Checker:
 
     def source_at(self, call: Call) -> Source:
         """A shipped file may have been compiled for other shapes than the model's own."""
-        several = len(self._ours.sizes) > 1 or self._ours.sizes[0].padding
+        several = len(self._ours.sizes) > 1 or sizes.named_axes(self._ours.sizes[0])
         if (self._recipe and not several) or not self.source.frontend.reference:
             return self.source
         return self.source.at(

@@ -22,6 +22,7 @@ from tosakit.measuring.timing import restarting
 from tosakit.runtime.base.errors import FileError, RunError
 from tosakit.runtime.executable import Executable, check_runnable, counting_ticks, manifest_of
 from tosakit.runtime.session import Array
+from tosakit.runtime.sizes import pick
 
 END = ""  # stands for the end of a command buffer, which may follow its last dispatch by a fill or a copy
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
@@ -76,7 +77,8 @@ def time_phases(executable: Executable, arrays: Sequence[Array], *, calls: int) 
 def trace(executable: Executable, arrays: Sequence[Array], *, calls: int, threads: int | None = None) -> Trace:
     """Call the first signature `calls` times, on the executable's own number of threads unless another is given."""
     check_runnable(executable)
-    function, threads = manifest_of(executable).signatures[0].function, threads or executable.threads
+    fit = pick(manifest_of(executable).signatures[:1], tuple(array.shape for array in arrays))
+    function, arrays, threads = fit.signature.function, fit.padded(arrays), threads or executable.threads
     flags = (
         ["--device=local-task", f"--task_topology_group_count={threads}"] if threads > 1 else ["--device=local-sync"]
     )

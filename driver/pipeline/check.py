@@ -87,7 +87,7 @@ class Baseline:
         signatures = self.module.signatures
         if self._dataset is not None:
             for sample in self._dataset.samples(signatures, "Running the data set"):
-                yield Call(sample.signature, sample.arrays, sample.name)
+                yield Call(sample.signature, sample.unpadded, sample.name)
             signatures = [signature for signature in signatures if signature.name != signatures[0].name]
         for position, signature in enumerate(signatures):
             for seed, scale in enumerate(_SCALES_OF_FLOAT_INPUTS):

@@ -19,6 +19,7 @@ from tosakit.inputs.models.examples import Arrays
 from tosakit.inputs.models.sources import Source
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable, results_of
+from tosakit.runtime.sizes import pick
 
 _NAMES_SUGGESTED = 3
 
@@ -61,7 +62,10 @@ def computing_ops(module: Module) -> list[Op]:
 
 def first_function(module: Module) -> Module:
     function = module.functions[0]
-    return cut(module, function.ops[:-1], function.arguments, function.results, name=function.signature.name)
+    alone = cut(module, function.ops[:-1], function.arguments, function.results, name=function.signature.name)
+    if function.signature.lengths or function.signature.cuts:
+        alone.functions[0].describe(function.signature)
+    return alone
 
 
 def between(module: Module, first: str | Sequence[str], last: str | Sequence[str]) -> Part:
@@ -142,5 +146,6 @@ def values_of(module: Module, tensors: Sequence[Tensor], inputs: Arrays, **optio
     body, needed = function.ops, behind(tensors)
     end = max((position + 1 for position, op in enumerate(body) if op in needed), default=0)
     tapped = cut(module, body[:end], function.arguments, tensors)  # with the writes that come before them
+    arguments = pick([function.signature], tuple(x.shape for x in inputs)).padded(inputs)
     entry = next(iter(Executable(compile_module(tapped, threads=1, **options), threads=1).signatures.values()))
-    return [np.asarray(value) for value in results_of(entry, inputs)]
+    return [np.asarray(value) for value in results_of(entry, arguments)]
