@@ -19,7 +19,7 @@ from tosakit.building.quantization.calls import Calls
 from tosakit.building.quantization.judge import Judge
 from tosakit.building.quantization.made_up import made_up_calls
 from tosakit.building.quantization.schemes import LEVELS, STATIC, Quantizer, Reasons
-from tosakit.building.quantization.search import Outcome, Standard, search
+from tosakit.building.quantization.search import Outcome, search
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.core.origin import short_name
@@ -32,7 +32,6 @@ from tosakit.runtime.base.errors import Error, UnsupportedError, UsageError
 
 _LAYERS_IN_MESSAGE = 3
 _MOST_DB = 1000
-_MARGIN_DB = 1.5  # over a figure that the user asks for, so that other data meets it too
 # The most weights with which a model is run on made-up inputs. Made-up text says little about a language model.
 _MOST_WEIGHTS, _MOST_WEIGHTS_FOR_TOKENS = 1 << 28, 1 << 25
 
@@ -126,22 +125,24 @@ def quantize_source(
     calls = Calls(module, data) if data else None
     if calls and scheme.startswith("int4"):
         calls.hold_out()
-    judge = _judge(module, calls, min_snr_db)
-    quantizer = Quantizer(scheme, calls, is_kept, integer_io=integer_io, repeats=judge is not None)
+    is_asked = min_snr_db is not None
+    judge = _judge(module, calls, is_asked=is_asked)
+    quantizer = Quantizer(
+        scheme, calls, is_kept, integer_io=integer_io, repeats=judge is not None, keeps_caches=is_asked
+    )
     if judge is None:
         outcome = Outcome(*quantizer(module, choices := Choices()), choices, np.zeros(0))
     else:
-        floor, aim = LEVELS[scheme] if min_snr_db is None else (min_snr_db, min_snr_db + _MARGIN_DB)
-        outcome = search(module, quantizer, judge, Standard(floor, aim, min_snr_db is None, integer_io))
-        _require_floor(outcome, judge, scheme, floor, is_asked=min_snr_db is not None)
+        standard = schemes.standard_of(scheme, min_snr_db, integer_io=integer_io, has_data=calls is not None)
+        outcome = search(module, quantizer, judge, standard)
+        _require_floor(outcome, judge, scheme, standard.floor, is_asked=is_asked)
     floats, repairs = _float_layers(outcome.notes), _repairs(outcome.choices)
     if not (outcome.choices.rounded or floats or repairs):
         warnings.warn(f"{source.name} has no float layers that {scheme} could make smaller", stacklevel=3)
     return Quantization(outcome.module, floats, repairs, outcome.snr_db if judge and judge.parts else None)
 
 
-def _judge(module: Module, calls: Calls | None, min_snr_db: float | None) -> Judge | None:
-    is_asked = min_snr_db is not None
+def _judge(module: Module, calls: Calls | None, *, is_asked: bool) -> Judge | None:
     weights = {op.mlir.attributes["values"]: op.result.size for op in module.walk() if op.name == "tosa.const"}
     takes_floats = any(spec.dtype.kind == "f" for signature in module.signatures for spec in signature.inputs)
     if not (

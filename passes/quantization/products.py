@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,37 +44,40 @@ class Weighted(Layer):
         """A value for each input channel, shaped to broadcast against `weights_oti`."""
         return values.repeat(len(self.bias) // len(values))[:, None, None] if self.is_depthwise else values
 
-    def stored(self) -> tuple[Array, Array] | None:
-        """The integers and the scales of weights that came quantized in a way that an integer op can use."""
+    def stored(self) -> tuple[Array, Array, int] | None:
+        """The integers, scales and zero point of weights that came quantized in a way that an integer op can use."""
         weights = compact.match(self.op.operands[1])
         if weights is None or weights.bits > 8 or weights.scale is None or (weights.scale < 0).any():
             return None
-        if weights.zero_point is not None and weights.zero_point.any():
+        zero_point, *others = [0] if weights.zero_point is None else np.unique(weights.zero_point)
+        if others or zero_point not in range(-128, 128):
             return None
         if self.op.name == "tosa.matmul" or self.is_depthwise:
             weights = weights.reshape((-1, len(self.bias))).transpose((1, 0))
         weights = weights.reshape((len(self.bias), -1))
         if weights.scale is None or weights.scale.shape[1] > 1:
             return None
-        return weights.values, weights.scale.ravel().repeat(weights.block[0]).astype(np.float64)
+        return weights.values, weights.scale.ravel().repeat(weights.block[0]).astype(np.float64), int(zero_point)
 
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
         [(x, source)] = inputs
         most = 2.0**29 if source.dtype == INT8 else 2.0**44  # of a bias, leaving room for the products
         stored = self.stored() if source.gains is None and target.gains is None else None
         if stored and (np.abs(self.bias) < most * source.scale * stored[1]).all():
-            (values, scales), bias = stored, self.bias.astype(np.float64)
+            (values, scales, weight_zp), bias = stored, self.bias.astype(np.float64)
         else:
-            values, scales, bias = self._rounded(source, target, most)
+            (values, scales, bias), weight_zp = self._rounded(source, target, most), 0
         units = source.scale * scales
-        total = self._product(x, values, np.rint(bias / units).astype(np.int64), source.zero_point)
+        total = self._product(x, values, np.rint(bias / units).astype(np.int64), source.zero_point, weight_zp)
         return onto(total, units, target)
 
     def lower_to_sums(self, x: Quantized) -> tuple[Tensor, Array, Array]:
         """For a result that is not rounded again: int32 sums, and the unit and the bias of each channel."""
-        stored = self.stored() if x.grid.gains is None else None
-        values, scales, bias = (*stored, self.bias) if stored else self._rounded(x.grid, None, np.inf)
-        total = self._product(x.values, values, np.zeros(len(bias), INT32), x.grid.zero_point)
+        if stored := self.stored() if x.grid.gains is None else None:
+            (values, scales, weight_zp), bias = stored, self.bias
+        else:
+            (values, scales, bias), weight_zp = self._rounded(x.grid, None, np.inf), 0
+        total = self._product(x.values, values, np.zeros(len(bias), INT32), x.grid.zero_point, weight_zp)
         return total, x.grid.scale * scales, bias
 
     def _rounded(self, source: Grid, target: Grid | None, most: float) -> tuple[Array, Array, Array]:
@@ -95,14 +99,15 @@ class Weighted(Layer):
             bias = bias - (values.sum(1, keepdims=True) * rounded).sum((1, 2)) * scales
         return values, scales, bias
 
-    def _product(self, x: Tensor, values: Array, bias: Array, zero_point: int) -> Tensor:
+    def _product(self, x: Tensor, values: Array, bias: Array, input_zp: int, weight_zp: int) -> Tensor:
         op, shape = self.op, self.op.operands[1].shape
+        zps: dict[str, Any] = {"input_zp": input_zp, "weight_zp": weight_zp}
         if op.name == "tosa.matmul":
             rows = x.reshape(1, 1, -1, x.shape[-1])
-            return tosa.conv2d(rows, values.reshape(len(bias), 1, 1, -1), bias, input_zp=zero_point)
+            return tosa.conv2d(rows, values.reshape(len(bias), 1, 1, -1), bias, **zps)
         weights = (values.reshape(len(bias), -1).T if self.is_depthwise else values).reshape(shape)
         window = {key: value for key, value in op.attrs.items() if key in ("stride", "dilation", "pad", "out_pad")}
-        y: Tensor = getattr(tosa, op.name.removeprefix("tosa."))(x, weights, bias, input_zp=zero_point, **window)
+        y: Tensor = getattr(tosa, op.name.removeprefix("tosa."))(x, weights, bias, **zps, **window)
         return y
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tosakit.building.quantization.calls import Call, compiled, results_for
-from tosakit.building.quantization.parts import parts_of
+from tosakit.building.quantization.parts import is_shares, parts_of
 from tosakit.compiler.cost.arithmetic import multiply_adds
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.cut import behind
@@ -58,6 +58,7 @@ class Judge:
         self.calls = list(self._expected)
         counts = Counter(call.symbol for call in self.calls)
         self.parts = [part for x in counts for part in self._parts(functions[x], counts[x] == max(counts.values()))]
+        self.gives_only_shares = all(is_shares(y) for results in self._expected.values() for y in results)
 
     def some(self, calls: Sequence[Call], count: int) -> list[Call]:
         """Of each function. State needs the first ones."""

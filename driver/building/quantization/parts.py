@@ -31,6 +31,12 @@ def parts_of(y: Tensor, values: Array) -> Iterator[Array]:
             yield np.broadcast_to(np.expand_dims(chosen, [at for at in range(y.rank) if at != axis]), y.shape)
 
 
+def is_shares(values: Array) -> bool:
+    """Whether the last axis adds up to one, as after a softmax."""
+    totals = np.atleast_1d(values).sum(-1)
+    return bool(np.nanmin(values, initial=0) >= 0 and np.allclose(totals[~np.isnan(totals)], 1, atol=1e-2))
+
+
 def _is_faint(values: Array) -> bool:
     return bool(np.nanmin(values, initial=0) >= 0 and np.nanmax(values, initial=0) < _FAINT)
 
@@ -57,8 +63,7 @@ def _uneven(rows: Array, top: float) -> Iterator[Array]:
     is_score = (least > 0) & (peaks <= 1)
     if top > 1 and is_score.any() and not _is_faint(rows[is_score]):
         yield is_score
-    is_probability = is_score.all() and np.allclose(np.nansum(rows, 0)[np.isfinite(rows).all(0)], 1, atol=1e-2)
     is_steady = (peaks > top * 1e-12) & (4 * (sizes > peaks[:, None] / _BAND).sum(1) > 3 * counts)
     bands = np.floor(np.log(top / np.where(is_steady, peaks, top or 1) + 1e-30) / np.log(_BAND))
-    for band in () if is_probability else np.unique(bands[bands > 0]):
+    for band in () if is_shares(rows.T) else np.unique(bands[bands > 0]):
         yield bands == band

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -14,7 +14,7 @@ import numpy as np
 from tosakit.building.quantization.judge import Judge, Trial
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.core.types import Array
-from tosakit.passes.quantization.choices import FLOAT, Choices, Knob, Switchboard
+from tosakit.passes.quantization.choices import Choices, Knob, Switchboard
 from tosakit.runtime.base import progress
 
 Notes = TypeVar("Notes")
@@ -23,6 +23,7 @@ _WORK = 10**12  # multiply-adds, for finding where the noise comes from
 _FEWEST_CALLS, _MOST_CALLS = 4, 32
 _MOST_RECONSIDERED = 16
 _TIGHTENING = 0.85  # each round asks for more, since a raised layer is seldom exact
+_SLACK_OF_SHARES = 2  # a softmax magnifies noise that changes no answer
 _WORTH_IT = 1.25  # where the aim is out of reach: how near to come to the best that can be had
 
 
@@ -35,13 +36,13 @@ class Standard:
     """In dB. Below the `floor` a module is repaired up to the `aim`, which leaves room for other data.
 
     Between the two, a `lenient` standard repairs only layers that miss the aim on their own.
-    A module that `stays_integer` gets no float layer unless nothing else brings it to the floor.
+    The forms in `last_resorts` are taken only if nothing else reaches the floor.
     """
 
     floor: float
     aim: float
     lenient: bool
-    stays_integer: bool
+    last_resorts: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,15 @@ def search(
     module: Module, quantized: Callable[[Module, Choices], tuple[Module, Notes]], judge: Judge, standard: Standard
 ) -> Outcome[Notes]:
     """`quantized` changes a copy of `module`. Each round raises some knobs by one form, and measures the result."""
-    levels, allowed, lenient = Counter[Hashable](), 10 ** (-standard.aim / 10), standard.lenient
+    floor, aim = (10 ** (-level / 10) for level in (standard.floor, standard.aim))
+    levels, allowed, lenient = Counter[Hashable](), aim, standard.lenient
+    slack = _SLACK_OF_SHARES if judge.gives_only_shares else 1
     while True:
         with progress.step("Measuring the result"):
             choices = Choices(levels)
             result, notes = quantized(module.clone(), choices)
             outcome = Outcome(result, notes, choices, judge.noise(Trial(result)))
-        if outcome.snr_db >= standard.aim or not choices.rounded:
+        if outcome.noise.max(initial=0) <= aim * (slack if lenient else 1) or not choices.rounded:
             return outcome
         is_ruined = outcome.snr_db < standard.floor
         lenient &= not is_ruined
@@ -77,10 +80,10 @@ def search(
             board = Switchboard(levels, copy := module.clone())
             model = _NoiseModel(quantized(copy, board)[0], board, judge, outcome.noise, allowed)
             able = [knob for knob in model.ranking if board.next_form(knob)]
-            gentle = [knob for knob in able if not (standard.stays_integer and board.next_form(knob) == FLOAT)]
-            raised = [knob for knob in gentle if model.share(knob) > 1] if lenient else model.cheapest_cure(gentle)
-            if is_ruined and model.noise_without(gentle) > 10 ** (-standard.floor / 10):
-                is_hopeless = model.noise_without(able) > 10 ** (-standard.floor / 10)
+            gentle = [knob for knob in able if board.next_form(knob) not in standard.last_resorts]
+            raised = [knob for knob in gentle if model.share(knob) > slack] if lenient else model.cheapest_cure(gentle)
+            if is_ruined and model.noise_without(gentle) > floor:
+                is_hopeless = model.noise_without(able) > floor
                 raised = [] if is_hopeless else raised or model.cheapest_cure(able)
             elif is_ruined:
                 raised = raised or able  # the noise arises where the model cannot see it
