@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tosakit.runtime import arguments
 from tosakit.runtime.abi.signature import Signature, TensorSpec, type_name
 from tosakit.runtime.base.errors import RunError, UnsupportedError
+from tosakit.runtime.sizes import Chooser
 
 Array = NDArray[Any]
 
@@ -54,6 +55,8 @@ class Chain:
         self.inputs, self.outputs = wiring.signature.inputs, wiring.signature.outputs
         self.stateful = stateful
         self._wiring, self._links = wiring, links
+        self._sizes = [wiring.signature]
+        self._chooser = Chooser.of(self._sizes, lambda *_: self._run)
         self._lock = threading.Lock()
         self._state: dict[str, Array] = {}
         self._is_spoilt = False
@@ -64,9 +67,14 @@ class Chain:
         return {self._wiring.signature.name: self}
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
-        wiring = self._wiring
-        values = arguments.in_order(self.inputs, arrays, named, wiring.signature.name)
-        given = dict(zip(wiring.inputs, map(arguments.conform, values, self.inputs), strict=True))
+        if self._chooser:
+            return self._chooser(arrays, named)
+        values = arguments.in_order(self.inputs, arrays, named, self._wiring.signature.name)
+        return self._run(*map(arguments.conform, values, self.inputs))
+
+    def _run(self, *arrays: Array) -> Any:
+        wiring, outputs = self._wiring, self._wiring.signature.plain.outputs
+        given = dict(zip(wiring.inputs, arrays, strict=True))
         with self._lock:
             tensors = self._state | given
             if self._is_spoilt:
@@ -77,7 +85,7 @@ class Chain:
                 tensors |= _checked(answer, link)
             self._state = {state.name: tensors[state.next].copy() for state in wiring.state}
             self._is_spoilt = False
-        results = tuple(_copy(tensors[name], spec) for name, spec in zip(wiring.outputs, self.outputs, strict=True))
+        results = tuple(_copy(tensors[name], spec) for name, spec in zip(wiring.outputs, outputs, strict=True))
         return results[0] if len(results) == 1 else results
 
     def reset(self) -> None:

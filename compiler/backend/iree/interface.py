@@ -36,7 +36,7 @@ def declare_unsigned_results(module: Module) -> None:
     """TOSA's integers have no sign, and IREE's tools would read a uint8 score of 200 as -56."""
     with module.mlir.context:
         for function in (function for function in module.functions if function.is_public):
-            specs = function.signature.outputs
+            specs = function.signature.plain.outputs
             if not any(spec.dtype.kind == "u" for spec in specs):
                 continue
             results = [

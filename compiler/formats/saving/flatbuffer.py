@@ -42,7 +42,7 @@ def serialize(module: ir.Module, signatures: Sequence[Signature]) -> bytes:
         _checks_as_identities(body)
         _separate_results(body)
         _attach_notes(module, function)
-        _name_tensors(function, signatures[0])
+        _name_tensors(function, signatures[0].plain)
     with tempfile.TemporaryDirectory(prefix="tosakit-") as name:
         folder = Path(name)
         (folder / "model.mlirbc").write_bytes(bytecode.write_stable(module))
