@@ -15,7 +15,7 @@ from tosakit.compiler.tosa.core.types import Array
 
 WORD, VECTOR = 4, 16  # bytes
 
-_BODY_INSTRUCTIONS = 80  # of an unrolled loop: its branch costs three cycles or more, and its copies cost flash
+_BODY_INSTRUCTIONS = 96  # of an unrolled loop: its branch costs three cycles or more, and its copies cost flash
 _LOOP_INSTRUCTIONS = 4
 _MOST_WIDENED_BYTES = 4096
 

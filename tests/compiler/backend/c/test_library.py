@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import re
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,52 +13,26 @@ import pytest
 import tosakit
 from tests import models
 from tests.building import build
-from tests.commands import as_json, refusal
+from tests.commands import refusal
+from tests.compiler.backend.c.programs import emit, link, run, succeeds
 from tests.compiler.cpu.networks import deep, single_layers
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
 from tests.environment import DIGIT, DIGITS, SAMPLES, eventually, require_tool
 from tosakit.compiler import tosa
 from tosakit.compiler.backend.c import interface as codes
 from tosakit.compiler.cpu.codegen.elementwise import RULES
+from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.filled import Filled, declare_filled
 from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base import host
 
-STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
 
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def emit(model, name="net", *flags):
-    if isinstance(model, bytes):
-        (path := Path(f"{name}.tflite")).write_bytes(model)
-    elif isinstance(model, tosakit.Module):
-        model.save(path := Path(f"{name}.mlir"))
-    else:
-        path = model
-    return as_json("compile", path, "--emit", "c", "--name", name, "-o", "out", *flags)
-
-
-def run(program, *arguments, text=""):
-    found = program if "/" in program else require_tool(program)
-    return subprocess.run([found, *map(str, arguments)], input=text, capture_output=True, text=True)
-
-
-def succeeds(*arguments, **options):
-    done = run(*arguments, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def link(source, *flags, names=("net",), compiler="cc"):
-    libraries = [f"out/lib{name}.a" for name in names]
-    succeeds(compiler, *STRICT, *flags, source, "-Iout", *libraries, "-lm", "-lpthread", "-o", "program")
-    return "./program"
 
 
 def loaded():
@@ -143,13 +116,14 @@ def test_nothing_outside_the_stated_memory_and_the_tensors_is_touched(dtype, fla
     library.net_shutdown()
 
 
-def test_a_function_that_python_may_pad_computes_every_row_in_used_memory():
+def test_a_shorter_batch_is_right_in_used_memory():
     sizes = {"dims": {"image": ("n", "_", "_", "_")}, "sizes": {"n": [3]}, "pad": ["n"]}
     emit(tosakit.load(DIGITS, **sizes), "net", "--no-self-test", "--threads", 1)
     library, images, scores = loaded(), np.load(DIGIT).repeat(3, 0), np.zeros((3, 10), np.float32)
     memory = fenced(np.ones(-(-library.net_memory_bytes() // 8), np.int64), at_end=False)
-    assert library.net_init(pointer(memory)) == library.net_invoke(*map(pointer, (memory, images, scores))) == 0
-    assert scores.argmax(1).tolist() == [6, 6, 6]
+    assert library.net_init(pointer(memory)) == 0
+    assert library.net_invoke(pointer(memory), pointer(images), 2, pointer(scores), None) == 0
+    assert scores[:2].argmax(1).tolist() == [6, 6]
 
 
 def test_somebody_elses_library_of_that_name_is_kept():
@@ -290,6 +264,54 @@ def test_a_snapshot_holds_the_used_part_of_a_cache_and_fits_no_other_model():
         }"""
     )
     assert succeeds(link("main.c", names=["net", "other"])) == f"{4 + 4 + 2 * 2 * 3 * 4} 6 0 6 6 6 0 4 7 8 0"
+
+
+def test_a_call_takes_its_lengths_and_reports_its_sizes():
+    module, rows = tosakit.Module(), sizes.named("rows", 6)
+    with module.function("main", [TensorSpec("x", (2, 6), np.dtype("float32"))], {"x": (2, rows)}) as function:
+        [x] = function.arguments
+        function.returns([tosa.reduce_sum(x, 1), tosa.reverse(x, 1)[:, 1:]])
+    emit(module, "net")
+    assert "net matches" in succeeds(link("out/net_selftest.c"))
+    Path("main.c").write_text(
+        r"""#include <stdio.h>
+        #include "net.h"
+        static _Alignas(64) char memory[NET_MEMORY_BYTES];
+        int main(void) {
+          float x[] = {1, 2, 3, 99, 99, 99, 4, 5, 6, 99, 99, 99}, sums[2], y[NET_OUTPUT1_COUNT];
+          int32_t size, status = net_init(memory) || net_invoke(memory, x, 3, sums, y, &size);
+          printf("%s %d %d %g %g %g ", NET_LENGTH0_NAME, status, size, sums[1], y[0], y[NET_OUTPUT1_COUNT / 2 + 1]);
+          printf("%d ", net_invoke(memory, x, NET_LENGTH0_MAX, sums, y, NULL));
+          printf("%d %d", net_invoke(memory, x, 7, sums, y, NULL), net_invoke(memory, x, -1, sums, y, NULL));
+        }"""
+    )
+    assert succeeds(link("main.c")) == f"rows 0 2 15 2 4 0 {codes.BAD_LENGTH} {codes.BAD_LENGTH}"
+
+
+def test_a_callback_runs_a_custom_op_between_our_kernels_and_can_fail_the_call():
+    module = tosakit.Module()
+    total = module.variable("total", np.float32([10, 20]))
+    with module.function("main", [TensorSpec("x", (2,), np.dtype("float32"))]) as function:
+        [y] = tosa.custom("Swap!", [function.arguments[0] + total.read()], [((2,), np.float32)])
+        total.write(y)
+        function.returns([y * 2])
+    assert emit(module, "net", "--callback", "Swap!", "--no-self-test")["callbacks"] == ["net_run_swap_0"]
+    Path("main.c").write_text(
+        r"""#include <stdio.h>
+        #include "net.h"
+        static _Alignas(64) char own[NET_MEMORY_BYTES];
+        int net_run_swap_0(void *memory, const float *x, float *y) {
+          y[0] = x[1], y[1] = x[0];
+          return memory != own || x[0] < 0;
+        }
+        int main(void) {
+          float x[] = {1, 2}, bad[] = {-99, 0}, y[2];
+          net_init(own), net_invoke(own, x, y), net_invoke(own, x, y);
+          printf("%g %g, ", y[0], y[1]);
+          puts(net_message(net_invoke(own, bad, y)));
+        }"""
+    )
+    assert succeeds(link("main.c")) == "26 46, the function that runs Swap!0 on Swap! failed\n"
 
 
 def test_two_models_with_state_signatures_and_checks_link_into_one_cxx_program():
