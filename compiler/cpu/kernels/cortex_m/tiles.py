@@ -148,7 +148,7 @@ class DspTile(Tile):
     is_mixed: bool = False
 
     step = WORD
-    shapes = ((1, 2), (1, 4), (2, 2), (3, 2))
+    shapes = ((1, 2), (1, 4), (2, 2))  # with six totals, a pointer goes to the stack
 
     @classmethod
     def candidates(cls, weights_ok: Array) -> list[Self]:
@@ -219,8 +219,7 @@ class DspTile(Tile):
                     x = own[parity] if own else (widened + parity * self.pixels + p).load()
                     for at, pair in enumerate((a, word if self.is_mixed else b), p * self.channels + c):
                         totals[at] = code.intrinsic("arm.smlad", [x, pair, totals[at]], I32, 1)
-            if parity or len(totals) > 4:  # with fewer totals, there is room to load a whole step at once
-                totals[:] = map(_pinned, totals)
+        totals[:] = map(_pinned, totals)
 
 
 def _pinned(value: Value) -> Value:
