@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -50,6 +51,9 @@ def check_options(name: str, options: BuildOptions) -> None:
     check_name(name)
     if not options.uses_our_kernels:
         raise UsageError("a C library holds tosakit's own CPU kernels; leave out --backend, and choose a CPU's target")
+    if options.target == "host" and sys.platform != "linux":  # its objects would be Linux's
+        named = ", ".join(name for name in cpu.TARGETS if name.startswith(("macos", "windows")))
+        raise UsageError(f"off Linux, a C library needs a --target that names its system: {named}")
     architecture = cpu.target_for(options.target).architecture
     if architecture == "x86_64" != host.architecture():
         raise UnsupportedError(f"a C library for {architecture} cannot be made on {host.architecture()}; emit a .vmfb")
