@@ -97,7 +97,7 @@ class _Emulated(Shipped):
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
         fit = sizes.pick(self.sizes, tuple(array.shape for array in arrays))
         with tempfile.TemporaryDirectory(prefix="tosakit-") as folder:
-            return fit.cut(self._run(fit.signature, fit.padded(arrays), Path(folder)))
+            return fit.cut(self._run(fit.signature.plain, fit.padded(arrays), Path(folder)))
 
     def _run(self, signature: Signature, arrays: Sequence[NDArray[Any]], folder: Path) -> list[NDArray[Any]]:
         self._executable.save(folder / "module.vmfb")

@@ -61,7 +61,7 @@ def cut(
     anchor = ops[0].mlir if ops else outputs[0].mlir.owner
     block = anchor if isinstance(anchor, ir.Block) else anchor.operation.block
     source = next(function for function in module.functions if function.mlir == block)
-    body, signature = source.ops, source.signature
+    body, signature = source.ops, source.signature.plain
     fixed, known = from_constants(body), {*inputs, *(y for op in ops for y in op.results)}
     wanted = [x for x in (*outputs, *(x for op in ops for x in reads_of(op))) if x not in known]
     if missing := [x for x in wanted if x.producer not in fixed]:
