@@ -142,7 +142,7 @@ def _check_all_is_ours(plan: cpu.Plan) -> None:
 
 def _without_stack_note(file: ObjectFile) -> ObjectFile:
     """LLVM always writes one. A toolchain for bare metal writes none, and its linker warns about a mixture."""
-    return replace(file, contents=file.contents.replace(b".note.GNU-stack\0", b".comment.unused\0"))
+    return replace(file, contents=file.contents.replace(b".note.GNU-stack\0", b".comment".ljust(16, b"\0")))
 
 
 def _bytes(contents: bytes) -> str:
