@@ -33,14 +33,14 @@ def run(program: Program, x: torch.Tensor, state: Tensors) -> torch.Tensor:
     return y
 
 
-def agrees(model: Any, program: Program, counts: Sequence[int], source: dict[str, Any], state: Tensors) -> bool:
-    """For calls of `counts` real tokens each, from `state`. `source` is what the eager model needs besides."""
-    (sequences, tokens), state = program.arguments[0].value.shape, dict(state)
-    text, start = some_tokens(model, sum(counts)), 0
+def agrees(model: Any, steps: Sequence[tuple[Program, int]], source: dict[str, Any], state: Tensors) -> bool:
+    """For programs in turn, each on so many real tokens, from `state`. `source` is what the model needs besides."""
+    text, start, state = some_tokens(model, sum(count for _, count in steps)), 0, dict(state)
     expected = model(**calls.keywords(model, text, None) | source | {"use_cache": False}).logits[0].float()
     is_exact = all(type(x) is torch.nn.Parameter and x.dtype == torch.float32 for x in model.parameters())
     tolerance = (_EXACT if is_exact else _ROUNDED) * expected.abs().max()
-    for count in counts:
+    for program, count in steps:
+        sequences, tokens = program.arguments[0].value.shape
         state[AHEAD] = torch.tensor([count], dtype=torch.int32)
         ids = torch.nn.functional.pad(text[:, start : start + count], (0, tokens - count)).repeat(sequences, 1)
         logits = run(program, ids, state)[-1].reshape(-1, expected.shape[1])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -129,11 +129,15 @@ class Programs:
         if encoded is not None and generator.reads_text:
             self.layout.resize_source(slots := generator.source.shape[1])
             encoded = torch.zeros((), dtype=encoded.dtype).expand(1, slots, encoded.shape[2])
-        self._tracer = Tracer(generator.traced, self.layout, generator.frequencies, encoded, generator.reads_text)
+        self._tracer = Tracer(
+            generator.traced, self.layout, generator.frequencies, encoded, generator.reads_text, weightless
+        )
 
     @cached_property
     def encoder(self) -> Program:
-        return self._tracer.encoder(self._generator.source_name, self._generator.source)
+        generator = self._generator
+        with self._within_positions(f"its source cannot have {generator.source.shape[1]}"):
+            return self._tracer.encoder(generator.source_name, generator.source)
 
     def start_from_the_example(self) -> None:
         """For a module without the encoder."""
@@ -143,8 +147,9 @@ class Programs:
     def exact(self, tokens: int, kept: int, *, squeezed: bool = False) -> Program:
         if (key := (tokens, kept, squeezed)) not in self._exact:
             generator, context = self._generator, self._generator.context
-            program = self._tracer.decoder(generator.tokens_name, self._ids(tokens), kept, squeezed=squeezed)
-            if not self._agrees(program, [tokens] * (3 if tokens == 1 else 2)):
+            with self._within_positions(f"its context cannot be {context}"):
+                program = self._tracer.decoder(generator.tokens_name, self._ids(tokens), kept, squeezed=squeezed)
+            if not self._agrees([(program, tokens)] * (3 if tokens == 1 else 2)):
                 raise UnsupportedError(
                     f"with a cache, {type(generator.model).__name__} does not give the logits that it gives for a "
                     "whole text: its tokens see later ones, or it keeps more than its cache tells. Leave context out"
@@ -159,11 +164,21 @@ class Programs:
         """For some tokens of a longer text. A recurrent layer takes them one by one: it cannot tell padding."""
         if not self.layout.is_recurrent and self._block > 1:
             ids, kept = self._ids(self._block), self._block if all_logits else 1
+            step = self.exact(1, 1), 1
             with suppress(UnsupportedError):
                 program = self._tracer.decoder(self._generator.tokens_name, ids, kept, padded=True)
-                if self._agrees(program, [min(3, self._block), 2]):
+                if self._agrees([step, (program, min(3, self._block)), step]):
                     return program
         return self.exact(1, 1)
+
+    @contextmanager
+    def _within_positions(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            if isinstance(error.__cause__, IndexError):
+                raise _too_long(self._generator.model, consequence) from error.__cause__
+            raise
 
     def _ids(self, tokens: int) -> torch.Tensor:
         return torch.zeros(self.layout.sequences, tokens, dtype=self._generator.tokens.dtype)
@@ -192,23 +207,21 @@ class Programs:
         state = {SOURCE_LENGTH: torch.tensor([length], dtype=torch.int32)}
         if generator.reads_text:
             source = torch.nn.functional.pad(source, (0, slots - length)).to(generator.source.dtype)
-        try:
-            with torch.no_grad():
-                agreement.run(self.encoder, source, state)
-        except (IndexError, RuntimeError):
-            raise _too_long(generator.model, f"its source cannot have {slots}") from None
+        with torch.no_grad():
+            agreement.run(self.encoder, source, state)
         return state
 
-    def _agrees(self, program: Program, counts: list[int]) -> bool:
+    def _agrees(self, steps: list[tuple[Program, int]]) -> bool:
         """The text stays within the context, and within the first frequencies."""
         generator = self._generator
         room = min([generator.context, *(x.limit for x in generator.frequencies)])
-        counts = [count for count, end in zip(counts, accumulate(counts), strict=True) if end <= room]
-        if self._weightless or not counts:
+        ends = accumulate(count for _, count in steps)
+        steps = [step for step, end in zip(steps, ends, strict=True) if end <= room]
+        if self._weightless or not steps:
             return True
         start = self._start
         with tracing("run"), torch.no_grad():
-            return agreement.agrees(generator.model, program, counts, self._encoded, start)
+            return agreement.agrees(generator.model, steps, self._encoded, start)
 
 
 def _too_long(model: Any, consequence: str) -> UsageError:

@@ -17,6 +17,7 @@ from tosakit.compiler.frameworks.torch.generation import calls
 from tosakit.compiler.frameworks.torch.generation.attention import Attention, attending, attention_through
 from tosakit.compiler.frameworks.torch.generation.cache import Step
 from tosakit.compiler.frameworks.torch.generation.layout import PARTS, POSITION, SOURCE_LENGTH, Layout
+from tosakit.compiler.frameworks.torch.generation.recording import recorded
 from tosakit.compiler.frameworks.torch.generation.rotary import Frequencies
 from tosakit.compiler.frameworks.torch.models import Tensors
 from tosakit.compiler.frameworks.torch.places import Places, functional_graph
@@ -34,6 +35,7 @@ class Tracer:
     frequencies: Sequence[Frequencies]
     encoded: torch.Tensor | None = None
     masks_source: bool = False
+    weightless: bool = False
 
     def decoder(
         self, name: str, ids: torch.Tensor, kept: int, *, padded: bool = False, squeezed: bool = False
@@ -53,17 +55,14 @@ class Tracer:
                     return x
                 return x[:, -kept:] if step.count is None else step.real(x, 1).index_select(1, step.count - 1)
 
-            with attending(step), _before_the_head(self.model, last):
+            with attending(step), _before_the_head(self.model, last), _ClampedLookups() if padded else nullcontext():
                 result = torch.func.functional_call(self.model, weights, (), given | self._source(state))
             step.keep(cache)
             logits = last(result.logits).float()
             return [logits[:, 0] if squeezed else logits, *(state[name] for name in updated)]
 
         state = self.layout.state | {AHEAD: torch.tensor([tokens], dtype=torch.int32)}
-        program = self._trace(run, Argument("input", name, ids), state, "logits", updated)
-        if padded:
-            _clamp_lookups(program.graph)
-        return program
+        return self._trace(run, Argument("input", name, ids), state, "logits", updated)
 
     def encoder(self, name: str, source: torch.Tensor) -> Program:
         """Its result, and the keys and values that the decoder makes of it. The rest of that call is dead code."""
@@ -122,7 +121,7 @@ class Tracer:
                 return run(x, dict(zip(state, values, strict=False)), weights)
 
         with tracing("trace"), torch.inference_mode(False), torch.no_grad():
-            graph = functional_graph(flat, [argument.value for argument in arguments])
+            graph = (functional_graph if self.weightless else recorded)(flat, [x.value for x in arguments])
         return Program(graph, arguments, [output], updated)
 
 
@@ -135,16 +134,13 @@ def _before_the_head(model: Any, choose: Callable[[torch.Tensor], torch.Tensor])
         yield
 
 
-def _clamp_lookups(module: torch.fx.GraphModule) -> None:
+class _ClampedLookups(torch.overrides.TorchFunctionMode):
     """The tokens that fill up a block may lie beyond the last position's embedding. The real ones are checked apart."""
-    aten = torch.ops.aten
-    for node in module.graph.find_nodes(op="call_function", target=aten.embedding.default):
-        table, indices = node.args[:2]
-        with module.graph.inserting_before(node):
-            clamped = module.graph.call_function(aten.clamp.default, (indices, 0, len(table.meta["val"]) - 1))
-        clamped.meta = node.meta | {"val": indices.meta["val"]}
-        node.update_arg(1, clamped)
-    module.recompile()
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.embedding:
+            args = args[0].clamp(0, len(args[1]) - 1), *args[1:]
+        return function(*args, **(kwargs or {}))
 
 
 def _parts(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
