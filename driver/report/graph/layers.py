@@ -37,7 +37,7 @@ class Node:
 def nodes_of(module: Module, tag: str = "") -> list[Node]:
     """Of the first function, in order, with its inputs and outputs. Ops with different values of `tag` stay apart."""
     function = module.functions[0]
-    signature, body = function.signature, function.ops[:-1]
+    signature, body = function.signature.plain, function.ops[:-1]
     nodes = [
         Node(("input", spec.name), "input", spec.name, repr(x))
         for spec, x in zip(signature.inputs, function.arguments, strict=True)
