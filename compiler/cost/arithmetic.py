@@ -94,6 +94,7 @@ def _suppression(op: Op) -> int:
 
 _OWN_CUSTOM_FLOPS: dict[str, Callable[[Op], int]] = {
     "bitcast": _per_output(0),
+    "fft": lambda op: _fourier(op, 2.5 * len(op.operands)),
     "non_max_suppression": _suppression,
     "remainder": _per_output(1),
     "require": _per_output(0),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tosakit.compiler.cpu.codegen.expression import is_supported
 from tosakit.compiler.cpu.kernels.callback import Callback
+from tosakit.compiler.cpu.kernels.fourier import Fourier
 from tosakit.compiler.cpu.kernels.sorting import TopK
 from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.cpu.kernels.suppression import Suppression
@@ -15,6 +16,7 @@ from tosakit.compiler.tosa.ops.control import custom_options
 
 _STAGES: dict[str, Callable[..., Stage]] = {
     "tosakit.callback": Callback,
+    "tosakit.fft": Fourier,
     "tosakit.non_max_suppression": Suppression,
     "tosakit.top_k": TopK,
 }

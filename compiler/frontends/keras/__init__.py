@@ -8,7 +8,7 @@ from typing import Any
 from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable
 from tosakit.compiler.frontends import tflite
 from tosakit.compiler.frontends.keras.checking import check
-from tosakit.compiler.frontends.keras.converter import input_names, to_tflite
+from tosakit.compiler.frontends.keras.converter import for_litert, input_names, to_tflite
 from tosakit.compiler.frontends.keras.weights import lift, put_back, values_of
 from tosakit.compiler.frontends.options import ImportOptions, Tap
 from tosakit.compiler.tosa import Origin
@@ -43,14 +43,15 @@ def _open_axes(options: ImportOptions) -> dict[str, list[int]]:
 
 def _import(model: Traceable, trace: Trace, options: ImportOptions) -> Module:
     lifted, weights = lift(trace)
-    flatbuffer = to_tflite(lifted, [spec.shape for spec in trace.inputs])
+    shapes = [spec.shape for spec in trace.inputs]
+    flatbuffer = to_tflite(lifted, shapes)
     pairs = list(zip(input_names(flatbuffer), trace.inputs, strict=False))
     lengths = {name: options.lengths[spec.name] for name, spec in pairs if spec.name in options.lengths}
     try:
         module = tflite.import_model(flatbuffer, ImportOptions(lengths=lengths))
     except (FileError, UnsupportedError) as error:
         raise UnsupportedError(str(error).replace("the .tflite", "the Keras model", 1)) from error.__cause__
-    check(model, trace, flatbuffer, values_of(weights))
+    check(model, trace, lambda: for_litert(lifted, shapes, flatbuffer), values_of(weights))
     function = module.functions[0]
     put_back(function, weights)
     converted, names = function.signature, [*trace.output_names, *(y.key for y in trace.layer_outputs)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from tosakit.compiler.frameworks.keras.reference import run_calls
 from tosakit.compiler.frameworks.keras.replay import dependent_on_inputs, replay
 from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable, operations
 from tosakit.compiler.frameworks.litert.reference import run_apart
-from tosakit.compiler.frontends.keras.converter import to_tflite
+from tosakit.compiler.frontends.keras.converter import for_litert
 from tosakit.compiler.tosa.core.types import Array
 from tosakit.runtime.base.errors import UnsupportedError
 from tosakit.runtime.samples import random_inputs
@@ -44,7 +44,7 @@ _MAY_BLOW_UP = (
 )
 
 
-def check(model: Traceable, trace: Trace, flatbuffer: bytearray, weights: Sequence[Array]) -> None:
+def check(model: Traceable, trace: Trace, flatbuffer: Callable[[], bytes], weights: Sequence[Array]) -> None:
     """`weights` are the inputs that the flatbuffer has after the model's own."""
     calls = [random_inputs(trace, seed) for seed in range(_CALLS)]
     try:
@@ -52,7 +52,7 @@ def check(model: Traceable, trace: Trace, flatbuffer: bytearray, weights: Sequen
         if any(np.isnan(y).any() for outputs in expected for y in outputs):  # a logarithm or a root, most likely
             calls = [[np.asarray(abs(x)) if x.dtype.kind == "f" else x for x in arrays] for arrays in calls]
             expected = run_calls(trace.function, calls)
-        converted = run_apart(bytes(flatbuffer), [[*arrays, *weights] for arrays in calls])
+        converted = run_apart(flatbuffer(), [[*arrays, *weights] for arrays in calls])
         wrong = _differing(trace.function, calls, expected, converted)
         # LiteRT clamps some infinities, and the way of a NaN through a maximum or a cast is undefined.
         if wrong and not (wrong := _finite_throughout(trace.function, wrong, calls)):
@@ -162,9 +162,7 @@ def _first_wrong(function: Any, results: Sequence[Any], calls: Calls) -> int | N
     def is_wrong(position: int) -> bool:
         part = replay(function, outputs=_frontier(results, position))
         try:
-            return bool(
-                _differing(part, calls, run_calls(part, calls), run_apart(bytes(to_tflite(part, shapes)), calls))
-            )
+            return bool(_differing(part, calls, run_calls(part, calls), run_apart(for_litert(part, shapes), calls)))
         except UnsupportedError:
             return False
 

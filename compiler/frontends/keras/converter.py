@@ -12,7 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tosakit.compiler.frameworks.keras import framework
 from tosakit.compiler.frameworks.keras.replay import replay
-from tosakit.compiler.frameworks.keras.tracing import is_stateful
+from tosakit.compiler.frameworks.keras.tracing import is_stateful, operations
 from tosakit.runtime.base.errors import UnsupportedError
 
 _UNCONVERTED = re.compile(r"error: (?:loc\(.*\): )?'tf\.(\w+)' op is neither a custom op nor a flex op")
@@ -43,6 +43,19 @@ def to_tflite(function: Any, shapes: Sequence[Sequence[int]] = ()) -> bytearray:
         if shape:
             tensor.ShapeAsNumpy()[:] = shape  # a view of the model's own bytes
     return model
+
+
+def for_litert(function: Any, shapes: Sequence[Sequence[int]], converted: bytearray | None = None) -> bytes:
+    """As `to_tflite`, whose result `converted` will do unless it may have a Fourier transform that LiteRT lacks."""
+    from tosakit.compiler.frontends.keras.substitutes.signals import FOR_LITERT
+
+    if converted is not None and not any("FFT" in op.type for op in operations(function)):
+        return bytes(converted)
+    token = FOR_LITERT.set(True)
+    try:
+        return bytes(to_tflite(function, shapes))
+    finally:
+        FOR_LITERT.reset(token)
 
 
 def input_names(model: bytearray) -> list[str]:

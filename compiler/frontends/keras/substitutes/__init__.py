@@ -39,7 +39,7 @@ def substitute(op: Any, missing: Collection[str]) -> list[Any] | None:
 
 def _substituted(op: Any) -> list[Any] | None:
     is_static = all(x.shape.is_fully_defined() for x in op.inputs)
-    result = _OPS[op.type](op) if op.type in _OPS and (is_static or op.type in fences.OPS | loops.OPS) else None
+    result = _OPS[op.type](op) if op.type in _OPS and (is_static or op.type not in windows.OPS) else None
     return None if result is None else [result]
 
 

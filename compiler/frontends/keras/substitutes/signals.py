@@ -1,21 +1,25 @@
-"""Fourier transforms and complex arithmetic. The converter has only a real transform of a power of two.
+"""Fourier transforms and complex arithmetic. LiteRT has only a real transform of a power of two.
 
 A complex op is left as it is. An op that makes real numbers of one works back through it to real ops.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tosakit.compiler.frameworks.keras import framework
+from tosakit.compiler.lowerings.fourier import SHORTEST_FFT
 from tosakit.runtime.base import limits
 
 tf, _ = framework.load()
 
+FOR_LITERT = ContextVar("for_litert", default=False)  # whether LiteRT is to run the result, and not our frontend
 _LINEAR = {"Add", "AddV2", "ConcatV2", "ExpandDims", "GatherV2", "Identity", "Mean", "Neg", "Pack", "Pad", "Reshape"}
 _LINEAR |= {"ReverseV2", "Slice", "Squeeze", "StridedSlice", "Sub", "Sum", "Tile", "Transpose"}
 
@@ -39,10 +43,12 @@ def _parts(z: Any) -> tuple[Any, Any]:
         return a, b
     match op.type:
         case "Complex":
-            a, b = (x if x.shape == z.shape else tf.broadcast_to(x, z.shape) for x in op.inputs)
+            a, b = op.inputs
+            if a.shape != b.shape or not a.shape.is_fully_defined():
+                a, b = a + tf.zeros_like(b), b + tf.zeros_like(a)
             return a, b
         case "Cast" if not op.inputs[0].dtype.is_complex:
-            return tf.cast(op.inputs[0], tf.float32), tf.zeros(z.shape)
+            return tf.cast(op.inputs[0], tf.float32), tf.zeros_like(op.inputs[0], tf.float32)
         case "Conj":
             a, b = _parts(op.inputs[0])
             return a, -b
@@ -54,12 +60,14 @@ def _parts(z: Any) -> tuple[Any, Any]:
             return a * c - b * d, a * d + b * c
         case "RFFT" if (length := _length(op)) is not None:
             return _spectrum(_fitted(op.inputs[0], length))
+        case "FFT" | "IFFT" | "FFT2D" | "IFFT2D" if None not in z.shape[-1 - ("2D" in op.type) :]:
+            return _complex_transform(*_parts(op.inputs[0]), op.type)
     return tf.math.real(z), tf.math.imag(z)
 
 
 def _length(op: Any) -> int | None:
     known = tf.get_static_value(op.inputs[1])
-    return None if known is None else int(known[0])
+    return None if known is None or op.inputs[0].shape[-1] is None else int(known[0])
 
 
 def _fitted(x: Any, length: int) -> Any:
@@ -69,12 +77,28 @@ def _fitted(x: Any, length: int) -> Any:
 
 def _spectrum(x: Any) -> tuple[Any, Any]:
     length = x.shape[-1]
-    if length > 1 and length.bit_count() == 1:
+    if length > 1 and (length.bit_count() == 1 or (length >= SHORTEST_FFT and not FOR_LITERT.get())):
         z = tf.signal.rfft(x)
         return tf.math.real(z), tf.math.imag(z)
     limits.check_table(length * (length // 2 + 1))
     roots = np.fft.rfft(np.eye(length))
     return tf.tensordot(x, np.float32(roots.real), 1), tf.tensordot(x, np.float32(roots.imag), 1)
+
+
+def _complex_transform(real: Any, imag: Any, kind: str) -> tuple[Any, Any]:
+    """By a real transform of each part. With the parts exchanged before and after, it is the inverse."""
+    if kind.startswith("I"):
+        imag, real = _complex_transform(imag, real, kind[1:])
+        count = math.prod(real.shape[-1 - ("2D" in kind) :])
+        return real / count, imag / count
+    if kind == "FFT2D":
+        for _ in range(2):
+            real, imag = map(tf.linalg.matrix_transpose, _complex_transform(real, imag, "FFT"))
+        return real, imag
+    bins = np.arange(real.shape[-1], dtype=np.int32)
+    sources, signs = np.minimum(bins, bins.size - bins), np.float32(np.where(2 * bins > bins.size, -1, 1))
+    (a, b), (c, d) = ([tf.gather(part, sources, axis=-1) for part in _spectrum(x)] for x in (real, imag))
+    return a - d * signs, b * signs + c
 
 
 def _inverse_transform(op: Any) -> Any:

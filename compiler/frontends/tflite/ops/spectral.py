@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tosakit.compiler.frontends.tflite.node import Node
+from tosakit.compiler.frontends.tflite.node import Node, require
 from tosakit.compiler.frontends.tflite.registry import lowering
 from tosakit.compiler.frontends.tflite.values import Complex
 from tosakit.compiler.lowerings import fourier
@@ -13,9 +13,8 @@ from tosakit.runtime.base.errors import FileError
 
 
 def spectrum(x: fourier.Complex, length: int, bins: int) -> fourier.Complex:
-    """As in LiteRT, `length` must be a power of two."""
-    if length < 1 or length & (length - 1):
-        raise FileError(f"the length of a Fourier transform must be a power of two, not {length}")
+    """LiteRT takes only powers of two, but the converter writes any length."""
+    require(length > 0, f"the length of a Fourier transform must be positive, not {length}")
     limits.check_table(length)
     return fourier.fourier(x, bins, length)
 
