@@ -64,7 +64,6 @@ class Oracle:
     def __init__(self, source: Source, recipe: Recipe | None, kernels: str | None, question: Question) -> None:
         """`recipe` is how the other side was compiled, if that is known."""
         self._source, self._question = source, question
-        self._plain = PlainIree(source, cached=not recipe or recipe.cached)
         self._others: dict[str, Reference] = {}
         self._opinions: dict[str, Answers] = {}
         choices = source.frontend.exact_kernels
@@ -113,7 +112,7 @@ class Oracle:
         if share is None and found.error <= (leeway := self._leeway(key, part, found)):
             return check("close", leeway)
         can_widen = expected.dtype.kind == "f" and expected.itemsize < 8 and not self._arithmetic.quantized
-        if not can_widen or (exact := self._opinion("float64").get(key)) is None or exact.shape != got.shape:
+        if not can_widen or (exact := self._opinion("in_float64").get(key)) is None or exact.shape != got.shape:
             return check("differs", found.tolerance)
 
         def gap(array: Array) -> float:
@@ -122,11 +121,7 @@ class Oracle:
         ours, theirs = gap(got), gap(expected)
         allowed = max(_ROUNDING_FACTOR * theirs, found.tolerance)
         if share is None and ours <= allowed < math.inf and found.error < math.inf:
-            # Our own TOSA in float64 shares any fault of the import, so it counts only if it is as far from the
-            # reference as float32 alone explains.
-            plain = None if hasattr(self._reference, "in_float64") else self._opinion("plain").get(key, exact)
-            if plain is None or theirs <= _ROUNDING_FACTOR * gap(plain) < math.inf:
-                return check("close", allowed + theirs, ours, theirs)
+            return check("close", allowed + theirs, ours, theirs)
         return check("differs", found.tolerance, ours, theirs)
 
     def _unless_itself(self, recipe: Recipe | None) -> Reference:
@@ -139,7 +134,7 @@ class Oracle:
             raise UsageError(
                 f"TOSA is checked against {PlainIree.name}, so these settings would compare it with itself"
             )
-        return self._plain
+        return PlainIree(self._source, cached=not recipe or recipe.cached)
 
     def _first_able(self, candidates: Sequence[str]) -> tuple[str | None, Reference, Answers]:
         refusals = []
@@ -159,6 +154,7 @@ class Oracle:
             return 0.0
         expected = self.answers[key]
         others = [self._opinion(kernels) for kernels in self._source.frontend.exact_kernels if kernels != self.kernels]
+        others += [self._opinion("nudged")] if arithmetic.quantized and hasattr(self._reference, "nudged") else []
         spreads = [part.difference(other[key], expected).error for other in others if key in other]
         leeway = 2 * max((spread for spread in spreads if spread < math.inf), default=0.0)
         if arithmetic.floating and arithmetic.quantized:
@@ -175,7 +171,7 @@ class Oracle:
         return Arithmetic(floating=True, quantized=is_mixed)
 
     def _opinion(self, whose: str) -> Answers:
-        """The answers of "float64", of "plain" IREE or of a set of LiteRT's kernels: none if it cannot run."""
+        """The answers of the reference "in_float64" or "nudged", or of some of LiteRT's kernels, if it runs."""
         if whose not in self._opinions:
             try:
                 reference = self._others[whose] = self._others.get(whose) or self._open(whose)
@@ -187,7 +183,10 @@ class Oracle:
         return self._opinions[whose]
 
     def _open(self, whose: str) -> Reference:
-        if whose == "float64":
-            wide: Reference = getattr(self._reference, "in_float64", self._plain.in_float64)()
-            return wide
-        return self._plain if whose == "plain" else self._source.reference(whose)
+        """Each comes from the reference's own side, so that it shares no fault with our import."""
+        if whose in self._source.frontend.exact_kernels:
+            return self._source.reference(whose)
+        if not hasattr(self._reference, whose):
+            raise UnsupportedError(f"{self.name} has no other form")
+        other: Reference = getattr(self._reference, whose)()
+        return other

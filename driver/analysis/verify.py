@@ -169,7 +169,7 @@ def verify_source(
     if is_given:
         _check_nothing_is_built(recipe, layers)
     signature = source.options.signature if is_given else None
-    ours = shipped.opened(executable if is_given else recipe.build(source), signature, recipe.options.threads)
+    ours = shipped.opened(executable, signature, recipe.options.threads) if is_given else shipped.built(source, recipe)
     if is_given:
         _check_same_model(source, ours.sizes[0])
     checker = Checker(source, None if is_given else recipe, ours, kernels, tolerance)
@@ -216,7 +216,7 @@ def _check_layers(checker: Checker, recipe: Recipe, warnings: list[str]) -> list
     call = next(call for check, call in checker.worst if check is culprit)
     source = checker.source_at(call)
     module, taps = source.load_layers()
-    results = shipped.opened(recipe.build(Source.of(module)), None, recipe.options.threads)(*call.arrays)
+    results = shipped.built(Source.of(module), recipe)(*call.arrays)
 
     def inner_tensors(reference: Reference) -> Answers:
         return reference.layers(call.arrays, [tap.key for tap in taps])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.compiler.frameworks.keras import framework
+from tosakit.compiler.frameworks.keras.float64 import in_float64
 from tosakit.compiler.frameworks.keras.tracing import Traceable, is_stateful
 from tosakit.runtime.base.errors import UnsupportedError
 
@@ -37,11 +39,19 @@ class KerasReference:
         self.name = "Keras" if as_asked else "Keras (on TensorFlow's own threads)"
         self._model = Traceable(source, example_inputs, input_shapes or {}, signature)
         self._trace = self._model.trace()
+        self._function = self._trace.function
+        self._prepared: Callable[[Any], Any] = lambda function: function
         self._initial = self._state = _state_of(self._trace.function)
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
-        outputs, self._state = _run(self._trace.function, arrays, self._state)
+        outputs, self._state = _run(self._function, arrays, self._state)
         return outputs
+
+    def in_float64(self) -> KerasReference:
+        """The same model with every float32 widened. It takes the same arrays."""
+        wide = copy.copy(self)
+        wide._prepared, wide._function = in_float64, in_float64(self._trace.function)
+        return wide
 
     def reset(self) -> None:
         self._state = self._initial
@@ -49,7 +59,7 @@ class KerasReference:
     def layers(self, arrays: Sequence[NDArray[Any]], keys: Sequence[str]) -> dict[str, NDArray[Any]]:
         """The run starts from the initial state, and leaves the current one alone."""
         trace = self._model.trace(layers=True)
-        outputs = _run(trace.function, arrays, self._initial)[0][len(trace.output_names) :]
+        outputs = _run(self._prepared(trace.function), arrays, self._initial)[0][len(trace.output_names) :]
         return {tap.key: y for tap, y in zip(trace.layer_outputs, outputs, strict=True) if tap.key in keys}
 
 

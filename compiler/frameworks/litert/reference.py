@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from tosakit.compiler.frameworks.keras.framework import quiet
 from tosakit.compiler.frameworks.litert.batches import built_in_batch
 from tosakit.compiler.frameworks.litert.channel_scales import with_channel_scales_heeded
+from tosakit.compiler.frameworks.litert.float64 import Float64Run
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 
 _RESOLVERS = {
@@ -102,6 +104,7 @@ class LiteRTReference:
         self._batch = built_in_batch(self._model, self._subgraph, self._input_shapes)
         for index in self._batch.tensors if self._batch else ():
             self._input_shapes[index] = (1, *self._input_shapes[index][1:])
+        self._is_float64 = False
         self._needs_rehearsal = kernels == "reference" and _may_abort(root)
         self.reset()
 
@@ -111,6 +114,13 @@ class LiteRTReference:
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
         found = self._run(self._interpreter, arrays, self._outputs)
         return [found[index] for index in self._outputs]
+
+    def in_float64(self) -> LiteRTReference:
+        """The same model with every float widened. It takes the same arrays."""
+        wide = copy.copy(self)
+        wide._is_float64 = True
+        wide.reset()
+        return wide
 
     def reset(self) -> None:
         """A new interpreter: resetting the old one would leave its resource variables as they are."""
@@ -137,6 +147,9 @@ class LiteRTReference:
     def _run_once(
         self, interpreter: Any, arrays: Sequence[NDArray[Any]], wanted: Sequence[int]
     ) -> dict[int, NDArray[Any]]:
+        if self._is_float64:
+            known = interpreter.tensors(self._subgraph, arrays)
+            return {index: known[index] for index in wanted if index in known}
         self._invoke(interpreter, arrays)
         found = {}
         for index in wanted:
@@ -148,6 +161,8 @@ class LiteRTReference:
         return found
 
     def _start(self, **settings: Any) -> Any:
+        if self._is_float64:
+            return Float64Run(self._model, lambda model, arrays: LiteRTReference(model)(*arrays))
         try:
             interpreter = Interpreter(model_content=self._model, **self._settings, **settings)
             # The public methods reach only the first subgraph, or a signature's tensors by name.

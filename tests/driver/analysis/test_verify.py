@@ -38,11 +38,12 @@ def scaled(factors):
     return graph.returns(graph.op("MUL", [x, np.float32(factors)[:, None]], options=schema.MulOptionsT())).to_bytes()
 
 
-def cancelling():
+def cancelling(offset=0, large=3e4):
     """(x + 30000) - 30000, of which float32 keeps three digits."""
-    graph, large = Graph(), np.float32([30000])
+    graph, large = Graph(), np.float32([large])
     y = graph.op("ADD", [Input(models.uniform(64)), large], options=schema.AddOptionsT())
-    return graph.returns(graph.op("SUB", [y, large], options=schema.SubOptionsT())).to_bytes()
+    y = graph.op("SUB", [y, large], options=schema.SubOptionsT())
+    return graph.returns(graph.op("ADD", [y, np.float32([offset])], options=schema.AddOptionsT())).to_bytes()
 
 
 @pytest.mark.parametrize(("error", "verdict"), [(0, "close"), (0.004, "close"), (0.05, "differs")])
@@ -59,6 +60,28 @@ def test_a_fault_of_the_import_is_not_excused_by_its_own_float64(monkeypatch):
     right, wrong, import_model = scaled([1, 1]), scaled([1, 1.0005]), tflite.import_model
     monkeypatch.setattr(tflite, "import_model", lambda _, options: import_model(wrong, options))
     assert tosakit.verify(right).verdict == "differs"
+
+
+def test_a_fault_of_the_import_is_not_excused_by_a_model_that_rounds_much(monkeypatch):
+    """The wrong model's own float64 would be its judge, and its float32 would explain the distance from LiteRT."""
+    right, wrong, import_model = cancelling(0), cancelling(0.01, large=3e5), tflite.import_model
+    monkeypatch.setattr(tflite, "import_model", lambda _, options: import_model(wrong, options))
+    [check] = tosakit.verify(right).outputs
+    assert check.verdict == "differs" and check.reference_float64_error < 1e-3 < check.float64_error
+
+
+def test_a_fault_at_one_short_length_is_found():
+    @rule("tosa.select")
+    def drop_mask(op):
+        return op.operands[1]
+
+    graph = Graph()
+    x = graph.tensor(Input(models.uniform(2, 3)), "x")
+    model = graph.returns(graph.op("REDUCE_MAX", [graph.op("NEG", [graph.op("ABS", [x])]), [1]])).to_bytes()
+    shaping = {"dims": {"x": ("_", "n")}, "sizes": {"n": [9]}, "pad": ["n"]}
+    result = tosakit.verify(model, **shaping)
+    assert (result.verdict, result.calls) == ("match", 6)
+    assert tosakit.verify(model, **shaping, passes=[drop_mask]).verdict == "differs"
 
 
 def test_scores_are_not_judged_by_the_size_of_boxes():
@@ -115,7 +138,7 @@ def test_a_full_cache_ends_the_calls_that_were_made_up():
     assert "only 1 of 3 calls in a row were checked, since the cache is full" in result.warnings
 
 
-def test_every_size_is_checked_and_one_in_between():
+def test_every_size_is_checked_and_several_lengths():
     shaping = {"dims": {"levels": ("n", "_")}, "sizes": {"n": [1, 4]}, "pad": ["n"]}
     assert tosakit.verify(models.quantized_dense(), **shaping).calls == 9
     levels = np.ones((3, 8), np.int8)

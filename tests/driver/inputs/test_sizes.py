@@ -1,4 +1,4 @@
-"""One module for several sizes: a call picks by shape, and padding is allowed only where it is harmless."""
+"""One module for several sizes: a call picks by shape, and a shorter one gives the model's own result."""
 
 import numpy as np
 import pytest
@@ -40,10 +40,8 @@ def test_every_length_is_served_by_a_saved_module(padded, backend, tmp_path):
     for length in range(1, 9):
         x = uniform(1, length, 256, seed=length)
         np.testing.assert_allclose(model(x=x) if length % 2 else model(x), x @ WEIGHT.T + 1, atol=1e-4, strict=True)
-    with pytest.raises(
-        tosakit.Error, match=r"takes x\[1, 9, 256\].*\[1, 4, 256\] or .*\[1, 8, 256\], or any .seq. from 1 to 8"
-    ):
-        model(uniform(1, 9, 256))
+    x = uniform(1, 19, 256)  # the rows do not mix, so a longer call is split
+    np.testing.assert_allclose(model(x), x @ WEIGHT.T + 1, atol=1e-4, strict=True)
 
 
 @pytest.mark.parametrize("suffix", [".mlir", ".mlirbc"])
@@ -61,22 +59,20 @@ def test_a_size_in_between_is_refused_without_pad():
         model(uniform(1, 5, 1))
 
 
-@pytest.mark.parametrize("op", ["MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"])
-def test_harmful_padding_is_refused(op):
-    with pytest.raises(tosakit.Error, match="padding 'seq' with zeros is not harmless"):
-        tosakit.load(reduced(op), **SEQ, pad=["seq"])
+@pytest.mark.parametrize(("op", "right"), [("MEAN", np.mean), ("REDUCE_MAX", np.max), ("REDUCE_PROD", np.prod)])
+def test_a_reduction_sees_only_the_true_length(op, right):
+    model, x = tosakit.compile(reduced(op), **SEQ, pad="seq"), -abs(uniform(1, 5, 1))
+    np.testing.assert_allclose(model(x), right(x, 1), rtol=1e-5, strict=True)
+    with pytest.raises(tosakit.Error, match=r"takes x\[1, 9, 1\].*\[1, 8, 1\], or any .seq. from 1 to 8"):
+        model(uniform(1, 9, 1))
 
 
-def test_an_output_without_the_axis_is_not_cut():
-    assert tosakit.load(reduced("SUM"), **SEQ, pad="seq").signatures[1].padding == (("seq", ((0, 1),), ()),)
-
-
-def test_an_output_that_cannot_be_cut_back_is_refused():
+def test_an_output_has_its_own_true_length():
     def doubled(graph, y):
         return graph.op("CONCATENATION", [y, y], options=schema.ConcatenationOptionsT(axis=1))
 
-    with pytest.raises(tosakit.Error, match=r"axis 1 of the output .* cannot be cut back"):
-        tosakit.load(sequence_model(doubled), **SEQ, pad=["seq"])
+    model, x = tosakit.compile(sequence_model(doubled), **SEQ, pad=["seq"]), uniform(1, 3, 256)
+    np.testing.assert_allclose(model(x), np.tile(x @ WEIGHT.T + 1, (1, 2, 1)), atol=1e-4, strict=True)
 
 
 def test_sizes_and_signatures_share_the_state():
@@ -129,7 +125,7 @@ def test_a_quantized_module_keeps_its_sizes_and_one_copy_of_its_weights(padded):
     np.testing.assert_allclose(tosakit.compile(module, threads=1)(x), x @ WEIGHT.T + 1, atol=0.5, strict=True)
 
 
-def test_a_torch_encoder_may_be_padded_only_with_its_mask():
+def test_a_torch_encoder_takes_one_length_for_its_ids_and_its_mask():
     import torch
 
     torch.manual_seed(0)
@@ -147,8 +143,6 @@ def test_a_torch_encoder_may_be_padded_only_with_its_mask():
         np.testing.assert_allclose(model(ids, mask), encoder(ids, mask), atol=1e-5)
     with pytest.raises(tosakit.Error, match="the same in every input"):
         model(ids, mask[:, 1:])
-    with pytest.raises(tosakit.Error, match="not harmless"):
-        tosakit.load(lambda ids, mask: encoder(ids, mask | 1), example, **shaping)
 
 
 @pytest.mark.slow

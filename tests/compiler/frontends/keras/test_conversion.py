@@ -5,6 +5,7 @@ import pytest
 
 import tosakit
 from tests.compiler.frontends.keras.agreement import assert_close, random
+from tosakit.compiler.frameworks.keras.reference import KerasReference
 from tosakit.compiler.frontends.keras.substitutes import fences
 
 
@@ -119,3 +120,25 @@ def test_quantized_weights_stay_small(keras, tmp_path, mode, bytes_each):
     module.save(tmp_path / "m.mlirbc")
     assert (tmp_path / "m.mlirbc").stat().st_size < 1.3 * bytes_each * 3 * 256 * 256
     assert_close(tosakit.compile(module)(tokens), model(tokens), 1e-3)
+
+
+def test_fourier_transforms_of_any_length_take_no_matrix(tf):
+    @tf.function
+    def spectra(x):
+        z, square = tf.complex(x, x[::-1]), tf.reshape(tf.complex(x[:, :16], 1.0), (1, 4, 8))
+        results = [tf.signal.rfft(x), tf.signal.ifft(z), tf.signal.fft2d(square)]
+        return [part(y) for y in results for part in (tf.math.real, tf.math.imag)]
+
+    x = random(2, 600)
+    module = tosakit.load(spectra, [x])
+    assert max(op.operands[0].shape[-1] for op in module.walk() if op.name == "tosa.matmul") == 8
+    assert_close(tosakit.compile(module)(x), spectra(x))
+
+
+def test_tensorflow_is_its_own_float64(keras):
+    layers = keras.layers
+    stack = [layers.GRU(3), layers.Rescaling(1.0, 3e4), layers.Rescaling(1.0, -3e4)]
+    model, x = keras.Sequential([keras.Input((4, 2)), *stack]), random(1, 4, 2)
+    [wide] = KerasReference(model).in_float64()(x)
+    assert wide.dtype == np.float64 and abs(wide - model(x).numpy()).max() > 1e-4
+    np.testing.assert_allclose(wide, stack[0](x), atol=1e-6)
