@@ -13,6 +13,7 @@ Edit: TypeAlias = Callable[[Any], Sequence[Any] | None]
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _LOOPS = ("While", "StatelessWhile")
 _ONE_FEWER_INPUT = ("If", "StatelessIf", "Case", "StatelessCase")  # their functions do not take the condition
+_KEPT = "tosakit_kept"  # a collection of the graph that is being built
 _STALE_ATTRIBUTES = ("_output_shapes", "_class")
 
 
@@ -34,11 +35,37 @@ def replay(
         known = dict(
             zip(map(_key, [*arguments, *graph.internal_captures]), [*tensors, *map(new.capture, captured)], strict=True)
         )
-        return _copy(graph, known, edit, graph.outputs if outputs is None else outputs)
+        return _after_kept(_copy(graph, known, edit, graph.outputs if outputs is None else outputs))
 
     specs = [tf.TensorSpec(x.shape, x.dtype, f"input_{position}") for position, x in enumerate(arguments)]
     with framework.quiet():
         return tf.function(flat, autograph=False).get_concrete_function(*specs)
+
+
+def keep(zero: Any) -> None:
+    """For an edit. The function's results are made to depend on this zero, so that what computes it is not dropped."""
+    zero.graph.add_to_collection(_KEPT, zero)
+
+
+def _after_kept(results: list[Any]) -> list[Any]:
+    """Floats take the dependency if there are any, since integers may be sizes that have to stay known."""
+    tf, _ = framework.load()
+    graph = tf.compat.v1.get_default_graph()
+    zeros = [zero for zero in graph.get_collection(_KEPT) if zero.graph is graph]
+
+    def is_computed(y: Any) -> bool:
+        return is_computed(y.op.inputs[0]) if y.op.type == "Identity" else y.op.type != "Placeholder"
+
+    if not zeros:
+        return results
+    zero, has_floats = tf.add_n(zeros), any(y.dtype.is_floating and is_computed(y) for y in results)
+
+    def tied(y: Any) -> Any:
+        if (y.dtype.is_floating and is_computed(y)) if has_floats else (y.dtype.is_floating or y.dtype.is_integer):
+            return y - tf.cast(zero, y.dtype)
+        return y & tf.equal(zero, 0) if y.dtype.is_bool and not has_floats else y
+
+    return list(map(tied, results))
 
 
 def dependent_on_inputs(function: Any) -> list[Any]:
@@ -119,7 +146,7 @@ def _copy_function(op: Any, name: str, inputs: Sequence[Any], shapes: Sequence[A
     def body(*tensors: Any) -> list[Any]:
         for outer, inner in zip(inputs, tensors, strict=True):
             _inherit_handle(inner, outer)
-        return _inline(graph, tensors, edit)
+        return _after_kept(_inline(graph, tensors, edit))
 
     specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
     return tf.function(body, autograph=False).get_concrete_function(*specs)

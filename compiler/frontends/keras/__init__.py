@@ -7,6 +7,7 @@ from typing import Any
 
 from tosakit.compiler.frameworks.keras.tracing import Trace, Traceable
 from tosakit.compiler.frontends import tflite
+from tosakit.compiler.frontends.keras.assertions import name_assertions
 from tosakit.compiler.frontends.keras.checking import check
 from tosakit.compiler.frontends.keras.converter import for_litert, input_names, to_tflite
 from tosakit.compiler.frontends.keras.weights import lift, put_back, values_of
@@ -52,6 +53,7 @@ def _import(model: Traceable, trace: Trace, options: ImportOptions) -> Module:
     except (FileError, UnsupportedError) as error:
         raise UnsupportedError(str(error).replace("the .tflite", "the Keras model", 1)) from error.__cause__
     check(model, trace, lambda: for_litert(lifted, shapes, flatbuffer), values_of(weights))
+    name_assertions(module)
     function = module.functions[0]
     put_back(function, weights)
     converted, names = function.signature, [*trace.output_names, *(y.key for y in trace.layer_outputs)]

@@ -80,7 +80,7 @@ def test_a_fault_at_one_short_length_is_found():
     model = graph.returns(graph.op("REDUCE_MAX", [graph.op("NEG", [graph.op("ABS", [x])]), [1]])).to_bytes()
     shaping = {"dims": {"x": ("_", "n")}, "sizes": {"n": [9]}, "pad": ["n"]}
     result = tosakit.verify(model, **shaping)
-    assert (result.verdict, result.calls) == ("match", 6)
+    assert (result.verdict, result.calls) == ("match", 12)
     assert tosakit.verify(model, **shaping, passes=[drop_mask]).verdict == "differs"
 
 
@@ -140,7 +140,7 @@ def test_a_full_cache_ends_the_calls_that_were_made_up():
 
 def test_every_size_is_checked_and_several_lengths():
     shaping = {"dims": {"levels": ("n", "_")}, "sizes": {"n": [1, 4]}, "pad": ["n"]}
-    assert tosakit.verify(models.quantized_dense(), **shaping).calls == 9
+    assert tosakit.verify(models.quantized_dense(), **shaping).calls == 12
     levels = np.ones((3, 8), np.int8)
     assert tosakit.verify(models.quantized_dense(), **shaping, inputs=levels).outputs[0].type == "int8[3, 6]"
     assert "at levels[3, 8]" in str(tosakit.benchmark(models.quantized_dense(), **shaping, inputs=levels, seconds=0.02))

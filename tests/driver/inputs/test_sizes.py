@@ -152,4 +152,4 @@ def test_a_causal_keras_model_may_be_padded():
     model = keras.Sequential([keras.Input((None, 2), name="x"), keras.layers.Conv1D(3, 3, padding="causal")])
     shaping = {"dims": {"x": (1, "t", 2)}, "sizes": {"t": [4, 8]}, "pad": ["t"]}
     result = tosakit.verify(model, **shaping, threads=1)
-    assert (result.verdict, result.calls) == ("match", 9)
+    assert (result.verdict, result.calls) == ("match", 15)

@@ -9,7 +9,15 @@ from collections.abc import Collection
 from typing import Any
 
 from tosakit.compiler.frameworks.keras import framework
-from tosakit.compiler.frontends.keras.substitutes import fences, functions, loops, signals, suppression, windows
+from tosakit.compiler.frontends.keras.substitutes import (
+    assertions,
+    fences,
+    functions,
+    loops,
+    signals,
+    suppression,
+    windows,
+)
 
 tf, _ = framework.load()
 
@@ -19,6 +27,8 @@ _IN_PATTERNS = {"Erf", "Erfc"}  # the converter knows these inside a GELU
 
 def substitute(op: Any, missing: Collection[str]) -> list[Any] | None:
     """The results to use in place of the op's. `missing` names the ops on which a first conversion failed."""
+    if (results := assertions.as_lookup(op)) is not None:
+        return results
     if op.type in suppression.OPS:
         return suppression.cut_to_count(op)
     dtype = op.outputs[0].dtype if op.outputs else None

@@ -142,3 +142,22 @@ def test_tensorflow_is_its_own_float64(keras):
     [wide] = KerasReference(model).in_float64()(x)
     assert wide.dtype == np.float64 and abs(wide - model(x).numpy()).max() > 1e-4
     np.testing.assert_allclose(wide, stack[0](x), atol=1e-6)
+
+
+def test_a_call_fails_where_tensorflow_raises(tf):
+    @tf.function
+    def model(x, ids):
+        tf.debugging.assert_less(x, 5.0, name="small")
+        for _ in tf.range(ids[0] + 1):
+            tf.Assert(x[0] > -9, [x], name="in_loop")
+            x = x * 2
+        return tf.debugging.check_numerics(x, "x", name="finite") + tf.gather([1.0, 2.0], ids)
+
+    x, ids = np.float32([1, 2]), np.int32([1, 0])
+    run = tosakit.compile(model, [x, ids])
+    assert_close(run(x, ids), model(x, ids))
+    for bad, complaint in [([1, 6], "small"), ([-5, 1], "in_loop"), ([1, -3e38], "finite")]:
+        with pytest.raises(tosakit.Error, match=f"assertion '.*{complaint}.*' does not hold"):
+            run(np.float32(bad), ids)
+    with pytest.raises(tosakit.Error, match="an index is outside 0 to 1"):
+        run(x, np.int32([0, 2]))
