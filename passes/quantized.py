@@ -28,7 +28,8 @@ def lower_quantized(module: Module) -> None:
     network, layers = Network(module), []
     unrounded: set[Tensor] = set()  # on a grid here, though not yet in PyTorch
     for layer in network.layers:
-        if not all(x in grids for x in layer.inputs) or (isinstance(layer, Weighted) and not layer.stored()):
+        has_grids = layer.inputs and all(x in grids for x in layer.inputs)
+        if not has_grids or (isinstance(layer, Weighted) and not layer.stored()):
             continue
         source, target = grids[layer.inputs[0]], _grid_wanted(layer, network, wanted)
         if not layer.keeps_grid:

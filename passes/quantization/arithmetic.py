@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tosakit.compiler.tosa.ops.elementwise import widened
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Op, Tensor, tosa
 from tosakit.passes.matching import only_user
@@ -79,6 +80,20 @@ class Affine(Layer):
         return tosa.broadcast_to(onto(y, unit, target), self.output.shape)
 
 
+class FromIntegers(Layer):
+    """Whole numbers or bools that the model goes on with as floats, such as a mask that it multiplies by."""
+
+    can_widen = True
+
+    def __init__(self, op: Op) -> None:
+        super().__init__([op], [])
+
+    def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
+        reach = math.ceil(target.reach * target.scale)
+        whole = tosa.clamp(widened(self.ops[0].operands[0]), -reach, reach)
+        return onto(tosa.cast(whole, INT32), 1, target)
+
+
 def _narrowed(value: Array) -> Array:
     return np.asarray(value.flat[0] if (value == value.flat[0]).all() else value, np.float64)
 
@@ -135,6 +150,8 @@ def find_sum(op: Op) -> Layer | None:
 def find_arithmetic(op: Op) -> Layer | None:
     if (x := _varying_operand(op)) is not None:
         return Affine(op, x)
+    if op.name == "tosa.cast" and op.operands[0].dtype.kind != "f":
+        return FromIntegers(op)
     if op.name == "tosa.mul":
         return Mul([op], op.operands[:2])
     return Add(op) if op.name in (*LINEAR, "tosa.greater", "tosa.greater_equal") else None

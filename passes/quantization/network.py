@@ -19,7 +19,8 @@ from tosakit.compiler.tosa.core.traits import (
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Tensor
 from tosakit.passes.matching import blocks_of
-from tosakit.passes.quantization.arithmetic import find_arithmetic, find_sum
+from tosakit.passes.quantization.arithmetic import FromIntegers, find_arithmetic, find_sum
+from tosakit.passes.quantization.division import Divide, find_division
 from tosakit.passes.quantization.layer import Layer, is_float, is_marked
 from tosakit.passes.quantization.norms import Normalize, find_norm
 from tosakit.passes.quantization.products import Matmul, find_product
@@ -29,12 +30,13 @@ from tosakit.passes.quantization.tables import find_tables
 
 KEPT = "it was asked for"
 TOO_LOSSY = "rounding it would lose too much"
-FASTER_IN_FLOAT = "a CPU runs norms and attention faster in floats; with integer inputs and outputs they are integer"
-_NORMALIZES = "it divides by a statistic of its own input, which no fixed scale can follow"
+_FASTER = "a CPU runs norms, divisions and attention faster in floats; with integer I/O they are integer"
+_CONVERTS = "it converts between floats and whole numbers"
+_NORMALIZES = "it takes a root, a logarithm or the inverse of a statistic, which no fixed scale can follow"
 UNBOUNDED = "its values are not finite or span too much, as those of a mask do"
 NEAR_FLOATS = "it is next to a layer that stays float, so rounding it would gain nothing"
 _NEAR_SPREADING = "it is next to a normalization or a mask, so rounding it would gain nothing"
-_SPREADING = frozenset({FASTER_IN_FLOAT, _NORMALIZES, UNBOUNDED, _NEAR_SPREADING})
+_SPREADING = frozenset({_FASTER, _NORMALIZES, UNBOUNDED, _NEAR_SPREADING})
 _CARRIERS = (*ACCESSES, *CONTROL, "tosa.yield")  # they take whichever type their neighbours have
 _DIVISIONS = ("tosa.reciprocal", "tosa.rsqrt", "tosa.pow", "tosa.log")
 
@@ -70,7 +72,7 @@ class Network:
         def search(*finders: Callable[[Op], Layer | None]) -> Iterator[Layer | None]:
             return (finder(op) for op in list(free) for finder in finders if op in free)
 
-        take(search(find_softmax, find_norm))
+        take(search(find_softmax, find_norm, find_division))
         for op in [op for op in free if _divides_by_statistic(op)]:
             self.floats[op] = _NORMALIZES
             del free[op]
@@ -109,17 +111,19 @@ class Network:
         """Whether no integer layer computes with it."""
         return all(isinstance(y, Move) and y.only_moves and self.only_leaves(y.output) for y in self.readers(x))
 
-    def norms_and_attention(self) -> Iterator[Layer]:
-        """Attention is a softmax between two products of computed matrices."""
+    def better_in_floats(self) -> Iterator[tuple[Layer, str]]:
+        """On a CPU. Attention is a softmax between two products of computed matrices."""
         for layer in self.layers:
-            if isinstance(layer, Normalize):
-                yield layer
+            if isinstance(layer, Divide | Normalize):
+                yield layer, _FASTER
+            elif isinstance(layer, FromIntegers):
+                yield layer, _CONVERTS
             elif isinstance(layer, Softmax) and isinstance(last := [layer, *self.onward(layer.output)][-1], Matmul):
                 first: Layer | None = layer
                 while first and not first.is_product:
                     x = max(first.activations, key=lambda x: x.size, default=None)
                     first = None if x is None else self.makers.get(x)
-                yield from (first, layer, last) if isinstance(first, Matmul) else ()
+                yield from ((each, _FASTER) for each in (first, layer, last)) if isinstance(first, Matmul) else ()
 
     def without(self, layers: Collection[Layer]) -> Network:
         other = copy.copy(self)
@@ -182,7 +186,7 @@ def _lacks_integer_form(op: Op) -> str:
     if op.name in CONVOLUTIONS:
         return "its weights are computed"
     if op.name == "tosa.cast":
-        return "it converts between floats and whole numbers"
+        return _CONVERTS
     return f"{op.attrs.get('operator_name', op.name)} has no integer form here"
 
 

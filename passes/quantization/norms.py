@@ -83,7 +83,7 @@ def _norm_of(last: Op, x: Tensor, y: Tensor) -> Layer | None:
             factor, epsilon = (
                 (factor * number, epsilon) if op.name == "tosa.mul" else (factor, epsilon + factor * number)
             )
-        elif op.name == "tosa.tile" and len(ops) == 2:
+        elif op.name == "tosa.tile" and all(later.name != "tosa.reshape" for later in ops):
             spread = y.shape
         elif op.name != "tosa.reshape" and not _only_guards(op):
             return None

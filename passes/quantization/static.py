@@ -12,9 +12,10 @@ from tosakit.passes.quantization.arithmetic import Add, Affine, Mul
 from tosakit.passes.quantization.assignment import Assignment
 from tosakit.passes.quantization.calibration import Calibration
 from tosakit.passes.quantization.choices import FLOAT, Choices, Knob, Switchboard
+from tosakit.passes.quantization.division import Divide
 from tosakit.passes.quantization.grids import INT8, INT16, DType, Grid
 from tosakit.passes.quantization.layer import Layer, is_float
-from tosakit.passes.quantization.network import FASTER_IN_FLOAT, NEAR_FLOATS, TOO_LOSSY, Network
+from tosakit.passes.quantization.network import NEAR_FLOATS, TOO_LOSSY, Network
 from tosakit.passes.quantization.norms import Normalize
 from tosakit.passes.quantization.observing import roles
 from tosakit.passes.quantization.softmax import Softmax
@@ -48,7 +49,7 @@ class StaticPlan:
         self._stores, self._role_of = stores_of(module), roles(module)
         earlier = {layer.output: layer.inputs[0] for layer in network.layers if layer.keeps_grid}
         if not integer_io:
-            network.leave_float(dict.fromkeys(network.norms_and_attention(), FASTER_IN_FLOAT))
+            network.leave_float(dict(network.better_in_floats()))
         network.spread_floats()
         self._seen = calibration.of(module, self._role_of, self._wanted())
         self._seen.earlier = earlier
@@ -116,9 +117,9 @@ class StaticPlan:
         return None
 
     def _sensitive(self) -> set[Layer]:
-        """The cheap layers that get 16 bits from the start: those around a norm, and those in a recurrence."""
+        """The cheap layers that start with 16 bits: those around a norm or a division, and those in a recurrence."""
         network = self._network
-        norms = [layer for layer in network.layers if isinstance(layer, Normalize)]
+        norms = [layer for layer in network.layers if isinstance(layer, Divide | Normalize)]
         found: set[Layer] = {
             each for norm in norms for each in network.readers(norm.output) if isinstance(each, Affine)
         }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -147,8 +147,8 @@ class WeightsPlan:
             verdict = KEPT if is_asked else _bits_for(matrix, BITS[scheme], total)
             if isinstance(verdict, int):
                 knob = Knob(matrix.key, matrix.uses[0].op.origin, _forms(matrix, scheme, verdict), matrix.values.size)
-                if choices.form(knob) != FLOAT:
-                    self._knobs[matrix] = knob
+                if (form := choices.form(knob)) != FLOAT:
+                    self._knobs[matrix] = replace(knob, cost=knob.cost * BITS[form])  # the next has twice the bits
                     continue
             self.floats |= {use.op: TOO_LOSSY if isinstance(verdict, int) else verdict for use in matrix.uses}
         int4 = [matrix for matrix, knob in self._knobs.items() if BITS[knob.forms[0]] == 4]

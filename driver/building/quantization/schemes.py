@@ -47,7 +47,7 @@ Reasons = list[tuple[Origin, str]]  # why ops stay float, in their order
 def standard_of(scheme: str, min_snr_db: float | None, *, integer_io: bool, has_data: bool) -> Standard:
     """Noise from int4 is spread over all the layers, so it is always repaired up to the aim."""
     is_int4 = scheme.startswith("int4")
-    last_resorts = ("float16-weights", FLOAT) if is_int4 else (FLOAT,) * integer_io
+    last_resorts = ("float16-weights", FLOAT) if is_int4 and not has_data else (FLOAT,) * integer_io
     if min_snr_db is not None:
         return Standard(min_snr_db, min_snr_db + _MARGIN_DB, False, (FLOAT,) * integer_io)
     floor, aim = LEVELS[scheme]

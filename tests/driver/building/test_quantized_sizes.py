@@ -5,6 +5,7 @@ import pytest
 
 import tosakit
 from tests.passes.harness import floats
+from tests.passes.quantization.quantizing import decibels, has_floats
 from tosakit.compiler import tosa
 from tosakit.runtime.abi.signature import TensorSpec
 
@@ -23,3 +24,25 @@ def test_every_size_has_the_integers_that_the_first_describes():
     y = model(model.inputs[0].quantize(x))
     assert y.dtype == np.int8
     np.testing.assert_allclose(model.outputs[0].dequantize(y), np.tanh(x @ WEIGHTS), atol=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:these layers")
+@pytest.mark.parametrize("integer_io", [False, True])
+def test_a_mean_is_right_at_lengths_that_the_data_never_had(integer_io):
+    torch = pytest.importorskip("torch")
+
+    class Pooled(torch.nn.Module):
+        def forward(self, x):
+            return torch.relu(x @ torch.from_numpy(floats(16, 32))).mean(1) @ torch.from_numpy(floats(32, 8))
+
+    options = {"dims": {"x": ("_", "time", "_")}, "sizes": {"time": [64]}, "pad": ["time"]}
+    original = tosakit.load(Pooled(), (torch.zeros(1, 12, 16),), **options)
+    items = [floats(1, 10 + seed % 5, 16, seed=seed) / 4 + 2 for seed in range(32)]
+    module = tosakit.quantize(original, "int8", items, integer_io=integer_io)
+    assert has_floats(module) != integer_io
+    before, after = (tosakit.compile(each, threads=1) for each in (original, module))
+    [source], [result] = after.inputs, after.outputs
+    for x in (floats(1, length, 16) / 4 + 2 for length in (2, 64)):
+        got = result.dequantize(after(source.quantize(x))) if integer_io else after(x)
+        assert decibels(got, before(x)) > 30

@@ -23,6 +23,11 @@ def visible(y):
     return tosa.argmax(y * 1e-9 + RANKS, 3)[..., None] >= np.arange(8)
 
 
+def masked_mean(x, mask):
+    total = tosa.reduce_sum(x * tosa.cast(mask, np.float32), 3, keepdims=True)
+    return tosa.broadcast_to(total, SHAPE) / tosa.cast(tosa.reduce_sum(mask, 3, keepdims=True), np.float32)
+
+
 def norm_as_tensorflow_spells_it(x):
     mean = tosa.mean(x, 2, keepdims=True)
     scale = tosa.rsqrt(tosa.mean((centred := x - mean) * centred, 2, keepdims=True) + 1e-3) * floats(8)
@@ -78,6 +83,8 @@ LAYERS = {
     "rms norm": lambda x, y: y * tosa.rsqrt(tosa.mean(y * y, -1, keepdims=True) + 1e-6) * floats(8),
     "large epsilon": lambda x, y: y / tosa.sqrt(tosa.mean(y * y, -1, keepdims=True) + 9),
     "l2 norm": lambda x, y: x / tosa.clamp(tosa.sqrt(tosa.reduce_sum(x * x, -1, keepdims=True)), 1e-12),
+    "over a sum": lambda x, y: x / tosa.reduce_sum(y - 9, 3, keepdims=True),
+    "masked mean": lambda x, y: masked_mean(x, tosa.cast(visible(y), np.int32)),
     "tensorflow's norm": lambda x, y: norm_as_tensorflow_spells_it(y),
 }
 
@@ -142,7 +149,7 @@ def test_floats_are_converted_once_each_way_and_relu_costs_nothing():
     ("middle", "op", "reason"),
     [
         (lambda x, y: tosa.layer_norm(x, weight=floats(8)), "rsqrt", "faster in floats"),
-        (lambda x, y: x / tosa.reduce_sum(abs(y), 3, keepdims=True), "reciprocal", "divides by a statistic"),
+        (lambda x, y: x * tosa.log(tosa.reduce_sum(abs(y), 3, keepdims=True)), "log", "of a statistic"),
         (lambda x, y: tosa.softmax(x + tosa.floor(tosa.sigmoid(y) + 0.8) * 3e38 - 3e38), "exp", "mask"),
         (lambda x, y: tosa.softmax(x + (1 - tosa.clamp(y + 99, 0, 1)) * -1e4), "exp", "mask"),
         (lambda x, y: tosa.reduce_product(tosa.tanh(x), 1, keepdims=True), "reduce_product", "no integer form"),
@@ -180,4 +187,4 @@ def test_a_sum_that_is_spread_along_another_axis_is_no_norm():
     def body(x, y):
         return x * tosa.rsqrt(tosa.reduce_sum(x * x, 1, keepdims=True)).reshape(2, 6, 1, 8)
 
-    assert "divides by a statistic" in quantized(build(body, *ITEMS[0]), ITEMS, integer_io=True)[1]["rsqrt"]
+    assert "of a statistic" in quantized(build(body, *ITEMS[0]), ITEMS, integer_io=True)[1]["rsqrt"]
