@@ -99,7 +99,7 @@ def _values(build: Build, tensors: Sequence[Tensor], samples: Sequence[Sample]) 
     entry, run = executable.signatures[symbol], restarting(results_of, executable.reset)
     grids = [(x.scale, x.zero_point) for x in tensors]
     for sample in samples:
-        results = run(entry, translated(sample.arrays, sample.signature.inputs, entry.inputs))
+        results = run(entry, translated(sample.arrays, sample.signature.plain.inputs, entry.inputs))
         arrays = dict(zip(exposed[symbol][::-1], results[::-1], strict=False))
         yield [
             arrays[x] if scale is None else (arrays[x].astype(np.float32) - zero_point) * scale

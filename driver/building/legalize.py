@@ -118,7 +118,7 @@ def measure_drift(exact: Module, legal: Module, dataset: DataSet | None = None) 
 def _calls(module: Module, dataset: DataSet | None) -> Iterator[Sequence[Any]]:
     signature = module.signatures[0]
     if dataset is not None:
-        yield from (sample.arrays for sample in dataset.samples([signature], "Comparing"))
+        yield from (sample.unpadded for sample in dataset.samples([signature], "Comparing"))
         return
     work = sum(map(arithmetic.multiply_adds, module.walk()))
     for seed in range(min(max(_MULTIPLY_ADDS // max(work, 1), _FEWEST_CALLS), _CALLS)):

@@ -81,8 +81,8 @@ class Partition(Module):
         ports = {
             side: [spec.to_dict() | {"tensor": name} for spec, name in zip(specs, names, strict=True)]
             for side, specs, names in (
-                ("inputs", wiring.signature.inputs, wiring.inputs),
-                ("outputs", wiring.signature.outputs, wiring.outputs),
+                ("inputs", wiring.signature.plain.inputs, wiring.inputs),
+                ("outputs", wiring.signature.plain.outputs, wiring.outputs),
             )
         }
         return {

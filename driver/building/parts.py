@@ -110,8 +110,8 @@ class Cutter:
     def cut(self, pieces: Sequence[tuple[str, str, Sequence[Op]]]) -> tuple[list[Part], Wiring]:
         """Each piece is a name, a target and some of `ops`, and reads only what those before it make."""
         signature, results = self._function.signature, self._function.results
-        ports = [*zip(self._function.arguments, signature.inputs, strict=True)]
-        for x, spec in ports + list(zip(results, signature.outputs, strict=True)):
+        ports = [*zip(self._function.arguments, signature.plain.inputs, strict=True)]
+        for x, spec in ports + list(zip(results, signature.plain.outputs, strict=True)):
             self._name(x, spec.name)
         for name, x in self._reads.items():
             self._name(x, name)
