@@ -21,6 +21,7 @@ from tosakit.building.quantization.made_up import made_up_calls
 from tosakit.building.quantization.schemes import LEVELS, STATIC, Quantizer, Reasons
 from tosakit.building.quantization.search import Outcome, search
 from tosakit.compiler.tosa import Op
+from tosakit.compiler.tosa.core.filled import filled_variables
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.core.origin import short_name
 from tosakit.inputs.data.datasets import DataSet
@@ -143,6 +144,8 @@ def quantize_source(
 
 
 def _judge(module: Module, calls: Calls | None, *, is_asked: bool) -> Judge | None:
+    if filled_variables(module) and not (calls or is_asked):
+        return None  # made-up sources and tokens say little of a text, and each trial is a whole compilation
     weights = {op.mlir.attributes["values"]: op.result.size for op in module.walk() if op.name == "tosa.const"}
     takes_floats = any(spec.dtype.kind == "f" for signature in module.signatures for spec in signature.inputs)
     if not (

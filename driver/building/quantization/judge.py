@@ -51,6 +51,7 @@ class Judge:
         functions = {function.symbol: function for function in module.functions}
         self.work = max((sum(map(multiply_adds, functions[x].walk())) for x in {x.symbol for x in calls}), default=0)
         elements = max((sum(y.size for y in function.results) for function in functions.values()), default=0)
+        self.values_per_call = elements
         affordable = min(_WORK // max(self.work, 1), _VALUES // max(elements, 1))
         self._is_stateful, self._counts_offsets = bool(module.variables), counts_offsets
         self.calls = self.some(calls, max(affordable, _FEWEST_CALLS))

@@ -19,8 +19,9 @@ from tosakit.runtime.base import progress
 
 Notes = TypeVar("Notes")
 
-_WORK = 10**12  # multiply-adds, for finding where the noise comes from
+_WORK = 3 * 10**11  # multiply-adds, for finding where the noise comes from
 _FEWEST_CALLS, _MOST_CALLS = 4, 32
+_ENOUGH_VALUES = 4096  # for one call to tell
 _MOST_RECONSIDERED = 16
 _TIGHTENING = 0.85  # each round asks for more, since a raised layer is seldom exact
 _SLACK_OF_SHARES = 2  # a softmax magnifies noise that changes no answer
@@ -104,7 +105,8 @@ class _NoiseModel:
         self._trial, self._board, self._judge, self._allowed = Trial(module), board, judge, allowed
         self._knobs = list(board.rounded.values())
         affordable = _WORK // max(2 * judge.work * len(self._knobs), 1)
-        self._calls = judge.some(judge.calls, min(max(affordable, _FEWEST_CALLS), _MOST_CALLS))
+        fewest = 1 if judge.values_per_call >= _ENOUGH_VALUES else _FEWEST_CALLS
+        self._calls = judge.some(judge.calls, min(max(affordable, fewest), _MOST_CALLS))
         self._known: dict[frozenset[Knob], Array] = {}
         # The real module on all the calls has the last word.
         self._correction = np.ones_like(measured)
