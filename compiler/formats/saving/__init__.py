@@ -11,7 +11,9 @@ from iree.compiler import ir
 
 from tosakit.compiler.formats import conformance
 from tosakit.compiler.formats.saving import bytecode, flatbuffer, stamp
+from tosakit.compiler.lowerings import fourier
 from tosakit.compiler.tosa.core.module import Module
+from tosakit.compiler.tosa.core.rewriting import Pattern, rewrite_all
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import Error, FileError, UsageError
 from tosakit.runtime.base.files import atomic_write
@@ -22,6 +24,8 @@ SUFFIXES = (".mlir", ".mlirbc", ".tosa")
 def write(copy: ir.Module, signatures: Sequence[Signature], path: str | os.PathLike[str], generic: bool) -> None:
     """The suffix decides the format. `copy` is changed on the way."""
     suffix = Path(path).suffix.lower()
+    if suffix == ".tosa":  # for other tools, which do not know our own transform
+        rewrite_all(Module(copy), [Pattern(fourier.as_products, ["tosakit.fft"])])
     outside = conformance.check(Module(copy)).violations if suffix == ".tosa" else []
     try:
         data = _serialize(copy, signatures, suffix, generic)
