@@ -69,6 +69,10 @@ def check(schema: OpSchema, inputs: Sequence[Item], attributes: Mapping[str, Att
     for name, attribute in attributes.items():
         if name in formal_attributes and formal_attributes[name].type.value != attribute.proto.type:
             raise FileError(f"its attribute {name} must be of the type {formal_attributes[name].type.name}")
+    if missing := [name for name, formal in formal_attributes.items() if formal.required and name not in attributes]:
+        raise FileError(f"its attribute {missing[0]} is missing")
+    if len(inputs) < schema.min_input:
+        raise FileError(f"it needs {schema.min_input} inputs, and has {len(inputs)}")
     dtypes: dict[str, Any] = {}
     for position, value in enumerate(inputs if formal_inputs else ()):
         formal = formal_inputs[min(position, len(formal_inputs) - 1)]
@@ -89,7 +93,10 @@ def defined(
             node.attribute.append(attribute.proto)
             node.attribute[-1].name = name
         version, kinds = min(schema.context_dependent_function_opset_versions), list(map(_type_of, inputs))
-        data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), kinds)
+        try:
+            data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), kinds)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError) as error:
+            raise FileError(f"ONNX does not define it for these inputs and attributes: {error}") from None
     else:
         data = schema.get_function_with_opset_version(min(schema.function_opset_versions))
     if not data:
