@@ -35,6 +35,13 @@ def convolve(x: Tensor, weight_ohwi: Tensor, bias: Tensor | None, windows: Windo
         return _biased(patches.convolve(x, weight_ohwi, windows, groups, **zps), bias)
     if x.rank == 3:
         return convolve(x[:, None], weight_ohwi[:, None], bias, as_rows(windows), groups, **zps)[:, 0]
+    if (
+        x.rank == 4
+        and x.shape[1] != 1
+        and (x.shape[2], windows.kernel[1], windows.grid[1], windows.before[1]) == (1, 1, 1, 0)
+    ):
+        row = Windows(*(sizes[:1] for sizes in astuple(windows)))  # kernels run along rows, and this is a column
+        return convolve(x[:, :, 0], weight_ohwi[:, :, 0], bias, row, groups, **zps)[:, :, None]
     options: dict[str, Any] = {"stride": windows.stride, "dilation": windows.dilation, "pad": windows.padding.ravel()}
     if x.rank == 4:
         return tosa.conv2d(x, weight_ohwi, bias, groups=groups, **options, **zps)

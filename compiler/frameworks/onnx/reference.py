@@ -44,6 +44,7 @@ class OnnxReference:
         kinds = {text(each.op_type) for each in messages(self._model.proto) if isinstance(each, onnx.NodeProto)}
         self.quantizes = any(word in kind for kind in kinds for word in _ROUNDING_OPS)
         self._draws = any(kind.startswith(("Random", "Bernoulli", "Multinomial")) for kind in kinds)
+        self._doubles: list[str] = []  # the inputs to widen
         self._proto, self._session = self._model.proto, self._start(self._model.proto)
 
     def __call__(self, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
@@ -83,6 +84,23 @@ class OnnxReference:
             proto.graph.node.append(node)
             if is_rounding:
                 proto.graph.node[-1].input[0] = moved
+        return self._of(proto)
+
+    def in_float64(self) -> OnnxReference:
+        """Refused where ONNX Runtime has no such kernel, as for a convolution."""
+        proto, single, double = self._model.whole(self._proto), onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
+        for each in list(messages(proto)):
+            if isinstance(each, onnx.TensorProto) and each.data_type == single:
+                each.CopyFrom(onnx.numpy_helper.from_array(self._model.array(each).astype(np.float64), each.name))
+            elif isinstance(each, onnx.TypeProto.Tensor) and each.elem_type == single:
+                each.elem_type = double
+            elif isinstance(each, onnx.AttributeProto) and each.name in ("to", "dtype") and each.i == single:
+                each.i = double
+        wide = self._of(proto)
+        wide._doubles = [name for name, x in inputs_of(proto.graph).items() if x.tensor_type.elem_type == double]
+        return wide
+
+    def _of(self, proto: onnx.ModelProto) -> OnnxReference:
         other = copy.copy(self)
         other._proto, other._session, other._draws = proto, self._start(proto), False
         return other
@@ -101,5 +119,7 @@ class OnnxReference:
 
     def _run(self, session: Any, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         with _refusing():
-            outputs = session.run(None, dict(zip(self._inputs, map(np.asarray, arrays), strict=True)))
+            feed = dict(zip(self._inputs, map(np.asarray, arrays), strict=True))
+            feed |= {name: feed[name].astype(np.float64) for name in self._doubles}
+            outputs = session.run(None, feed)
         return [array for output in outputs for array in (output if isinstance(output, list) else [output])]

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
+from tosakit.compiler.frontends.onnx.values import Value
 from tosakit.compiler.lowerings.linear import product
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core import sizes
+from tosakit.compiler.tosa.ops import real
 from tosakit.runtime.base import limits
 
 
@@ -20,7 +22,35 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return (y if bias is None else y + bias).reshape(shape)
 
 
-lowers("MatMul")(lambda node, a, b: matmul(a, b))
+@lowers("MatMul")
+def matmul_op(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    """torch exports attention with the NaNs of its softmax set to zero, which would part it from its kernel.
+
+    A row of a softmax is all NaN or has none, so that can be mended afterwards: the row becomes `0 @ b`.
+    """
+    weights = _before_zeroing_nans(node) if b.rank > 1 else None
+    if weights is None:
+        return matmul(a, b)
+    y = matmul(weights, b)
+    return tosa.select(real.is_nan(y), tosa.reduce_sum(b * 0, -2, keepdims=True), y)
+
+
+def _before_zeroing_nans(node: Node) -> Tensor | None:
+    """The `p` of a first input that is `Where(IsNaN(p), 0, p)`, where `p` is a softmax along its rows."""
+    producers, read = node.scope.graph.producers, node.scope.read
+    where = producers.get(node.operator.inputs[0]) if node.operator.inputs else None
+    if not where or where.name != "Where":
+        return None
+    test, softmax = producers.get(where.inputs[0]), producers.get(where.inputs[2])
+    if not (
+        test and softmax and (test.name, softmax.name) == ("IsNaN", "Softmax") and test.inputs[0] == where.inputs[2]
+    ):
+        return None
+    zero, weights, axis = read(where.inputs[1]), read(where.inputs[2]), node.scope.attributes_of(softmax).get("axis")
+    assert isinstance(zero, Value) and isinstance(weights, Value)
+    is_zero = zero.held.constant is not None and zero.held.size == 1 and not zero.held.constant.any()
+    is_along_rows = axis is None or axis.value in (-1, len(weights.shape) - 1)
+    return weights.numbers if is_zero and is_along_rows and len(weights.shape) >= max(len(zero.shape), 2) else None
 
 
 @lowers("Gemm")

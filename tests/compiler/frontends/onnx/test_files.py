@@ -132,6 +132,13 @@ def test_limits_and_opsets():
             tosakit.load(g.model(g.Add(g.input(X), 1.0)))
 
 
+def test_a_sum_that_cancels_is_judged_against_float64():
+    g = Graph()
+    x = g.input(floats(4, 4096))
+    report = tosakit.verify(g.model(g.ReduceSum(g.Concat(g.Add(x, 1e3), g.Sub(-1e3, x), axis=1), [1])))
+    assert report.verdict == "close" and report.outputs[0].reference_float64_error > 0
+
+
 def test_a_random_result_is_not_compared(tmp_path):
     g = Graph()
     with pytest.raises(tosakit.Error, match="result is random"):

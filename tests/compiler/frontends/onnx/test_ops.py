@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tosakit
-from tests.compiler.frontends.onnx.harness import Graph, assert_agrees, floats, integers, onnx
+from tests.compiler.frontends.onnx.harness import Graph, assert_agrees, floats, in_onnx_runtime, integers, onnx
 
 TYPES = onnx.TensorProto
 
@@ -33,6 +33,7 @@ def test_windows():
         g.AveragePool(image, **window),
         g.AveragePool(line, kernel_shape=[4], strides=[3], auto_pad="SAME_UPPER", count_include_pad=1),
         g.MaxPool(image, outputs=2, **window),
+        g.Conv(g.Unsqueeze(line, [3]), floats(2, 4, 3, 1), pads=[2, 0, 1, 0], strides=[2, 1]),
         g.LRN(image, size=3, alpha=0.5),
     ]
     assert_agrees(g.model(*outputs), g.arrays)
@@ -92,6 +93,16 @@ def test_products():
     outputs = [g.MatMul(v, b), g.MatMul(a, v), g.MatMul(v, floats(4, 2)), g.Einsum(a, b, v, equation="bij,bjk,k->ib")]
     outputs += [g.Einsum(b, a, equation="...ii,...ji"), g.Einsum(v, a, equation="i,abc->cia")]
     assert_agrees(g.model(*outputs), g.arrays)
+
+
+def test_attention_whose_nans_are_zeroed_keeps_its_kernel():
+    g, scores, values = Graph(), floats(2, 3, 4), floats(2, 4, 5)
+    scores[:, 1], values[1, 2, 3] = -np.inf, np.inf
+    weights = g.Softmax(g.input(scores))
+    model = g.model(g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), g.input(values)))
+    np.testing.assert_allclose(tosakit.compile(model)(*g.arrays), in_onnx_runtime(model, g.arrays)[0], atol=1e-6)
+    (product,) = (op for op in tosakit.load(model).walk() if op.name == "tosa.matmul")
+    assert product.operands[0].producer.origin.op == "Softmax"
 
 
 def test_float16_weights_stay_small():
