@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,13 +23,17 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tosakit.compiler.frameworks.torch.places import portable_kernels
 from tosakit.compiler.tosa.core.sizes import varies
 from tosakit.compiler.tosa.core.types import Shape
+
+aten = torch.ops.aten
 
 _TORCH, _OURS = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[3]}/"
 _DECOMPOSING_KEYS = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.Autograd)
 _DEEPEST_QUESTION = 12  # frames between `if n > 1` and the environment
-_varying = WeakIdKeyDictionary()
+_varying = WeakIdKeyDictionary()  # the open axes of each example
+_symbolic: weakref.WeakSet[ExportedProgram] = weakref.WeakSet()  # the programs that were exported with those
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,33 @@ class Varying:
 def export(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> ExportedProgram:
     """Of a module that takes `*tensors`."""
     axes = tuple(dict.fromkeys(_varying.get(x, ()), torch.export.Dim.AUTO) or None for x in tensors)
-    return torch.export.export(module, tuple(tensors), dynamic_shapes=(axes,) if any(axes) else None, strict=False)
+    exported = torch.export.export(module, tuple(tensors), dynamic_shapes=(axes,) if any(axes) else None, strict=False)
+    if any(axes):
+        _symbolic.add(exported)
+    return exported
+
+
+def functional(exported: ExportedProgram) -> ExportedProgram:
+    """With no op that writes in place. That takes a second trace, slow with symbolic sizes, which ours may not need."""
+    calls = [x for x in exported.graph.nodes if x.op == "call_function"]
+    if exported not in _symbolic or not all(map(_is_functional, calls)):
+        return exported.run_decompositions({})
+    for node in calls:
+        if (packet := getattr(node.target, "overloadpacket", None)) in (aten.to, aten.type_as):  # in the usual form
+            node.target, node.args, node.kwargs = (
+                aten._to_copy.default,
+                node.args[:1],
+                {"dtype": node.meta["val"].dtype},
+            )
+        elif packet is aten.contiguous:
+            node.target = aten.clone.default
+    return exported
+
+
+def _is_functional(node: torch.fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):  # a norm in training mode writes without saying so
+        return not node.target._schema.is_mutable and not re.search("batch_norm|instance_norm", node.target.name())
+    return not isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 @contextmanager
@@ -68,9 +100,11 @@ def decisions_guarded() -> Iterator[None]:
             environment.guards[position] = guard._replace(sloc=SLoc(None, _line_of_the_model()))
         return answer
 
-    pool = torch.ops.aten.max_pool1d.default
+    pool = aten.max_pool1d.default
     with (
         _config.patch(backed_size_oblivious=True),
+        portable_kernels(),  # a convolution would choose a library by its sizes
+        torch.backends.nnpack.flags(enabled=False),
         patch.object(ShapeEnv, "evaluate_sym_node", evaluate_unless_layout),
         patch.object(pool, "_dispatch_cache", {}),
         patch.dict(pool.py_kernels, dict.fromkeys(_DECOMPOSING_KEYS, _max_pool1d)),
@@ -80,7 +114,7 @@ def decisions_guarded() -> Iterator[None]:
 
 def _max_pool1d(*args: Any, **options: Any) -> Any:
     """torch's own reads its sizes as numbers."""
-    return torch.ops.aten.max_pool1d_with_indices(*args, **options)[0]
+    return aten.max_pool1d_with_indices(*args, **options)[0]
 
 
 def _line_of_the_model() -> str:

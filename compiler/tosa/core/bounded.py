@@ -38,6 +38,8 @@ Axis: TypeAlias = tuple[Extent, ...]
 class Bounded(Tensor):
     """A tensor that fills a part of `data`. Its shape has a `Size` in it."""
 
+    counts = False  # whether it is an `arange`, whose values would differ in each piece of a batch that is split
+
     def __init__(self, data: Tensor, axes: Sequence[Axis]) -> None:
         self.data, self.axes = data, tuple(axes)
         self.shape = tuple(math.prod(extent.size for extent in axis) for axis in axes)

@@ -4,7 +4,7 @@ Importing this registers the rules. What is exported is for frontends, to make a
 """
 
 from tosakit.compiler.tosa.lengths import control, indexing, layout, mixing, windows
-from tosakit.compiler.tosa.lengths.axes import masked, stored
+from tosakit.compiler.tosa.lengths.axes import counted_axis, masked, stored
 from tosakit.compiler.tosa.lengths.layout import span
 from tosakit.compiler.tosa.lengths.mixing import causally
 from tosakit.compiler.tosa.lengths.selection import chosen, compress, nonzero, unique, unravel
@@ -17,6 +17,7 @@ __all__ = [
     "computed",
     "contents",
     "control",
+    "counted_axis",
     "indexing",
     "layout",
     "masked",

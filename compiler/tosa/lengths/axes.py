@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -26,7 +26,27 @@ def axes_of(x: Tensor) -> list[Axis]:
 
 
 def data_of(x: Tensor) -> Tensor:
-    return x.data if isinstance(x, Bounded) else x
+    if not isinstance(x, Bounded):
+        return x
+    if x.counts:
+        sizes.mark_mixed(*x.shape)
+    return x.data
+
+
+def relaid(x: Tensor, change: Callable[[Tensor], Tensor], axes: Sequence[Axis]) -> Tensor:
+    """The same values in the same order, with `change` applied to their data."""
+    y = wrap(change(x.data if isinstance(x, Bounded) else x), axes, keeps_zeros=True)
+    if isinstance(x, Bounded) and isinstance(y, Bounded):
+        y.counts = x.counts
+    return y
+
+
+def counted_axis(x: Tensor) -> int | None:
+    """The one axis of more than one position, if its size varies and `x` is 0, 1, 2 and so on along it."""
+    axes = [position for position, size in enumerate(x.shape) if size != 1]
+    if not isinstance(x, Bounded) or x.data.constant is None or len(axes) != 1 or has_gaps(x.axes[axes[0]]):
+        return None
+    return axes[0] if np.array_equal(x.data.constant.ravel(), np.arange(x.data.size)) else None
 
 
 def size_of(axis: Iterable[Extent]) -> int:
@@ -163,5 +183,5 @@ def aligned(tensors: Sequence[Tensor], positions: Sequence[int]) -> list[Tensor]
 
 
 def _is_splat(x: Tensor) -> bool:
-    values = data_of(x).constant
+    values = (x.data if isinstance(x, Bounded) else x).constant
     return values is not None and not any(values.strides)

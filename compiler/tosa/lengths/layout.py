@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core import sizes
-from tosakit.compiler.tosa.core.bounded import Axis, Extent
+from tosakit.compiler.tosa.core.bounded import Axis, Bounded, Extent
 from tosakit.compiler.tosa.core.emit import as_tensor, normalize_axis
 from tosakit.compiler.tosa.core.graph import Tensor, TensorLike
 from tosakit.compiler.tosa.core.length_rules import rule
@@ -26,6 +26,7 @@ from tosakit.compiler.tosa.lengths.axes import (
     data_of,
     filled,
     places,
+    relaid,
     room_of,
     tidied,
     with_axis,
@@ -57,9 +58,10 @@ def full(shape: Sequence[int], value: float, dtype: DTypeLike) -> Tensor:
 
 @rule
 def arange(count: int) -> Tensor:
-    sizes.mark_mixed(count)
     count = sizes.maximum(count, 0)
-    return wrap(tosa.arange(sizes.high(count)), [axis_of(count)])
+    if isinstance(y := wrap(tosa.arange(sizes.high(count)), [axis_of(count)]), Bounded):
+        y.counts = True
+    return y
 
 
 @rule
@@ -75,7 +77,7 @@ def reshape(x: TensorLike, shape: Any) -> Tensor:
         return tosa.full(sizes.bounds(wanted), 0, x.dtype)
     extents = tidied(extent for axis in axes_of(x) for extent in axis)
     if (axes := _regrouped(extents, wanted)) is not None:
-        return wrap(data_of(x).reshape(list(map(room_of, axes))), axes, keeps_zeros=True)
+        return relaid(x, lambda data: data.reshape(list(map(room_of, axes))), axes)
     return _gathered(x, wanted)
 
 

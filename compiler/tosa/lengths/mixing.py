@@ -26,6 +26,7 @@ from tosakit.compiler.tosa.lengths.axes import (
     data_of,
     filled,
     lowest,
+    relaid,
     room_of,
     wrap,
 )
@@ -50,6 +51,8 @@ def emit(name: str, operands: Sequence[Tensor], shape: Sequence[int], dtype: DTy
     if not any(isinstance(x, Bounded) for x in operands):
         result = folded(name, operands, tuple(map(int, shape)), dtype, attrs)
         return emitting.emit(name, list(map(computed, operands)), shape, dtype, **attrs) if result is None else result
+    if name == "cast":
+        return relaid(operands[0], lambda x: emitting.emit(name, [x], x.shape, dtype, **attrs), axes_of(operands[0]))
     if (full_name := f"tosa.{name}") in traits.ELEMENTWISE:
         count = len(operands) - len(traits.PARAMETERS.get(full_name, ()))
         arguments, axes = _broadcast(operands[:count])

@@ -8,19 +8,18 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.tosa.core import merge
 from tosakit.compiler.tosa.core.module import Function, Module
 from tosakit.compiler.tosa.core.sizes import named, varies
+from tosakit.compiler.tosa.core.types import Shape
 from tosakit.inputs.models.axes import Axis, Dims, axes_of, described, shapes_at
-from tosakit.inputs.models.padding import declare_padding
+from tosakit.inputs.models.frontends import Frontend
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.sizes import find, shortened
-
-if TYPE_CHECKING:
-    from tosakit.inputs.models.sources import Source
 
 Axes: TypeAlias = Mapping[str, Sequence[Axis]]
 Places: TypeAlias = list[tuple[Function, dict[str, int]]]  # each function, and the sizes that it was imported at
@@ -28,6 +27,23 @@ Places: TypeAlias = list[tuple[Function, dict[str, int]]]  # each function, and 
 _MOST_FUNCTIONS = 256
 _MOST_SPECIAL_CASES = 8  # for each size
 _TOKEN_DIMS = {"input_ids": ("_", "seq")}  # of a language model with a context
+
+
+class Source(Protocol):
+    """A model as the user gave it, which `sources` hands over."""
+
+    @property
+    def model(self) -> Any: ...
+
+    @property
+    def frontend(self) -> Frontend: ...
+
+    @property
+    def options(self) -> ImportOptions: ...
+
+    def at(self, shapes: Mapping[str, Sequence[int]], lengths: Mapping[str, Shape] | None = None) -> Source: ...
+
+    def load(self) -> Module: ...
 
 
 @dataclass(frozen=True)
@@ -93,8 +109,6 @@ def import_sizes(source: Source, request: Sizes) -> Module:
         if (first := firsts.setdefault(function.signature.name, function.symbol)) != function.symbol:
             suffix = "".join(f"_{name}{size}" for name, size in sizes.items())
             merge.rename(module, function, first + suffix)
-    if request.pad and not any(signature.lengths for signature in module.signatures):
-        declare_padding(source, module, axes, request)
     return module
 
 

@@ -12,6 +12,8 @@ from tosakit.runtime.base.errors import UsageError
 
 
 def import_model(source: Module | Path, options: ImportOptions) -> Module:
+    if options.lengths:
+        raise UsageError("TOSA does not say what depends on a size; give pad with the model that it was made from")
     if not isinstance(source, Module):
         return read_module(source, options)
     if options.input_shapes or options.signature:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,15 @@ def arange(call: Call, *operands: TensorLike, **_: Any) -> Tensor:
     start, _end, step = (0, *operands, 1) if len(operands) == 1 else (*operands, 1)[:3]
     y = y if step == 1 else y * call.promote(step)
     return y if start == 0 else y + call.promote(start)
+
+
+@lowers_varying("index")
+def every_position(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """`x[arange(n)[:, None], arange(m)]`, as transformers reads a mask, moves nothing and leaves the items apart."""
+    counted = [(index, lengths.counted_axis(index)) for index in indices if index is not None]
+    axes = [axis - index.rank for index, axis in counted if axis is not None]
+    is_whole = len(axes) == len(indices) and tuple(index.size for index, _ in counted) == x.shape[: len(axes)]
+    return x if is_whole and axes == sorted(set(axes)) else NotImplemented
 
 
 @lowers("nonzero")
