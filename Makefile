@@ -1,5 +1,5 @@
 # Each target sets up what it needs, in .venv/ and build/. PYTHON picks the interpreter, TESTS the tests,
-# and BENCH one benchmark.
+# AREA a folder of the source, and BENCH one benchmark.
 IS_NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for p in python3 python3.11 python3.12 python3.13; do $$p -c '$(IS_NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
@@ -16,7 +16,7 @@ VELA := build/vela/installed
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/arm-tools/bin:$(CURDIR)/build/vela/bin
 
-.PHONY: demo test test-slow lint format bench arm-tools vela clean
+.PHONY: demo check test test-slow lint format bench arm-tools vela clean
 .NOTPARALLEL:
 
 demo: $(CORE)
@@ -24,6 +24,11 @@ demo: $(CORE)
 
 test: $(DEVELOPMENT) $(CORE)
 	$(BIN)/pytest -n auto --maxprocesses 4 $(BY_FILE) $(TESTS)
+
+check: $(DEVELOPMENT) $(CORE)
+	$(if $(AREA),,$(error name a folder of the source, as in AREA=compiler/cpu/kernels))
+	$(BIN)/ruff check $(AREA) tests/$(AREA)
+	$(BIN)/pytest -n 2 $(BY_FILE) tests/$(AREA)
 
 test-slow: $(DEVELOPMENT) $(CORE)
 	$(BIN)/pytest -n 2 $(BY_FILE) -m slow $(TESTS)

@@ -38,6 +38,13 @@ def blocks_of(text):
     ]
 
 
+def leads_somewhere(path, anchor):
+    if not anchor or not path.exists():
+        return path.exists()
+    headings = re.findall(r"(?m)^#+ (.*)", FENCE.sub("", path.read_text(encoding="utf-8")))
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def run_blocks(page, folder):
     shutil.copytree(SAMPLES, folder / "samples")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -71,8 +78,8 @@ def test_a_failing_block_fails_its_page(block, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text(encoding="utf-8")))
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    assert [link for link in links if not leads_somewhere(page.parent / (link[0] or page.name), link[1])] == []
 
 
 def test_the_readme_lists_every_page():

@@ -110,7 +110,7 @@ def build_parser(wanted: Sequence[str]) -> argparse.ArgumentParser:
     """The parser, with the flags of the `wanted` commands alone, so that no other command is imported."""
     parser = argparse.ArgumentParser(
         prog="tosakit",
-        description="Compile TFLite, Keras and PyTorch models through TOSA and IREE.",
+        description="Compile TFLite, ONNX, Keras and PyTorch models for edge devices, through TOSA.",
         epilog="Exit status: 0 fine, 1 the numbers disagree, 2 bad usage, a bad file or an unsupported model.",
         allow_abbrev=False,
     )
