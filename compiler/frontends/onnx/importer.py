@@ -12,6 +12,7 @@ from tosakit.compiler.frameworks.onnx.reading import Model, dtype_of, text
 from tosakit.compiler.frontends.onnx import custom, definitions
 from tosakit.compiler.frontends.onnx.definitions import NEWEST_OPSET, OLDEST_OPSET, Definition
 from tosakit.compiler.frontends.onnx.graphs import Graph, Operator, domain_of
+from tosakit.compiler.frontends.onnx.registry import MissingOpError
 from tosakit.compiler.frontends.onnx.scopes import Context, Scope
 from tosakit.compiler.frontends.onnx.values import Item, Value, container
 from tosakit.compiler.frontends.options import ImportOptions, Tap
@@ -41,7 +42,16 @@ class Importer:
 
     def export(self, *, tapped: bool) -> tuple[Module, list[Tap]]:
         """If `tapped`, the function also returns the result of every op."""
-        self._refuse_unknown_names(self._refuse_unknown_ops())
+        operators, missing = self._survey()
+        if not set(missing).isdisjoint(self._graph.operators):
+            raise UnsupportedError(_listed(missing))
+        self._refuse_unknown_names(operators)
+        try:
+            return self._function(tapped=tapped)
+        except MissingOpError as error:  # those of a branch that cannot be taken do no harm
+            raise UnsupportedError(_listed(missing) if missing else str(error)) from None
+
+    def _function(self, *, tapped: bool) -> tuple[Module, list[Tap]]:
         specs = inputs.input_specs(self._proto, self._options.example_inputs, self._options.input_shapes)
         module = self._context.module
         with module.function("main", list(map(_plain, specs)), self._options.lengths) as function:
@@ -66,9 +76,9 @@ class Importer:
         module.verify()
         return module, taps
 
-    def _refuse_unknown_ops(self) -> list[Operator]:
-        """One error for all of them, so that nobody has to find them one at a time. Returns every op."""
-        layers, found = defaultdict(list), []
+    def _survey(self) -> tuple[list[Operator], list[Operator]]:
+        """Every op, and those that are missing."""
+        found, missing = [], []
         pending: list[tuple[Graph, Mapping[str, int]]] = [(self._graph, self._opsets)]
         for graph, opsets in pending:
             for operator in graph.walk():
@@ -82,22 +92,28 @@ class Importer:
                 if isinstance(meaning, Definition) and all(meaning.graph is not seen for seen, _ in pending):
                     pending.append((meaning.graph, {**opsets, **meaning.opsets}))
                 elif not meaning and not definitions.is_defined(definitions.schema_of(operator, opsets)):
-                    layers[operator.name].append(operator.layer)
-        if not layers:
-            return found
-        lines = [f"the model has {len(layers)} unsupported op{'s' * (len(layers) > 1)}:"]
-        for name, where in layers.items():
-            listed = ", ".join(map(repr, where[:_LAYERS_LISTED])) + ", ..." * (len(where) > _LAYERS_LISTED)
-            lines.append(f"  {name} x{len(where)}, in {listed}")
-        if any(name.startswith("com.microsoft.nchwc") for name in layers):
-            lines.append("ONNX Runtime optimized it for one CPU; use the model from before that step.")
-        raise UnsupportedError("\n".join([*lines, "You can lower an op with @tosakit.custom_op; see docs/onnx.md."]))
+                    missing.append(operator)
+        return found, missing
 
     def _refuse_unknown_names(self, operators: Sequence[Operator]) -> None:
         names = list(inputs.inputs_of(self._proto))
         sized = {name for op in operators if op.kind in ("Range", "Loop") for name in op.outputs}
         if unknown := [name for name in self._options.input_shapes if name not in names and name not in sized]:
             raise UsageError(f"the model has no input {unknown[0]!r}; it has {', '.join(map(repr, names)) or 'none'}")
+
+
+def _listed(missing: Sequence[Operator]) -> str:
+    """One error for all of them, so that nobody has to find them one at a time."""
+    layers = defaultdict(list)
+    for operator in missing:
+        layers[operator.name].append(operator.layer)
+    lines = [f"the model has {len(layers)} unsupported op{'s' * (len(layers) > 1)}:"]
+    for name, where in layers.items():
+        listed = ", ".join(map(repr, where[:_LAYERS_LISTED])) + ", ..." * (len(where) > _LAYERS_LISTED)
+        lines.append(f"  {name} x{len(where)}, in {listed}")
+    if any(name.startswith("com.microsoft.nchwc") for name in layers):
+        lines.append("ONNX Runtime optimized it for one CPU; use the model from before that step.")
+    return "\n".join([*lines, "You can lower an op with @tosakit.custom_op; see docs/onnx.md."])
 
 
 def _flattened(declared: onnx.ValueInfoProto, result: Item) -> Iterator[tuple[str, Value]]:

@@ -28,6 +28,10 @@ class MisfitError(UnsupportedError):
     """An op is given shapes or attributes with which ONNX Runtime would fail too."""
 
 
+class MissingOpError(UnsupportedError):
+    """An op that has no lowering was reached."""
+
+
 def require(condition: object, complaint: str) -> None:
     if not condition:
         raise BuildError(complaint)

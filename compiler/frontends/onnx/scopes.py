@@ -14,7 +14,7 @@ from tosakit.compiler.frameworks.onnx.reading import Model
 from tosakit.compiler.frontends.onnx import definitions
 from tosakit.compiler.frontends.onnx.definitions import Definition
 from tosakit.compiler.frontends.onnx.graphs import Attribute, Graph, Operator
-from tosakit.compiler.frontends.onnx.registry import Lowering, MisfitError, Node, built_in
+from tosakit.compiler.frontends.onnx.registry import Lowering, MisfitError, MissingOpError, Node, built_in
 from tosakit.compiler.frontends.onnx.values import Item, Value, container, working
 from tosakit.compiler.tosa import Origin, Tensor, Variable
 from tosakit.compiler.tosa.core import sizes
@@ -120,7 +120,7 @@ class Scope:
             results = self._expand(meaning, operator, inputs, attributes, prefix=f"{origin.layer}/")
         if results is NotImplemented:
             if not definitions.is_defined(schema):
-                raise UnsupportedError(f"it needs {operator.name}, which is not supported")
+                raise MissingOpError(f"it needs {operator.name}, which is not supported")
             definition = definitions.defined(schema, operator, inputs, attributes, self.context.model)
             results = self._expand(definition, operator, inputs, attributes, inside=origin)
         if any(name in self.graph.used for name in operator.outputs[len(results) :]):

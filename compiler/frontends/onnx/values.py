@@ -6,8 +6,9 @@ an int8 that integer kernels take. Floats of fewer bits are computed in float32,
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +16,7 @@ from numpy.typing import DTypeLike
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.types import Array, DType, Shape, signless
+from tosakit.runtime.base.errors import BuildError
 
 
 def container(dtype: DType) -> DType:
@@ -85,3 +87,27 @@ Item: TypeAlias = Value | tuple[Value, ...] | None  # a tensor, a sequence, or a
 
 def index(positions: Tensor) -> Value:
     return Value.of(positions, np.int64)
+
+
+def values_in(items: Sequence[Item]) -> list[Value]:
+    return [value for item in items for value in (item if isinstance(item, tuple) else [item]) if value]
+
+
+def elements_in(items: Sequence[Item]) -> list[Tensor]:
+    return [value.elements for value in values_in(items)]
+
+
+def items_like(like: Sequence[Item], tensors: Iterable[Tensor]) -> list[Item]:
+    """The same sequences and types, holding the first of `tensors`."""
+    given = iter(tensors)
+
+    def filled(item: Item) -> Any:
+        return tuple(map(filled, item)) if isinstance(item, tuple) else item and item.holding(next(given))
+
+    return list(map(filled, like))
+
+
+def flag_of(item: Item) -> Tensor:
+    if not isinstance(item, Value) or (item.held.size, item.dtype) != (1, bool):
+        raise BuildError("its condition must be one bool")
+    return item.held.reshape(())

@@ -11,12 +11,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
-from tosakit.compiler.frontends.onnx.shapes import (
-    number,
-)
-from tosakit.compiler.lowerings import (
-    integers,
-)
+from tosakit.compiler.frontends.onnx.shapes import number
+from tosakit.compiler.lowerings import integers
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.ops import real
 

@@ -9,14 +9,9 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
-from tosakit.compiler.frontends.onnx.shapes import (
-    arange,
-)
+from tosakit.compiler.frontends.onnx.shapes import arange
 from tosakit.compiler.frontends.onnx.values import Value
-from tosakit.compiler.lowerings import (
-    indexing,
-    integers,
-)
+from tosakit.compiler.lowerings import indexing, integers
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.emit import normalize_axis

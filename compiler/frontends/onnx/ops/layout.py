@@ -11,19 +11,9 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.ops.creation import zero_of
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
-from tosakit.compiler.frontends.onnx.shapes import (
-    arange,
-    entries,
-    likely_distance,
-    numbers,
-    shape_in,
-    sizes_in,
-)
+from tosakit.compiler.frontends.onnx.shapes import arange, entries, likely_distance, numbers, shape_in, sizes_in
 from tosakit.compiler.frontends.onnx.values import Item
-from tosakit.compiler.lowerings import (
-    borders,
-    indexing,
-)
+from tosakit.compiler.lowerings import borders, indexing
 from tosakit.compiler.tosa import Tensor, lengths
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.emit import normalize_axis

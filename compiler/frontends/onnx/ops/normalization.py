@@ -8,10 +8,7 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.onnx.reading import dtype_of
 from tosakit.compiler.frontends.onnx.registry import Node, lowers
 from tosakit.compiler.frontends.onnx.values import Value
-from tosakit.compiler.lowerings import (
-    normalization,
-    pooling,
-)
+from tosakit.compiler.lowerings import normalization, pooling
 from tosakit.compiler.lowerings.convolution import channels_first, channels_last
 from tosakit.compiler.lowerings.patches import Windows
 from tosakit.compiler.tosa import Tensor

@@ -22,9 +22,7 @@ from tosakit.compiler.frontends.onnx.ops.quantization import (
 from tosakit.compiler.frontends.onnx.ops.recurrent import GATES, Layer, by_gate
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded, refuse_any
 from tosakit.compiler.frontends.onnx.values import Value
-from tosakit.compiler.lowerings import (
-    indexing,
-)
+from tosakit.compiler.lowerings import indexing
 from tosakit.compiler.lowerings.convolution import channels_first, channels_last
 from tosakit.compiler.lowerings.linear import dense
 from tosakit.compiler.tosa import Tensor

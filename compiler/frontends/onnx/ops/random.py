@@ -12,15 +12,9 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.onnx.reading import dtype_of
 from tosakit.compiler.frontends.onnx.registry import Node, lowers
-from tosakit.compiler.frontends.onnx.shapes import (
-    arange,
-    number,
-    shape_in,
-)
+from tosakit.compiler.frontends.onnx.shapes import arange, number, shape_in
 from tosakit.compiler.frontends.onnx.values import Value
-from tosakit.compiler.lowerings import (
-    random,
-)
+from tosakit.compiler.lowerings import random
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.types import DType

@@ -14,12 +14,8 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.ops.activations import ACTIVATIONS
 from tosakit.compiler.frontends.onnx.ops.layout import reversed_within
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded, require
-from tosakit.compiler.frontends.onnx.shapes import (
-    arange,
-)
-from tosakit.compiler.lowerings import (
-    recurrent,
-)
+from tosakit.compiler.frontends.onnx.shapes import arange
+from tosakit.compiler.lowerings import recurrent
 from tosakit.compiler.lowerings.linear import dense
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.ops import checks

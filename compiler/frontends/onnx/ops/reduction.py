@@ -11,15 +11,9 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers
-from tosakit.compiler.frontends.onnx.shapes import (
-    number,
-    numbers,
-    sizes_in,
-)
+from tosakit.compiler.frontends.onnx.shapes import number, numbers, sizes_in
 from tosakit.compiler.frontends.onnx.values import Value, index
-from tosakit.compiler.lowerings import (
-    ordering,
-)
+from tosakit.compiler.lowerings import ordering
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.compiler.tosa.ops import extensions

@@ -11,15 +11,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded, require
-from tosakit.compiler.frontends.onnx.shapes import (
-    arange,
-    numbers,
-    shape_in,
-)
-from tosakit.compiler.lowerings import (
-    indexing,
-    resampling,
-)
+from tosakit.compiler.frontends.onnx.shapes import arange, numbers, shape_in
+from tosakit.compiler.lowerings import indexing, resampling
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.emit import normalize_axis

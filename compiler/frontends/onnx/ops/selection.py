@@ -8,15 +8,9 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers
-from tosakit.compiler.frontends.onnx.shapes import (
-    arange,
-    number,
-)
+from tosakit.compiler.frontends.onnx.shapes import arange, number
 from tosakit.compiler.frontends.onnx.values import Value, index
-from tosakit.compiler.lowerings import (
-    indexing,
-    ordering,
-)
+from tosakit.compiler.lowerings import indexing, ordering
 from tosakit.compiler.tosa import Tensor, lengths
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.ops import extensions

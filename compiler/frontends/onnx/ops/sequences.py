@@ -7,10 +7,7 @@ from typing import Any
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
 from tosakit.compiler.frontends.onnx.scopes import Body
-from tosakit.compiler.frontends.onnx.shapes import (
-    number,
-    numbers,
-)
+from tosakit.compiler.frontends.onnx.shapes import number, numbers
 from tosakit.compiler.frontends.onnx.values import Item, Value, index
 from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.base import limits

@@ -11,18 +11,9 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
-from tosakit.compiler.frontends.onnx.shapes import (
-    arange,
-    numbers,
-    shape_in,
-)
+from tosakit.compiler.frontends.onnx.shapes import arange, numbers, shape_in
 from tosakit.compiler.frontends.onnx.values import index
-from tosakit.compiler.lowerings import (
-    indexing,
-    patches,
-    pooling,
-    resampling,
-)
+from tosakit.compiler.lowerings import indexing, patches, pooling, resampling
 from tosakit.compiler.lowerings.convolution import as_rows, channels_first, channels_last, convolve, convolve_transposed
 from tosakit.compiler.lowerings.patches import Windows
 from tosakit.compiler.tosa import Tensor

@@ -27,12 +27,28 @@ def test_a_branch_that_does_not_fit_fails_only_the_calls_that_take_it():
         executable(floats(2, 3), False, True)
 
 
-def test_branches_of_two_shapes_are_refused():
+def test_branches_may_give_two_sizes_but_not_two_ranks():
     g = Graph()
-    x = g.input(floats(2, 3))
-    y = g.If(g.input(True), then_branch=body(lambda b: [x]), else_branch=body(lambda b: [b.Transpose(x)]))
-    with pytest.raises(tosakit.Error, match=r"give float32\[2, 3\] and float32\[3, 2\]"):
+    x, flag = g.input(floats(2, 3)), g.input(True)
+    turned = g.If(flag, then_branch=body(lambda b: [x]), else_branch=body(lambda b: [b.Transpose(x)]))
+    found = g.NonZero(g.Greater(x, 0.0))
+    is_empty = g.Equal(g.Size(found), 0)  # as in torchvision's batched_nms
+    some = body(lambda b: [b.Unique(b.Gather(found, 1))])
+    columns = g.If(is_empty, then_branch=body(lambda b: [np.zeros(0, np.int64)]), else_branch=some)
+    calls = [np.abs(floats(2, 3)) * F([1, -1, 1]), True], [-np.abs(floats(2, 3)), False]
+    assert_agrees(g.model(g.Softmax(turned), g.Neg(columns)), *calls)
+    y = g.If(flag, then_branch=body(lambda b: [x]), else_branch=body(lambda b: [b.Reshape(x, [6])]))
+    with pytest.raises(tosakit.Error, match=r"give \[2, 3\] and \[6\]"):
         tosakit.load(g.model(y))
+
+
+def test_a_missing_op_matters_only_in_a_branch_that_can_be_taken():
+    g = Graph()
+    x = g.input(floats(2, 2))
+    branches = {"then_branch": body(lambda b: [x]), "else_branch": body(lambda b: [b.ms_Inverse(x)])}
+    assert tosakit.load(g.model(g.If(g.Equal(g.Size(x), 4), **branches))).signatures[0].outputs[0].shape == (2, 2)
+    with pytest.raises(tosakit.Error, match=r"1 unsupported op:\n  com.microsoft::Inverse"):
+        tosakit.load(g.model(g.If(g.input(True), **branches)))
 
 
 def test_loops():

@@ -1,26 +1,21 @@
-"""Conditionals and loops."""
+"""Loop and Scan."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import MisfitError, Node, lowers, require
+from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
 from tosakit.compiler.frontends.onnx.scopes import Body
-from tosakit.compiler.frontends.onnx.shapes import (
-    is_known,
-    number,
-)
-from tosakit.compiler.frontends.onnx.values import Item, Value, index
+from tosakit.compiler.frontends.onnx.shapes import is_known, number
+from tosakit.compiler.frontends.onnx.values import Item, Value, elements_in, flag_of, index, items_like, values_in
 from tosakit.compiler.lowerings.regions import Closure, tentatively
 from tosakit.compiler.tosa import Tensor, lengths
 from tosakit.compiler.tosa.core import sizes
-from tosakit.compiler.tosa.ops import checks
 from tosakit.compiler.tosa.patterns.ranges import value_range
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
@@ -33,70 +28,13 @@ _MOST_PEELED = 2  # turns that may go by before a loop's shapes settle
 Step = Callable[[Tensor, Tensor, Sequence[Item], Sequence[Item]], tuple[Tensor, list[Item], list[Value]]]
 
 
-def _tensors(items: Sequence[Item], field: str = "elements") -> list[Tensor]:
-    values = (value for item in items for value in (item if isinstance(item, tuple) else [item]))
-    return [getattr(value, field) for value in values if value]
-
-
-def _items(like: Sequence[Item], tensors: Sequence[Tensor]) -> list[Item]:
-    given = iter(tensors)
-
-    def filled(item: Item) -> Any:
-        return tuple(map(filled, item)) if isinstance(item, tuple) else item and item.holding(next(given))
-
-    return list(map(filled, like))
-
-
 def _kind(item: Item) -> Any:
     return list(map(_kind, item)) if isinstance(item, tuple) else item and f"{item.dtype}{list(item.shape)}"
 
 
-def _flag(item: Item) -> Tensor:
-    require(isinstance(item, Value) and (item.held.size, item.dtype) == (1, bool), "its condition must be one bool")
-    return _tensors([item])[0].reshape(())
-
-
-@lowers("If", takes="values")
-def if_(node: Node, condition: Value, *, then_branch: Body, else_branch: Body) -> list[Item]:
-    """A branch that does not fit these shapes fails the calls that take it, as it does in ONNX Runtime."""
-    flag, branches = _flag(condition), (then_branch, else_branch)
-    if flag.constant is not None:
-        branch = branches[not flag.constant]
-        return branch([], branch.captured)
-    kinds: list[Any] = []
-    for place, branch in enumerate(branches):
-        try:
-            with tentatively(keep=False):
-                kinds.append([_blank(result) for result in branch([], branch.captured)])
-        except MisfitError as error:
-            other = branches[1 - place]
-            checks.expect(flag if place else ~flag, f"the call takes a branch that its shapes do not fit: {error}")
-            return other([], other.captured)
-    like = list(map(_common, *kinds))
-    closures = [Closure(_tensors(branch.captured, "held")) for branch in branches]
-    count = len(closures[0].passed)
-
-    def region(place: int, *passed: Tensor) -> list[Tensor]:
-        captured = closures[place].inside(passed[count:] if place else passed)
-        results = _tensors(branches[place]([], _items(branches[place].captured, captured)))
-        return [result.reshape(blank.shape) for result, blank in zip(results, _tensors(like), strict=True)]
-
-    passed = [x for closure in closures for x in closure.passed]
-    return _items(like, tosa.cond_if(flag, partial(region, 0), partial(region, 1), passed))
-
-
 def _blank(item: Item) -> Item:
     """Zeros of the same shapes and types, which outlive the ops that made the item."""
-    return _items([item], [tosa.full(x.shape, 0, x.dtype) for x in _tensors([item])])[0]
-
-
-def _common(a: Item, b: Item) -> Item:
-    """Exporters are careless about the rank of a single number."""
-    if isinstance(a, Value) and isinstance(b, Value) and a.held.size == b.held.size == 1 and a.dtype == b.dtype:
-        return a if len(a.shape) > len(b.shape) else b
-    if _kind(a) != _kind(b):
-        raise UnsupportedError(f"its branches give {_kind(a)} and {_kind(b)}, and a shape cannot depend on the choice")
-    return a
+    return items_like([item], [tosa.full(x.shape, 0, x.dtype) for x in elements_in([item])])[0]
 
 
 @lowers("Loop", takes="values")
@@ -104,7 +42,7 @@ def loop(
     node: Node, count: Value | None = None, condition: Value | None = None, *initial: Item, body: Body
 ) -> list[Item]:
     graph, turns = body.graph, None if count is None else count.numbers.reshape(())
-    goes_on = tosa.const(True) if condition is None else _flag(condition)
+    goes_on = tosa.const(True) if condition is None else flag_of(condition)
     require(turns is not None or condition is not None, "it has neither a count nor a condition, so it never ends")
     names = graph.inputs[2:]
     fixed = {
@@ -123,7 +61,7 @@ def loop(
     def step(at: Tensor, holds: Tensor, states: Sequence[Item], outer: Sequence[Item]) -> Any:
         flag, *results = turn([index(at), Value(holds, holds.dtype), *merged(states)], outer)
         return (
-            holds if condition is None else _flag(flag),
+            holds if condition is None else flag_of(flag),
             [results[place] for place in moving],
             results[len(initial) :],
         )
@@ -205,7 +143,7 @@ def _iterate(
 
 
 def _joined(parts: Sequence[Sequence[Value]]) -> list[Value]:
-    return [values[0].holding(tosa.concat(_tensors(values), 0)) for values in zip(*parts, strict=True)]
+    return [values[0].holding(tosa.concat(elements_in(values), 0)) for values in zip(*parts, strict=True)]
 
 
 def _rolled(
@@ -224,7 +162,7 @@ def _rolled(
         if changed := [(a, b) for a, b in zip(map(_kind, states), map(_kind, following), strict=True) if a != b]:
             raise UnsupportedError("a turn changes {} to {}, and a loop must keep its shapes".format(*changed[0]))
     is_counted = True
-    closure, count = Closure(_tensors(outer, "held")), len(_tensors(states))
+    closure, count = Closure([value.held for value in values_in(outer)]), len(elements_in(states))
     end, done = tosa.const(np.iinfo(np.int64).max, np.int64) if turns is None else turns, first.numpy().item()
     most = sizes.high(number(end, "count")) if is_known(end) else value_range(end)[1]
     room = node.bound(most, -len(blanks)) - done if blanks else 0
@@ -237,17 +175,17 @@ def _rolled(
         nonlocal is_counted
         passed, stacks = rest[count + len(blanks) :], rest[count : count + len(blanks)]
         holds, following, values = step(
-            at, tosa.const(True), _items(states, rest), _items(outer, closure.inside(passed))
+            at, tosa.const(True), items_like(states, rest), items_like(outer, closure.inside(passed))
         )
         is_counted = holds.constant is not None and bool(holds.constant)
         row = (at - first).reshape(1, 1)
         stacks = tuple(
-            tosa.scatter(stack, row, x.reshape(1, 1, -1)) for stack, x in zip(stacks, _tensors(values), strict=True)
+            tosa.scatter(stack, row, x.reshape(1, 1, -1)) for stack, x in zip(stacks, elements_in(values), strict=True)
         )
-        return [at + 1, end, holds, *_tensors(following), *stacks, *passed]
+        return [at + 1, end, holds, *elements_in(following), *stacks, *passed]
 
     last, _, _, *rest = tosa.while_loop(
-        condition, turn, [first, end, goes_on, *_tensors(states), *stacks, *closure.passed]
+        condition, turn, [first, end, goes_on, *elements_in(states), *stacks, *closure.passed]
     )
     if blanks and not (is_counted and is_known(end) and goes_on.constant is not None):
         room = lengths.size_from(last - first, room)
@@ -256,4 +194,4 @@ def _rolled(
     full = [
         tosa.narrow(x, 1, 0, room).reshape(room, *blank.shape) for x, blank in zip(rest[count:], blanks, strict=False)
     ]
-    return _items(states, rest), [blank.holding(x) for blank, x in zip(blanks, full, strict=True)]
+    return items_like(states, rest), [blank.holding(x) for blank, x in zip(blanks, full, strict=True)]
