@@ -165,6 +165,8 @@ def _overlap(phase: Phase, source: Tensor, target: Tensor) -> Overlap | None:
     readers = [[(view, rows) for view, rows in stage.reads if view.base == source] for stage in phase.stages]
     if not all(rows and row_size_of(view) for views in readers for view, rows in views):
         return None
+    if any(source in stage.lengths for stage in phase.stages):
+        return None
     accesses = []
     for position, row, _ in phase.tasks[0]:
         stage = phase.stages[position]
