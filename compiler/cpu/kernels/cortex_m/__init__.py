@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.cortex_m.convolution import PatchConvolution
 from tosakit.compiler.cpu.kernels.cortex_m.depthwise import SlidingDepthwise
@@ -11,6 +13,8 @@ from tosakit.compiler.cpu.kernels.stage import Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.window import Depthwise
 from tosakit.compiler.cpu.targets.cortex_m import CortexM
+
+_LIGHT_PRODUCTS = 320  # for a pixel of one channel: with fewer, copying its patch costs more than it saves
 
 
 def specialised(stage: Stage) -> Stage:
@@ -22,6 +26,7 @@ def specialised(stage: Stage) -> Stage:
     weights = Weights.of(stage.ops[0])
     if weights is None or weights.is_float:
         return stage
-    if isinstance(stage, Convolution):
-        return PatchConvolution(stage, weights, stage.target)
-    return SlidingDepthwise(stage, weights) if SlidingDepthwise.suits(stage.x) else stage
+    is_light = weights.shape[3] == 1 and math.prod(weights.shape) <= _LIGHT_PRODUCTS * stage.target.lanes
+    if (is_light or isinstance(stage, Depthwise)) and SlidingDepthwise.suits(stage.x):
+        return SlidingDepthwise(stage, weights)
+    return PatchConvolution(stage, weights, stage.target) if isinstance(stage, Convolution) else stage

@@ -11,24 +11,25 @@ from tosakit.compiler.cpu.codegen.expression import Evaluator
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import I8, I16, I32, Index, Pointer, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.convolution import Convolution
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.stage import Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.weights import Weights
 from tosakit.compiler.cpu.kernels.window import Depthwise
+from tosakit.compiler.tosa.core.types import Shape
 
 _MOST_UNROLLED_TAPS = 128  # over all the tiles of a row that have code of their own
+_ROW_CYCLES = 6
 _UNROLLED_COST = 16  # longer fused ops are written for one pixel
 
 
 class SlidingDepthwise(Stage):
-    """An item is an output row. Neighbouring pixels share their loads, and padding is never stored."""
+    """Also a convolution of a single channel, which all of its own then read."""
 
-    def __init__(self, stage: Depthwise, weights: Weights) -> None:
+    def __init__(self, stage: Convolution | Depthwise, weights: Weights) -> None:
         super().__init__(stage.ops, stage.output, stage.expression, stage.options)
-        self.name, self.source, self.y, self.x, self.weights = stage.name, stage.source, stage.y, stage.x, weights
-        self._lanes = min(self.target.lanes, self.domain[3])
-        most = 1 if self.expression.cost > _UNROLLED_COST else 3 if self.target.lanes > 1 else 4
-        self._pixels = ceil_div(self.x.outputs, ceil_div(self.x.outputs, most))
+        self.name, self.domain, self.weights = stage.name, stage.domain, weights
+        self._rows = _Rows(self, stage.source, stage.y, stage.x, self.domain)
         self.weight_bytes = math.prod(weights.shape)
 
     @staticmethod
@@ -37,20 +38,39 @@ class SlidingDepthwise(Stage):
         return x.taps * (1 + sum(not _is_inside(x, pixel, 1) for pixel in range(x.outputs))) <= _MOST_UNROLLED_TAPS
 
     def sources(self) -> list[tuple[View, Rows | None]]:
-        return [(self.source, self.y.reach)]
+        return [(self._rows.source, self._rows.y.reach)]
+
+    def program(self) -> Program:
+        """A single column, which is how many models hold time, is taken as one row."""
+        rows, (images, height, _, channels) = self._rows, self.domain
+        turned = images, 1, height, channels
+        if rows.x.size == 1 and rows.x.is_pointwise and self.suits(rows.y) and self.fits(turned):
+            rows = _Rows(self, rows.source.transpose((0, 2, 1, 3)), rows.x, rows.y, turned)
+        return rows.program()
+
+    def row_program(self) -> Program | None:
+        return self._rows.program() if self.is_image else None
+
+
+class _Rows:
+    """An item is an output row. Neighbouring pixels share their loads, and padding is never stored."""
+
+    def __init__(self, stage: SlidingDepthwise, source: View, y: Axis, x: Axis, domain: Shape) -> None:
+        self._stage, self.source, self.y, self.x, self.domain, self.weights = stage, source, y, x, domain, stage.weights
+        self._lanes = min(stage.target.lanes, domain[3])
+        self._channel_step = int(source.shape[3] > 1)
+        most = 1 if stage.expression.cost > _UNROLLED_COST else 3 if stage.target.lanes > 1 else 4
+        self._pixels = ceil_div(x.outputs, ceil_div(x.outputs, most))
 
     def program(self) -> Program:
         vectors = math.prod(self.domain[:3]) * ceil_div(self.domain[3], self._lanes)
-        cycles = vectors * (2.5 * self.y.taps * self.x.taps + self.expression.cost)
+        cycles = vectors * (self.y.taps * (2 * self.x.taps + _ROW_CYCLES / self._pixels) + self._stage.expression.cost)
         return Program(math.prod(self.domain[:2]), cycles, self._emit)
-
-    def row_program(self) -> Program | None:
-        return self.program() if self.is_image else None
 
     def _emit(self, frame: Frame, item: Index) -> None:
         code, y, lanes, channels = frame.code, self.y, self._lanes, self.domain[3]
         image, row = unravel(item, self.domain[:2])
-        epilogue = Evaluator(frame, self.expression, self.domain, self.destination)
+        epilogue = Evaluator(frame, self._stage.expression, self.domain, self._stage.destination)
         first, stop = _taps_inside(y, code.index(row)) if y.is_padded else (0, y.taps)
         # Finding a row in a ring takes a division, which is done once.
         origin, offsets = frame.address(self.source, (0, 0, 0, 0)), frame.scratch(y.taps, I32)
@@ -65,7 +85,8 @@ class SlidingDepthwise(Stage):
             for pixel, count, like in self._pixel_tiles(frame):
                 totals = [bias] * count
                 for tap in code.loop(first, stop, carrying=totals):
-                    inputs = origin + (offsets + tap).load() + channel + self.x.source(pixel) * self.source.strides[2]
+                    inputs = origin + (offsets + tap).load() + channel * self._channel_step
+                    inputs += self.x.source(pixel) * self.source.strides[2]
                     self._add_row(totals, inputs, weights + tap * (self.x.taps * lanes), like)
                 for p, total in enumerate(totals):
                     epilogue.finish((image, row, pixel + p, channel), total)
@@ -95,7 +116,9 @@ class SlidingDepthwise(Stage):
         factors: dict[int, Value] = {}
         for column, tap, p in uses:
             if column not in columns and 0 <= x.reach(like)[0] + column < x.size:
-                columns[column] = (inputs + column * self.source.strides[2]).load(lanes).convert(I32)
+                columns[column] = (
+                    (inputs + column * self.source.strides[2]).load(lanes, self._channel_step).convert(I32)
+                )
             if tap not in factors:
                 factors[tap] = (weights + tap * lanes).load(lanes).convert(I32)
             totals[p] += factors[tap] * columns.get(column, self.weights.input_zp)
