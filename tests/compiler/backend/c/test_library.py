@@ -17,7 +17,7 @@ from tests.commands import refusal
 from tests.compiler.backend.c.programs import emit, link, run, succeeds
 from tests.compiler.cpu.networks import deep, single_layers
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input
-from tests.environment import DIGIT, DIGITS, SAMPLES, eventually, require_tool
+from tests.environment import DIGIT, DIGITS, ROOT, SAMPLES, eventually, require_tool
 from tosakit.compiler import tosa
 from tosakit.compiler.backend.c import interface as codes
 from tosakit.compiler.cpu.codegen.elementwise import RULES
@@ -312,6 +312,13 @@ def test_a_callback_runs_a_custom_op_between_our_kernels_and_can_fail_the_call()
         }"""
     )
     assert succeeds(link("main.c")) == "26 46, the function that runs Swap!0 on Swap! failed\n"
+
+
+@pytest.mark.skipif(host.architecture() != "x86_64", reason="it was compiled for x86-64")
+def test_a_saved_library_of_format_2_can_still_be_checked():
+    require_tool("cc")
+    library = ROOT / "tests/saved/library-format-2/libaccumulator.a"
+    assert tosakit.verify(models.accumulator(), executable=library).verdict == "match"
 
 
 def test_two_models_with_state_signatures_and_checks_link_into_one_cxx_program():
