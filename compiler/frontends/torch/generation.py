@@ -24,7 +24,7 @@ from tosakit.compiler.frontends.tidying import tidy
 from tosakit.compiler.frontends.torch.importer import Steps
 from tosakit.compiler.frontends.torch.values import spec_of, stored
 from tosakit.compiler.tosa import Origin, Tensor, lengths
-from tosakit.compiler.tosa.core import sizes
+from tosakit.compiler.tosa.core import merge, sizes
 from tosakit.compiler.tosa.core.filled import Filled, declare_filled
 from tosakit.compiler.tosa.core.module import Function, Module
 from tosakit.compiler.tosa.ops import checks
@@ -130,6 +130,8 @@ class _Builder:
             yield function
         for block in [*(op.regions[1] for op in function.ops if op.name == "tosa.while_loop"), function]:
             tidy(block)
+        if varying and name != "encode" and function.symbol != "main":  # which C and JavaScript call it by
+            merge.rename(self.module, function, f"{name}_tokens")
 
     def _run(self, program: Program, x: Tensor, given: Mapping[str, Tensor]) -> Tensor:
         """On the variables, but for those that are `given`."""

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from tosakit.compiler.frameworks.torch import examples, operators
 from tosakit.compiler.frameworks.torch.generation import agreement, calls
-from tosakit.compiler.frameworks.torch.generation.attention import Attention, attention_through, takes_a_bias
+from tosakit.compiler.frameworks.torch.generation.attention import windows_noted
 from tosakit.compiler.frameworks.torch.generation.layout import SOURCE_LENGTH, Layout, self_attention
 from tosakit.compiler.frameworks.torch.generation.programs import Tracer
 from tosakit.compiler.frameworks.torch.generation.rotary import take_over_frequencies
@@ -120,10 +120,10 @@ class Programs:
         self._source = generator.source
         if generator.has_encoder and generator.reads_text:
             self._source = agreement.some_tokens(generator.model, min(_SHORT_SOURCE, generator.source.shape[1]))
-        result, has_rings = self._probe()
+        result, windows = self._probe()
         most = max(most, self._block) if padded else most
         cache, encoded = calls.cache_in(result), result.get("encoder_last_hidden_state")
-        self.layout = Layout.of(cache, sequences, generator.context, most, padded=padded, rings=has_rings)
+        self.layout = Layout.of(cache, sequences, generator.context, most, windows, padded=padded)
         self.logits: int = result.logits.shape[-1]
         self._encoded = {} if encoded is None else {"encoder_outputs": BaseModelOutput(encoded)}
         if encoded is not None and generator.reads_text:
@@ -183,19 +183,14 @@ class Programs:
     def _ids(self, tokens: int) -> torch.Tensor:
         return torch.zeros(self.layout.sequences, tokens, dtype=self._generator.tokens.dtype)
 
-    def _probe(self) -> tuple[Any, bool]:
-        """The result of an eager call, and whether attention goes by its mask alone, so that keys may lie anywhere."""
-        generator, by_mask = self._generator, []
-
-        def attend(own: Attention, *args: Any, **options: Any) -> Any:
-            by_mask.append(not takes_a_bias(own, options))
-            return own(*args, **options)
-
+    def _probe(self) -> tuple[Any, dict[int, int]]:
+        """The result of an eager call, and the windows of its layers."""
+        generator = self._generator
         given = calls.keywords(generator.model, torch.zeros(1, 1, dtype=torch.int64), None)
         given |= {generator.source_name: self._source} if generator.has_encoder else {}
         shapes_only = FakeTensorMode(allow_non_fake_inputs=True) if self._weightless else nullcontext()
-        with tracing("run"), torch.inference_mode(False), torch.no_grad(), attention_through(attend), shapes_only:
-            return generator.traced(**given), bool(by_mask) and all(by_mask)
+        with tracing("run"), torch.inference_mode(False), torch.no_grad(), windows_noted() as windows, shapes_only:
+            return generator.traced(**given), windows
 
     @cached_property
     def _start(self) -> Tensors:

@@ -35,8 +35,15 @@ class Layout:
     is_recurrent: bool = False
 
     @classmethod
-    def of(cls, cache: Any, sequences: int, context: int, most: int, *, padded: bool, rings: bool) -> Layout:
-        """For up to `most` tokens at a time. Those that only fill up a `padded` block need slots too."""
+    def of(
+        cls, cache: Any, sequences: int, context: int, most: int, windows: dict[int, int], *, padded: bool
+    ) -> Layout:
+        """For up to `most` tokens at a time. Those that only fill up a `padded` block need slots too.
+
+        A cache may describe a window that the layer's mask does not have, so rings need the `windows` of the masks.
+        """
+        described = {index: getattr(x, "sliding_window", 0) for index, x in enumerate(self_attention(cache).layers)}
+        rings = all(windows.get(index) == window for index, window in described.items() if window)
         layout = cls(cache, sequences, {POSITION: torch.zeros(1, dtype=torch.int32)})
         whole = _rounded_up(context + most - 1) if padded else context
         for index, layer in enumerate(self_attention(cache).layers):
@@ -45,7 +52,7 @@ class Layout:
                     f"layer {index} of the model keeps a {type(layer).__name__}, which context= cannot hold; "
                     "leave context out, and give example inputs"
                 )
-            window = getattr(layer, "sliding_window", context) if rings else context
+            window = (rings and described[index]) or context
             slots = ring if (ring := _rounded_up(window + most - 1)) < context else whole
             layout.rings |= {slots} - {whole}
             layout._add_attention(layer, "", index, slots, POSITION)

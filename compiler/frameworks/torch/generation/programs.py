@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class Tracer:
         """The logits `[sequences, kept, vocabulary]` of the last tokens. If `padded`, `kept` is 1 or all."""
         tokens, updated = ids.shape[1], [POSITION, *self.layout.of_text]
 
-        def run(ids: torch.Tensor, state: Tensors, weights: Tensors) -> list[torch.Tensor]:
+        def run(ids: torch.Tensor, state: Tensors, weights: Tensors, **more: Any) -> list[torch.Tensor]:
             step = Step(self.layout, state, tokens, state[AHEAD].clamp(1, tokens) if padded else None)
             end = step.position + state[AHEAD]
             weights |= {x.name: x.at(end) for x in self.frequencies}
@@ -56,13 +57,21 @@ class Tracer:
                 return x[:, -kept:] if step.count is None else step.real(x, 1).index_select(1, step.count - 1)
 
             with attending(step), _before_the_head(self.model, last), _ClampedLookups() if padded else nullcontext():
-                result = torch.func.functional_call(self.model, weights, (), given | self._source(state))
+                result = torch.func.functional_call(self.model, weights, (), given | self._source(state) | more)
             step.keep(cache)
             logits = last(result.logits).float()
             return [logits[:, 0] if squeezed else logits, *(state[name] for name in updated)]
 
         state = self.layout.state | {AHEAD: torch.tensor([tokens], dtype=torch.int32)}
-        return self._trace(run, Argument("input", name, ids), state, "logits", updated)
+        trace = partial(self._trace, given=Argument("input", name, ids), state=state, output="logits", updated=updated)
+        try:
+            return trace(run)
+        except UnsupportedError:
+            if self.encoded is not None or not self.layout.counters:
+                raise
+        # Without a mask, some models make one of the text's own length.
+        slots = max(state[key].shape[1] for key in self.layout.counters)
+        return trace(partial(run, attention_mask=torch.ones(len(ids), slots, dtype=torch.int64)))
 
     def encoder(self, name: str, source: torch.Tensor) -> Program:
         """Its result, and the keys and values that the decoder makes of it. The rest of that call is dead code."""

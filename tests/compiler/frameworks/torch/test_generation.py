@@ -77,12 +77,11 @@ def test_calls_of_any_length_get_the_logits_of_the_text_so_far(family):
         exe.reset()
 
 
-def test_a_window_takes_no_more_memory_for_a_longer_context():
-    def slots(context):
-        module = tosakit.load(tiny("smollm3"), input_shapes={"input_ids": (1, 1)}, context=context)
-        return [module.variables[f"state_keys_{layer}"].shape[1] for layer in range(2)]
-
-    assert slots(100) == [16, 100]
+@pytest.mark.parametrize(("family", "slots"), [("smollm3", [16, 100]), ("llama", [100, 100])])
+def test_a_window_is_a_ring_if_the_mask_has_it_too(family, slots):
+    model = tiny(family, num_hidden_layers=2, sliding_window=3)
+    module = tosakit.load(model, input_shapes={"input_ids": (1, 1)}, context=100)
+    assert [module.variables[f"state_keys_{layer}"].shape[1] for layer in range(2)] == slots
 
 
 @pytest.mark.slow
@@ -112,6 +111,11 @@ def test_an_encoder_decoder_reads_each_source_once(family):
             expected = model(source, decoder_input_ids=LONG_TEXT[:, :24], use_cache=False)
         assert_agree(encode(source), expected.encoder_last_hidden_state, 1e-4)
         assert_agree(in_pieces(decode, LONG_TEXT, counts), expected.logits[0, np.cumsum(counts) - 1], 1e-4)
+    if family == "whisper":  # a recording of several windows, which `generate` cuts at the timestamps
+        model.generation_config.update(no_timestamps_token_id=30, begin_suppress_tokens=None, _from_model_config=False)
+        recording, options = floats(1, 8, 100), {"return_timestamps": True, "max_new_tokens": 8}
+        generated = tosakit.as_transformers(exe, model).generate(recording, **options)
+        assert torch.equal(generated, model.generate(recording, **options))
     if family == "t5":
         generated = tosakit.as_transformers(exe, model).generate(TEXT, min_new_tokens=6, max_new_tokens=6)
         assert torch.equal(generated, model.generate(TEXT, min_new_tokens=6, max_new_tokens=6))
@@ -192,6 +196,14 @@ def test_the_model_is_left_as_it_was_and_its_layers_are_named(llama):
     expected, layers = whole_text(llama), {op.origin.layer for op in tosakit.load(llama, context=4).walk()}
     assert {"model.layers.1.self_attn", "model.layers.0.mlp.up_proj", "lm_head"} <= layers
     assert torch.equal(whole_text(llama), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mamba", "t5"])
+def test_a_profile_names_the_layers(family):
+    module = tosakit.load(translator(family) if family == "t5" else tiny(family), context=16)
+    rows = [row for row in tosakit.profile(module, threads=1).rows if row.multiply_adds]
+    assert len(rows) > 3 and all(row.layer for row in rows)
 
 
 def test_verify_runs_the_model_with_its_own_cache(llama):
