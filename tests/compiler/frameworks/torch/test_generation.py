@@ -112,7 +112,7 @@ def test_an_encoder_decoder_reads_each_source_once(family):
         assert_agree(encode(source), expected.encoder_last_hidden_state, 1e-4)
         assert_agree(in_pieces(decode, LONG_TEXT, counts), expected.logits[0, np.cumsum(counts) - 1], 1e-4)
     if family == "whisper":  # a recording of several windows, which `generate` cuts at the timestamps
-        model.generation_config.update(no_timestamps_token_id=30, begin_suppress_tokens=None, _from_model_config=False)
+        model.generation_config = hf.GenerationConfig(no_timestamps_token_id=30, decoder_start_token_id=1, **TOKENS)
         recording, options = floats(1, 8, 100), {"return_timestamps": True, "max_new_tokens": 8}
         generated = tosakit.as_transformers(exe, model).generate(recording, **options)
         assert torch.equal(generated, model.generate(recording, **options))
