@@ -16,6 +16,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from tosakit.compiler.frameworks.torch.dimensions import functional
 from tosakit.compiler.frameworks.torch.operators import recurrent_layers_whole
 from tosakit.runtime.base.errors import Error, UnsupportedError
 
@@ -64,7 +65,7 @@ class Program:
         text = text or {}
         layers = {text.get(entry.fqn, entry.fqn) for entry in exported.module_call_graph}
         with tracing("functionalize"), recurrent_layers_whole():
-            exported = exported.run_decompositions({})
+            exported = functional(exported)
         graph, signature = exported.graph, exported.graph_signature
         stored, examples = exported.state_dict | exported.constants, iter(inputs.items())
         arguments: dict[torch.fx.Node, Argument] = {}
