@@ -23,6 +23,7 @@ from tosakit.compiler.frameworks.torch.generation.rotary import Frequencies
 from tosakit.compiler.frameworks.torch.models import Tensors
 from tosakit.compiler.frameworks.torch.places import Places, functional_graph
 from tosakit.compiler.frameworks.torch.program import Argument, Program, tracing
+from tosakit.runtime.base.errors import UnsupportedError
 
 AHEAD = "ahead"  # how many tokens of the call are still to be read, with this step's
 
