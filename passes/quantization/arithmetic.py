@@ -120,12 +120,7 @@ class Sum(Layer):
     def lower(self, inputs: Sequence[Quantized], target: Grid) -> Tensor:
         [(x, source)] = inputs
         first, last = self._axes[0], self._axes[-1]
-        if (
-            source.dtype == INT8
-            and self.count <= _MOST_TAPS
-            and last - first == len(self._axes) - 1
-            and last < x.rank - 1
-        ):
+        if self.count <= _MOST_TAPS and last - first == len(self._axes) - 1 and last < x.rank - 1:
             image = x.reshape(math.prod(x.shape[:first]), self.count // x.shape[last], x.shape[last], -1)
             ones = np.ones((*image.shape[1:], 1), INT8)
             total = tosa.depthwise_conv2d(image, ones, input_zp=source.zero_point)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Calls:
         for group in self._groups:
             sample, filling, elements = _survey(self._of(group, "Reading"), in_a_row=bool(module.variables))
             self._sample += sample
+            self._count = filling.total()
             for size in group:
                 if filling[size.function] < min(_ENOUGH, filling.total()):
                     count = max(4 * elements // sizes.elements(size), _FEWEST_STRETCHED)
@@ -82,7 +84,7 @@ class Calls:
     def hold_out(self) -> None:
         """Judge on other items than are calibrated on, if there are enough: int4 fits its weights to those."""
         if len(self._sample) >= 2 * _ENOUGH:
-            self.kept = self._sample[::_HELD_OUT_ONE_IN]
+            self.kept = self._sample[:: math.ceil(len(self._sample) * _HELD_OUT_ONE_IN / self._count)]
             self._held_out = {call.position for call in self.kept}
 
     def run(self, observed: Module) -> Iterator[tuple[str, list[Array]]]:

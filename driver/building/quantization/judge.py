@@ -27,7 +27,7 @@ _WORK, _VALUES = 2 * 10**11, 1 << 24  # multiply-adds, and elements of the outpu
 _FEWEST_CALLS, _FEWEST_VALUES = 4, 16
 _MASKED = 1e30
 _OFFSET_SHARE = 1 / 64
-RUINED = 1e6
+_RUINED = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,8 @@ class Judge:
         affordable = min(_WORK // max(self.work, 1), _VALUES // max(elements, 1))
         self._is_stateful, self._counts_offsets = bool(module.variables), counts_offsets
         self.calls = self.some(calls, max(affordable, _FEWEST_CALLS))
-        self._expected = dict(Trial(module).results(self.calls))
+        found = Trial(module).results(self.calls)
+        self._expected = {call: list(map(_unmasked, results)) for call, results in found}
         self.calls = list(self._expected)
         counts = Counter(call.symbol for call in self.calls)
         self.parts = [part for x in counts for part in self._parts(functions[x], counts[x] == max(counts.values()))]
@@ -97,14 +98,13 @@ class Judge:
             for at, part in enumerate(self.parts):
                 if part.symbol == call.symbol:
                     expected, got = self._expected[call][part.position], results[part.position]
-                    # Where the float model's sizes or masks depend on the data, only what both have can be compared.
-                    is_known = ~np.isnan(expected) if np.isfinite(expected).all() else ~np.isnan(expected + got)
+                    is_known = ~np.isnan(expected) & ~np.isnan(got)  # a size may depend on the data
                     is_known = is_known if part.mask is None else is_known & part.mask
                     errors = got[is_known].astype(np.float64) - expected[is_known]
                     totals[at] += np.count_nonzero(errors) if math.isnan(part.power) else np.square(errors).sum()
                     counts[at] += errors.size
         means, powers = totals / np.maximum(counts, 1), np.array([part.power for part in self.parts])
-        return np.asarray(np.fmin(np.where(np.isnan(powers), np.square(means), means / powers), RUINED))
+        return np.asarray(np.fmin(np.where(np.isnan(powers), np.square(means), means / powers), _RUINED))
 
 
 class Trial:
@@ -117,13 +117,13 @@ class Trial:
         self.prepare: Callable[[Executable], object] = lambda executable: None
 
     def results(self, calls: Sequence[Call]) -> Iterator[tuple[Call, list[Array]]]:
-        """At their bounds, with NaN beyond a length and in place of a mask."""
+        """At their bounds, with NaN beyond a length. A result that is not a number comes as an infinity."""
         self._reset()
         for call, results in results_for(self.executable, calls, self._reset, self._arguments):
             signature = self._signatures[call.symbol]
             count = len(signature.plain.outputs)
             outputs = [_real(y, spec) for y, spec in zip(call.fit.cut(results[:count]), signature.outputs, strict=True)]
-            yield call, [np.where(np.abs(y) < _MASKED, y, np.nan) for y in (*outputs, *results[count:])]
+            yield call, [*outputs, *map(_unmasked, results[count:])]
 
     def _reset(self) -> None:
         self.executable.reset()
@@ -137,8 +137,12 @@ class Trial:
 def _real(y: Array, spec: TensorSpec) -> Array:
     y = y.view(spec.dtype)
     real = np.full(spec.shape, np.nan, np.result_type(np.float32, y.dtype))
-    real[tuple(map(slice, y.shape))] = y if spec.scale is None else spec.dequantize(y)
+    real[tuple(map(slice, y.shape))] = np.where(np.isnan(y), np.inf, y) if spec.scale is None else spec.dequantize(y)
     return real
+
+
+def _unmasked(y: Array) -> Array:
+    return np.where(np.abs(y) < _MASKED, y, np.nan)
 
 
 def _ranked(function: Function) -> list[Tensor]:

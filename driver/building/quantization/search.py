@@ -6,7 +6,7 @@ import bisect
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -79,71 +79,89 @@ def search(
         lenient &= not is_ruined
         with progress.step("Finding the layers that lose the most"):
             board = Switchboard(levels, copy := module.clone())
-            model = _NoiseModel(quantized(copy, board)[0], board, judge, outcome.noise, allowed)
-            able = [knob for knob in model.ranking if board.next_form(knob)]
-            gentle = [knob for knob in able if board.next_form(knob) not in standard.last_resorts]
-            raised = [knob for knob in gentle if model.share(knob) > slack] if lenient else model.cheapest_cure(gentle)
-            if is_ruined and model.noise_without(gentle) > floor:
-                is_hopeless = model.noise_without(able) > floor
-                raised = [] if is_hopeless else raised or model.cheapest_cure(able)
-            elif is_ruined:
-                raised = raised or able  # the noise arises where the model cannot see it
-        if not raised:
-            stuck = [knob for knob in model.ranking if knob not in able] or model.ranking
-            culprits = sorted(stuck, key=model.share, reverse=True)
-            worst = [knob for knob in culprits if model.share(knob) >= min(model.share(culprits[0]) / 4, 1)]
-            return Outcome(result, notes, choices, outcome.noise, worst)
+            model = _NoiseModel(quantized(copy, board)[0], board, judge, outcome.noise)
+            if lenient:
+                raised = _culprits(model, board, standard, aim * slack)
+            else:
+                raised = _cure(model, board, standard, allowed, floor if is_ruined else math.inf)
+            if not raised:
+                return replace(outcome, culprits=_beyond_repair(model, board, floor) if is_ruined else ())
         levels.update(knob.key for knob in raised)
         allowed *= 1 if lenient else _TIGHTENING
+
+
+def _culprits(model: _NoiseModel, choices: Choices, standard: Standard, allowed: float) -> list[Knob]:
+    """Those that are too noisy on their own."""
+    blame = model.blame(lambda share: allowed)
+    return [x for x in blame if blame[x] > allowed and choices.next_form(x) not in (None, *standard.last_resorts)]
+
+
+def _cure(model: _NoiseModel, choices: Choices, standard: Standard, allowed: float, floor: float) -> list[Knob]:
+    """The knobs to raise next. None if nothing is to be gained, or if even all of them would not reach the `floor`."""
+    blame = model.blame(lambda share: allowed * min(share, 0.25))
+    able = sorted(filter(choices.next_form, blame), key=lambda knob: -min(blame[knob], 4 * allowed) / knob.cost)
+    gentle = [knob for knob in able if choices.next_form(knob) not in standard.last_resorts]
+    if model.noise_without(able) > floor:
+        return []
+    raised = _first_few(model, gentle, allowed)
+    if raised or floor == math.inf:
+        return raised
+    return (gentle if model.noise_without(gentle) <= floor else _first_few(model, able, allowed)) or able
+
+
+def _first_few(model: _NoiseModel, knobs: Sequence[Knob], allowed: float) -> list[Knob]:
+    """As many as bring the noise down far enough, less those that the rest make needless."""
+    goal = max(allowed, _WORTH_IT * model.noise_without(knobs))
+    count = bisect.bisect_left(range(len(knobs)), True, key=lambda n: model.noise_without(knobs[:n]) <= goal)
+    chosen = list(knobs[:count])
+    for knob in chosen[::-1][:_MOST_RECONSIDERED]:
+        rest = [other for other in chosen if other != knob]
+        chosen = rest if model.noise_without(rest) <= goal else chosen
+    return chosen
+
+
+def _beyond_repair(model: _NoiseModel, choices: Choices, floor: float) -> list[Knob]:
+    """The noisiest of those that have no further form."""
+    blame = model.blame(lambda share: floor * min(share, 0.25))
+    stuck = sorted([knob for knob in blame if not choices.next_form(knob)] or blame, key=lambda knob: -blame[knob])
+    return [knob for knob in stuck if blame[knob] >= min(blame[stuck[0]] / 4, floor)]
 
 
 class _NoiseModel:
     """The noise of any subset of the knobs, from one compiled module in which each can be switched off."""
 
-    def __init__(self, module: Module, board: Switchboard, judge: Judge, measured: Array, allowed: float) -> None:
+    def __init__(self, module: Module, board: Switchboard, judge: Judge, measured: Array) -> None:
         board.add_setter(module)
-        self._trial, self._board, self._judge, self._allowed = Trial(module), board, judge, allowed
+        self._trial, self._board, self._judge = Trial(module), board, judge
         self._knobs = list(board.rounded.values())
         affordable = _WORK // max(2 * judge.work * len(self._knobs), 1)
         fewest = 1 if judge.values_per_call >= _ENOUGH_VALUES else _FEWEST_CALLS
         self._calls = judge.some(judge.calls, min(max(affordable, fewest), _MOST_CALLS))
         self._known: dict[frozenset[Knob], Array] = {}
-        # The real module on all the calls has the last word.
-        self._correction = np.ones_like(measured)
-        self._correction = (measured / np.maximum(self._noise(self._knobs), 1e-30)).clip(0.25, 16)
-        self._blame: dict[Knob, float] = {}
-        self._apportion(self._knobs)
-        self.ranking = sorted(self._knobs, key=lambda knob: -min(self.share(knob), 4) / knob.cost)
+        # The real module, on all the calls, has the last word.
+        self._correction = (measured / np.maximum(self._by_part(self._knobs), 1e-30)).clip(0.25, 16)
 
-    def _noise(self, on: Iterable[Knob]) -> Array:
+    def _by_part(self, on: Iterable[Knob]) -> Array:
         if (knobs := frozenset(on)) not in self._known:
             setting = self._board.setting(knobs)
             self._trial.prepare = lambda executable: executable.signatures[self._board.setter](setting)
             self._known[knobs] = self._judge.noise(self._trial, self._calls)
-        return np.asarray(self._known[knobs] * self._correction)
+        return self._known[knobs]
 
-    def _apportion(self, knobs: Sequence[Knob]) -> None:
-        """A group that keeps within its share of what is allowed is not looked into."""
-        noise = self._noise(knobs).max(initial=0)
-        if len(knobs) < 2 or noise < self._allowed * min(len(knobs) / len(self._knobs), 0.25):
-            self._blame |= dict.fromkeys(knobs, noise / max(len(knobs), 1))
-        else:
-            self._apportion(knobs[: len(knobs) // 2])
-            self._apportion(knobs[len(knobs) // 2 :])
-
-    def share(self, knob: Knob) -> float:
-        """Its noise alone, over all that is allowed."""
-        return self._blame[knob] / self._allowed
+    def noise(self, on: Iterable[Knob]) -> float:
+        return float((self._by_part(on) * self._correction).max(initial=0))
 
     def noise_without(self, exact: Iterable[Knob]) -> float:
-        return float(self._noise(set(self._knobs).difference(exact)).max(initial=0))
+        return self.noise(set(self._knobs).difference(exact))
 
-    def cheapest_cure(self, knobs: Sequence[Knob]) -> list[Knob]:
-        """The first few of `knobs` that bring the noise down far enough, less those that the rest make needless."""
-        goal = max(self._allowed, _WORTH_IT * self.noise_without(knobs))
-        count = bisect.bisect_left(range(len(knobs)), True, key=lambda n: self.noise_without(knobs[:n]) <= goal)
-        chosen = list(knobs[:count])
-        for knob in sorted(chosen, key=lambda knob: self.share(knob) / knob.cost)[:_MOST_RECONSIDERED]:
-            rest = [other for other in chosen if other != knob]
-            chosen = rest if self.noise_without(rest) <= goal else chosen
-        return chosen
+    def blame(self, negligible: Callable[[float], float]) -> dict[Knob, float]:
+        """Each knob's noise alone. A group is not looked into if its noise is `negligible` for its share of them."""
+        found: dict[Knob, float] = {}
+        groups = [self._knobs] if self._knobs else []
+        while groups:
+            noise = self.noise(group := groups.pop())
+            if len(group) == 1 or noise < negligible(len(group) / len(self._knobs)):
+                found |= dict.fromkeys(group, noise / len(group))
+            else:
+                groups += group[: len(group) // 2], group[len(group) // 2 :]
+        return found
