@@ -65,6 +65,7 @@ class Target:
     registers: int = 16
     dots: tuple[Dot, ...] = ()  # the integer ones, the fastest first
     short_dot: Dot | None = None  # faster still, of unsigned by signed bytes, but each half of a lane is a sum
+    seven_bit_dot: Dot | None = None  # faster than the others, and exact for weights from -64 to 64
     matrix_dot: _Rule | None = None  # adds the four products of two rows of eight int8 by two such columns
     has_fma: bool = True
     multiplies_by_lane: bool = False  # by one lane of a register, so that one load serves several steps

@@ -39,7 +39,7 @@ class WeightedStage(Stage):
             self.y, self.x = Axis(1, 1), Axis(self.domain[2], self.domain[2])
         else:
             self.y, self.x = window_axes(op, weights.shape[1:3])
-        self.dot: Dot = self.target.dot(self.source.dtype, weights.fit_int8)
+        self.dot = self._dot()
         strips = Strips(weights, self.target.lanes, self.dot)
         self.expansion = self._expansion(strips)
         if self.expansion == Expansion.IN_REGISTERS and not strips.is_plain:
@@ -47,6 +47,14 @@ class WeightedStage(Stage):
             self.dot = replace(self.dot, registers_per_vector=held, spare_registers=1 + bool(weights.weight_zp))
         self.weight_bytes = (strips.expanded if self.expansion == Expansion.ON_LOADING else strips).nbytes
         self.name = f"conv{self.y.taps}x{self.x.taps}"
+
+    def _dot(self) -> Dot:
+        """ONNX Runtime's quantizer often leaves weights of 7 bits. A 3×3 window gains more from Winograd's int16."""
+        weights, faster = self.weights, self.target.seven_bit_dot
+        suits = weights.fit_int8 and weights.bits == 8 and weights.shape[1:3] != (3, 3)
+        if faster and suits and max(map(abs, weights.extremes)) <= 64:
+            return faster
+        return self.target.dot(self.source.dtype, weights.fit_int8)
 
     def _expansion(self, strips: Strips) -> Expansion:
         if strips.is_plain or self.options.small or math.prod(self.domain[:3]) <= FEW_PIXELS:

@@ -126,11 +126,17 @@ def _pmaddubsw(total: Value, inputs: Value, weights: Value) -> Value:
     return (total.bitcast(I16) + total.code.intrinsic(name, [inputs, weights], I16, 2 * total.lanes)).bitcast(I32)
 
 
+def _widened_pmaddubsw(total: Value, inputs: Value, weights: Value) -> Value:
+    pairs = _pmaddubsw(total.like(0), inputs, weights).bitcast(I16)
+    return _pmaddwd(total, pairs, pairs.like(1))
+
+
 def _vpdpbusd(total: Value, inputs: Value, weights: Value) -> Value:
     return total.code.intrinsic(f"x86.avx512.vpdpbusd.{32 * total.lanes}", [total, inputs, weights], I32, total.lanes)
 
 
 _SHORT = Dot(I8, 4, "pmaddubsw", _pmaddubsw, cost=1.25, latency=2, input_bias=128, spare_registers=1)
+_SEVEN_BITS = Dot(I8, 4, "pmaddubsw", _widened_pmaddubsw, cost=2, latency=2, input_bias=128, spare_registers=2)
 _PAIRS = Dot(I16, 2, "pmaddwd", _pmaddwd, cost=1.25, latency=2, spare_registers=1)
 _VNNI = Dot(I8, 4, "vpdpbusd", _vpdpbusd, cost=4 / 1.5, input_bias=128)
 
@@ -138,6 +144,7 @@ _VNNI = Dot(I8, 4, "vpdpbusd", _vpdpbusd, cost=4 / 1.5, input_bias=128)
 def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target.l2_bytes) -> X86:
     lanes = 16 if "avx512bw" in features else 8 if "avx2" in features else 4
     has_vnni = ("avx512vnni" if lanes == 16 else "avxvnni") in features and lanes > 4
+    needs_pairs = "ssse3" in features and not has_vnni
     return X86(
         name=name,
         triple="x86_64-unknown-linux-gnu",
@@ -146,7 +153,8 @@ def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target
         lanes=lanes,
         registers=32 if lanes == 16 else 16,
         dots=(_VNNI, _PAIRS) if has_vnni else (_PAIRS,),
-        short_dot=_SHORT if "ssse3" in features and not has_vnni else None,
+        short_dot=_SHORT if needs_pairs else None,
+        seven_bit_dot=_SEVEN_BITS if needs_pairs else None,
         has_fma="fma" in features,
         converts_halves="f16c" in features,
         l2_bytes=l2_bytes,

@@ -25,7 +25,11 @@ def network_of(dtype):
 
 
 def check_on_this_cpu(network, monkeypatch, **facts):
-    monkeypatch.setitem(cpu.TARGETS, "other", dataclasses.replace(cpu.target_for("host"), name="other", **facts))
+    monkeypatch.setitem(
+        cpu.TARGETS,
+        "other",
+        dataclasses.replace(cpu.target_for("host"), name="other", short_dot=None, seven_bit_dot=None, **facts),
+    )
     network.check(network.run(target="other"))
 
 
@@ -55,7 +59,7 @@ def test_x86(target, dtype, monkeypatch):
         return
     assert compile_module(network.module(), target=target)
     dots = tuple(dataclasses.replace(dot, rule=None) for dot in record.dots)
-    check_on_this_cpu(network, monkeypatch, lanes=record.lanes, registers=record.registers, dots=dots, short_dot=None)
+    check_on_this_cpu(network, monkeypatch, lanes=record.lanes, registers=record.registers, dots=dots)
 
 
 def test_avx_vnni_by_emulation(monkeypatch, tmp_path):
@@ -78,7 +82,7 @@ def test_avx_vnni_by_emulation(monkeypatch, tmp_path):
 def test_a_32_bit_target_without_vectors_caches_or_threads(dtype, monkeypatch):
     lacks = dict.fromkeys(["has_threads", "prefetches", "converts_halves"], False)
     network = Products() if dtype == "compact" else single_layers(dtype, "targets", 2)
-    check_on_this_cpu(network, monkeypatch, pointer_bytes=4, lanes=1, dots=(), short_dot=None, alignment=4, **lacks)
+    check_on_this_cpu(network, monkeypatch, pointer_bytes=4, lanes=1, dots=(), alignment=4, **lacks)
 
 
 @pytest.mark.parametrize(

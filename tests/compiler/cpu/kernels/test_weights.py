@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.building import build, run
+from tests.compiler.cpu.stages import plan_of
 from tosakit.compiler import tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.tosa.patterns import compact, dynamic_range
@@ -88,6 +89,17 @@ def test_integer_layers_on_int4_weights():
 
     for got, x, values in zip(run(build(model, *images), *images), images, weights, strict=True):
         np.testing.assert_array_equal(got, convolved(x, values.astype(int), values.shape[1] // 2))
+
+
+def test_weights_of_seven_bits_take_a_faster_product_that_never_saturates():
+    random = np.random.default_rng(0)
+    image = random.integers(-128, 128, (1, 3, 7, 22), np.int8)
+    image[0, 0] = 127
+    weights = [random.integers(-64, 65, (19, 1, 1, 22), np.int8) for _ in range(2)]
+    weights[0][:2], weights[1][0] = np.int8([64, -64]).reshape(2, 1, 1, 1), 65
+    module = build(lambda x: [tosa.conv2d(x, each) for each in weights], image)
+    assert {stage.dot.name for phase in plan_of(module).phases for stage in phase.stages} == {"pmaddubsw", "pmaddwd"}
+    np.testing.assert_array_equal(run(module, image), [convolved(image, each.astype(int), 0) for each in weights])
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("float32", 32), ("int8", 8), ("int4 blocks", 4.5)])
