@@ -75,6 +75,8 @@ class Node:
         name = self.operator.outputs[output]
         if stated := self.scope.context.bounds.get(name):
             return stated[0]
+        if proven > MOST_COMPUTED and self.scope.inside:
+            raise UnsupportedError("its size must be known at compile time; export the model with a constant there")
         if proven > MOST_COMPUTED:
             raise UnsupportedError(
                 f"the size of {name!r} depends on the data; state the most that it may be, as in "

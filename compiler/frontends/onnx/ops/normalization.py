@@ -30,7 +30,7 @@ def batch_norm(
     training_mode: int = 0,
 ) -> list[Tensor]:
     weight, bias, mean, variance = (tosa.cast(each, x.dtype) for each in parameters)
-    if not training_mode:
+    if not training_mode and (node.opset >= 14 or not node.wants(1)):  # before that, its outputs told the mode
         rows = x if spatial and x.rank > 1 else x.reshape(x.shape[0], -1)
         return [normalization.batch_norm(rows, weight, bias, mean, variance, epsilon).reshape(x.shape)]
     axes = [0, *range(2, x.rank)]

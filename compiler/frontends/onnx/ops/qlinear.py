@@ -45,12 +45,12 @@ def _in_layout(is_last: int, x: Value, apply: Callable[[Value], Value]) -> Value
 def qlinear(node: Node, x: Value, *rest: Any, channels_last: int = 0, **attributes: Any) -> Value:
     """Each operand comes with its scale and its zero point, and those of the result come last."""
     kind = node.operator.kind.removeprefix("QLinear")
-    others, (scale, zero_point) = (
-        (rest[2:5], padded(rest, 7)[5:]) if kind in ("Add", "Mul") else ((), padded(rest, 4)[2:])
-    )
+    is_binary = kind in ("Add", "Mul")
+    scale, zero_point = padded(rest[5 if is_binary else 2 :], 2)
+    attributes = {"axis": -1} | attributes if kind == "Softmax" else attributes
 
     def apply(q: Value) -> Value:
-        operands = [dequantized(node, q, *rest[:2]), *([dequantized(node, *others)] if others else [])]
+        operands = [dequantized(node, q, *rest[:2]), *([dequantized(node, *rest[2:5])] if is_binary else [])]
         return requantized(node, node.apply(kind, *operands, **attributes), scale, zero_point, x)
 
     return _in_layout(channels_last, x, apply)
@@ -127,12 +127,10 @@ def _in_blocks(codes: Array, scales: Value, zero_points: Array | None, bits: int
     middle, size = 1 << bits - 1, codes.shape[-1]
     blocks = np.arange(0, size, math.gcd(size, block_size)) // block_size
     scale = scales.held.numpy().reshape(*codes.shape[:-1], -1)[..., blocks].astype(np.float32)
-    zero = (
-        None
-        if zero_points is None
-        else zero_points.reshape(*codes.shape[:-1], -1)[..., blocks].astype(np.float32) - middle
-    )
-    zero = zero if zero is None or np.mod(zero, 1).any() else zero.astype(np.int8)
+    zero = None
+    if zero_points is not None:
+        zero = zero_points.reshape(*codes.shape[:-1], -1)[..., blocks].astype(np.float32) - middle
+        zero = zero if np.mod(zero, 1).any() else zero.astype(np.int8)
     return compact.Weights((codes - np.uint8(middle)).view(np.int8), scale, zero, max(bits, 4)).tensor()
 
 

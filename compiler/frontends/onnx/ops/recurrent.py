@@ -68,18 +68,16 @@ class Layer:
         input_weights, hidden_weights = by_gate(input_weights, gates), by_gate(hidden_weights, gates)
         bias = tosa.full((len(backwards), 2 * hidden_weights.shape[1]), 0, x.dtype) if bias is None else bias
         input_bias, hidden_bias = (by_gate(half, gates) for half in tosa.split(bias, 2, 1))
-        extra = (
-            hidden_bias if self.linear_before_reset else None if peepholes is None else by_gate(peepholes, [0, 2, 1])
-        )
-        if not self.linear_before_reset:  # then no gate comes between the two
+        extra = None if peepholes is None else by_gate(peepholes, [0, 2, 1])  # what a step needs beside its matrix
+        if self.linear_before_reset:
+            extra = hidden_bias
+        else:  # no gate comes between the two
             input_bias += hidden_bias
 
         results = []
         for side, is_backward in enumerate(backwards):
-            items = multiply(
-                _turned(x, lengths) if is_backward else x, input_weights[side], input_bias[side], side, False
-            )
-
+            steps = _turned(x, lengths) if is_backward else x
+            items = multiply(steps, input_weights[side], input_bias[side], side, False)
             weights = [hidden_weights[side], *([] if extra is None else [extra[side]])]
             states = [start[side] for start in starts[: 1 + (self.kind == "LSTM")]]
             y, final = _recur(partial(self._step, multiply, side), items, states, weights, lengths)
@@ -117,7 +115,7 @@ class Layer:
             options |= {"beta": betas.pop(0)} if betas and name in _TAKE_BETA else {}
             limit = math.inf if self.clip is None or place % count == 2 else self.clip  # the cell is not clipped
             functions.append(partial(_clipped, partial(ACTIVATIONS[name], **options), limit))
-        return [*functions[side * count : (side + 1) * count]]
+        return list(functions[side * count : (side + 1) * count])
 
 
 def _clipped(function: Callable[[Tensor], Tensor], limit: float, x: Tensor) -> Tensor:
@@ -125,11 +123,9 @@ def _clipped(function: Callable[[Tensor], Tensor], limit: float, x: Tensor) -> T
 
 
 def _turned(x: Tensor, lengths: Tensor | None) -> Tensor:
-    return (
-        tosa.reverse(x, 0)
-        if lengths is None
-        else tosa.move_axis(reversed_within(tosa.move_axis(x, 1, 0), lengths), 0, 1)
-    )
+    if lengths is None:
+        return tosa.reverse(x, 0)
+    return tosa.move_axis(reversed_within(tosa.move_axis(x, 1, 0), lengths), 0, 1)
 
 
 def _recur(

@@ -94,6 +94,20 @@ def test_onnx_runtimes_dynamic_ops():
     assert_agrees(g.model(*outputs), g.arrays, tolerance=1e-4)
 
 
+def test_onnx_runtimes_static_ops():
+    g = Graph()
+    image, zero = g.input(integers("u1", 1, 5, 4, 3)), np.uint8(120)
+    x, out, window = (image, 0.02, zero), (0.03, np.uint8(100)), {"kernel_shape": [2, 2]}
+    outputs = [
+        g.ms_QLinearConv(*x, integers("u1", 2, 3, 2, 2), 0.003, zero, *out, np.int32([90, -7]), channels_last=1),
+        g.ms_QLinearAveragePool(*x, *out, channels_last=1, **window),
+        g.ms_NhwcMaxPool(image, **window),
+        g.ms_QLinearSoftmax(*x, 1 / 256, np.uint8(0), axis=2, opset=11),
+        g.ms_QLinearWhere(g.Less(image, zero), *x, image, 0.01, zero, *out),
+    ]
+    assert_agrees(g.model(*outputs), g.arrays, steps=1)
+
+
 def test_weights_in_blocks_stay_compact():
     g = Graph()
     x, ids, scales = g.input(floats(3, 48)), g.input([[5, -1]]), floats(6, 3)
