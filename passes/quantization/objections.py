@@ -67,7 +67,7 @@ def beyond_calibration(
         x = pending.pop()
         for user in x.users:
             stored = [y for at, each in enumerate(user.operands) if each == x for y in reads_after.get((user, at), ())]
-            for y in stored or [y for y in user.results if is_float(y) and not _is_bounded(user, network)]:
+            for y in stored or ([] if _is_bounded(user, x, network) else user.results):
                 if y not in reasons:
                     reasons[y] = reasons[x]
                     pending.append(y)
@@ -78,7 +78,12 @@ def _has_arithmetic(ops: set[Op]) -> bool:
     return any(op.name in ("tosa.add", "tosa.sub") for op in ops)
 
 
-def _is_bounded(op: Op, network: Network) -> bool:
+def _is_bounded(op: Op, x: Tensor, network: Network) -> bool:
+    """Whether the result stays within bounds, however large the operand `x` gets."""
+    if op.name in ("tosa.gather", "tosa.scatter"):
+        return x not in op.operands[::2]
+    if all(y.dtype.kind == "b" for y in op.results):
+        return True
     if op.name == "tosa.clamp":
         return math.isfinite(op.attrs["max_val"] - op.attrs["min_val"])
     return op.name in ("tosa.cos", "tosa.erf", "tosa.sigmoid", "tosa.sin", "tosa.tanh") or op in network.normalizing

@@ -46,14 +46,15 @@ class StaticPlan:
         self._arguments = [x for function in self._public for x in function.arguments if is_float(x)]
         self._ends = {*self._arguments, *(y for function in self._public for y in function.results if is_float(y))}
         self._network = network = Network(module, is_kept)
-        self._stores, self._role_of = stores_of(module), roles(module)
+        stores, self._role_of = stores_of(module), roles(module)
+        self._stores = [store for store in stores if is_float(store.reads[0])]
         earlier = {layer.output: layer.inputs[0] for layer in network.layers if layer.keeps_grid}
         if not integer_io:
             network.leave_float(dict(network.better_in_floats()))
         network.spread_floats()
         self._seen = calibration.of(module, self._role_of, self._wanted())
         self._seen.earlier = earlier
-        self._loose = objections.beyond_calibration(self._arguments, self._stores, network, self._seen)
+        self._loose = objections.beyond_calibration(self._arguments, stores, network, self._seen)
         network.leave_float({layer: reason for layer in network.layers if (reason := self._objection(layer))})
         sensitive = self._sensitive() if dtype == INT8 else set()
         self._knobs = {layer: self._knob(layer, layer in sensitive) for layer in network.layers if not layer.keeps_grid}

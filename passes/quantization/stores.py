@@ -13,7 +13,6 @@ from tosakit.compiler.tosa.core.cut import behind
 from tosakit.compiler.tosa.core.traits import ACCESSES, ALIASES
 from tosakit.passes import Module, Op, Tensor, tosa
 from tosakit.passes.quantization.grids import Array, Grid
-from tosakit.passes.quantization.layer import is_float
 from tosakit.passes.quantization.pairs import Borders
 
 
@@ -55,7 +54,14 @@ class Store:
             x, is_added_to = step
             if is_added_to and x in self.reads:
                 return True
-            if (op := x.producer) and op.name in (*ALIASES, "tosa.add", "tosa.select", "tosa.sub"):
+            if (op := x.producer) and op.name in (
+                *ALIASES,
+                "tosa.add",
+                "tosa.cast",
+                "tosa.custom",
+                "tosa.select",
+                "tosa.sub",
+            ):
                 is_added_to |= op.name in ("tosa.add", "tosa.sub")
                 pending += [(y, is_added_to) for y in op.operands if (y, is_added_to) not in met]
         return False
@@ -75,7 +81,6 @@ class Store:
 
 
 def stores_of(module: Module) -> list[Store]:
-    """Those of float32."""
     stores, variables = list[Store](), defaultdict[str, Store](Store)
     for op in module.walk():
         if op.name == "tosa.variable_read":
@@ -86,7 +91,7 @@ def stores_of(module: Module) -> list[Store]:
             stores += _carried(op)
     for name, initial in module.variables.items():
         variables[name].variable, variables[name].initial = name, initial
-    return [each for each in (*stores, *variables.values()) if each.reads and each.writes and is_float(each.reads[0])]
+    return [each for each in (*stores, *variables.values()) if each.reads and each.writes]
 
 
 def _carried(op: Op) -> Iterator[Store]:

@@ -87,6 +87,18 @@ def test_state_that_outgrows_its_calibration_stays_float(decay):
     assert decibels(in_reals(module, items), in_reals(original, items)) > 25
 
 
+def test_what_follows_a_counter_stays_float():
+    original = tosakit.Module()
+    counter = original.variable("calls", np.zeros((1, 1), np.int32))
+    with original.function("main", [TensorSpec("x", (1, 8), np.float32)]) as function:
+        counter.write(calls := counter.read() + 1)
+        function.returns([(function.arguments[0] + tosa.cast(calls, np.float32)) @ floats(8, 8)])
+    items = [floats(1, 8, seed=seed) for seed in range(100)]
+    with pytest.warns(UserWarning, match="state that keeps growing"):
+        module = tosakit.quantize(original, "int8", items[:10])
+    assert decibels(in_reals(module, items), in_reals(original, items)) > 25
+
+
 def test_token_ids_become_int32_and_rare_small_rows_keep_their_digits():
     table = floats(64, 16) * np.geomspace(1, 0.01, 64, dtype=np.float32)[:, None]
     ids = np.arange(64).reshape(2, 32)
