@@ -70,4 +70,4 @@ def _low_bits(op: Any) -> Any:
     return tf.math.floormod(x, int(mask) + 1)
 
 
-_OPS = fences.OPS | loops.OPS | signals.OPS | windows.OPS | {"BitwiseAnd": _low_bits}
+_OPS = fences.OPS | loops.OPS | signals.OPS | slices.OPS | windows.OPS | {"BitwiseAnd": _low_bits}

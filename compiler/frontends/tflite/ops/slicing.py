@@ -35,10 +35,16 @@ def _fitting(start: Tensor, extent: int, size: int) -> Tensor:
     return checks.within(start, 0, extent - size, "the start of a slice")
 
 
-def _element(positions: Tensor, axis: int) -> Tensor:
-    """One element, as a constant if it is fixed although its neighbours are not."""
-    known = sums(positions)[axis].known
-    return positions.reshape(-1)[axis] if known is None else tosa.const(known, positions.dtype)
+def _element(positions: Tensor, axis: int, plus: int = 0) -> Tensor:
+    """One element, by the shortest way: a constant if it is fixed, and a loop's own counter, whose range is known."""
+    element = sums(positions)[axis] + Sum(plus)
+    if element.known is not None:
+        return tosa.const(element.known, positions.dtype)
+    (source, at), *others = element.terms
+    if others or element.terms[source, at] != 1:
+        source, at, element = positions, axis, Sum(plus)
+    value = tosa.cast(source.reshape(-1)[at], positions.dtype)
+    return value + element.offset if element.offset else value
 
 
 def _read(x: Tensor, axis: int, start: Tensor, size: int) -> Tensor:
@@ -129,7 +135,7 @@ def splice(parts: Sequence[object], axis: int) -> Tensor | None:
                 item.rank == x.rank
                 and item.shape[:axis] + item.shape[axis + 1 :] == x.shape[:axis] + x.shape[axis + 1 :]
             ):
-                start = _element(tail.begin, axis) - item.shape[axis]
+                start = _element(tail.begin, axis, -item.shape[axis])
                 return _write(x, axis, _fitting(start, x.shape[axis], item.shape[axis]), item)
     return None
 

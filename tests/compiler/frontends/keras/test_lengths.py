@@ -18,9 +18,9 @@ def padded(model, bounds, *axes):
 def test_an_encoder_takes_any_batch_and_length(keras):
     layers, x = keras.layers, keras.Input((None, 4), name="x")
     h = layers.Conv1D(8, 3, strides=2, padding="same", activation="gelu")(x)
-    h = layers.LayerNormalization()(h + layers.MultiHeadAttention(2, 4)(h, h))
+    h = layers.LayerNormalization()(h + layers.MultiHeadAttention(2, 4)(h, h, use_causal_mask=True))
     h = layers.Conv1D(4, 3, dilation_rate=2, padding="causal")(h)
-    model = keras.Model(x, [h, layers.Dense(3)(layers.GlobalAveragePooling1D()(h))])
+    model = keras.Model(x, [h[..., None, 1:][:, -1], layers.Dense(3)(layers.GlobalAveragePooling1D()(h))])
     run = padded(model, (3, 12, 4), 0, 1)
     for shape in [(3, 12, 4), (1, 1, 4), (2, 7, 4), (5, 4, 4)]:
         assert_close(run(random(*shape)), model(random(*shape)))
