@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,12 @@ from numpy.typing import NDArray
 
 from tosakit.runtime.abi.signature import TensorSpec
 from tosakit.runtime.base.errors import FileError, UsageError
+from tosakit.runtime.base.files import open_file
 from tosakit.runtime.sizes import OpenSpec
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+_MP3_START = re.compile(rb"ID3|\xff[\xe0-\xff]")
+_MP3_PADDING = 8  # frame starts, true or by chance, in what an encoder may add at the end
 _USUAL_RATE = 16000  # of speech models, for one that does not say its own
 
 
@@ -82,9 +86,15 @@ def _read(path: Path, spec: TensorSpec, rate: int | None) -> tuple[NDArray[np.fl
 
     channels, axis = _layout(spec)
     try:
-        with soundfile.SoundFile(path) as recording:
-            _check(path, recording, spec, channels, rate)
-            samples = recording.read(recording.frames, "float32", always_2d=True)
+        with open_file(path) as file:
+            is_mp3 = _MP3_START.match(file.peek(3))
+            with soundfile.SoundFile(file if is_mp3 else path) as recording:
+                _check(path, recording, spec, channels, rate)
+                samples = recording.read(recording.frames, "float32", always_2d=True)
+            # The decoder stops at the length that the first frame states, or at a guess from its bit rate.
+            rest = file.read() if is_mp3 else b""
+        if _MP3_START.match(rest) and len(_MP3_START.findall(rest)) > _MP3_PADDING:
+            raise FileError(f"{path} goes on past the length that it states; convert it with `ffmpeg -i IN OUT.wav`")
     except soundfile.SoundFileError as error:
         raise FileError(f"cannot read the recording {path}: {getattr(error, 'error_string', error)}") from None
     except (MemoryError, ValueError):

@@ -174,6 +174,18 @@ def test_the_end_of_a_recording_is_never_dropped():
         read("a.wav", (7999,))
 
 
+def test_an_mp3_that_goes_on_past_its_stated_length_is_refused():
+    loud_then_quiet = np.pad(np.random.default_rng(0).uniform(-0.5, 0.5, 8000), (0, 40000))
+    soundfile.write("a.mp3", loud_then_quiet, 16000, bitrate_mode="VARIABLE", compression_level=0.1)
+    whole = Path("a.mp3").read_bytes()
+    Path("tagged.mp3").write_bytes(whole + b"TAG" + bytes(125))
+    assert read("tagged.mp3", (48000,))[:8000].std() > 0.2
+    for contents in (whole * 2, whole[whole.index(whole[:2], 30) :]):  # joined, and without its first frame
+        Path("b.mp3").write_bytes(contents)
+        with pytest.raises(tosakit.Error, match="goes on past the length"):
+            read("b.mp3", (100000,))
+
+
 def test_a_recording_has_the_models_own_rate():
     Path("m.tflite").write_bytes(described((1, 8000), rate=8000))
     soundfile.write("right.wav", TONE, 8000, "FLOAT")

@@ -15,6 +15,7 @@ from tosakit.compiler.frontends.keras.substitutes import (
     functions,
     loops,
     signals,
+    slices,
     suppression,
     windows,
 )
