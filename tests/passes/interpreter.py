@@ -9,6 +9,7 @@ import itertools
 import numpy as np
 
 from tosakit.compiler.tosa.core.evaluate import EVALUATORS
+from tosakit.compiler.tosa.ops import checks
 
 
 def interpret(module, *arrays):
@@ -22,7 +23,10 @@ def interpret(module, *arrays):
                 values[y] = y.constant
                 continue
             operands = [values[x] for x in op.operands]
-            if name in WINDOWS:
+            if checks.is_check(op):
+                assert operands[0], checks.message_of(op)
+                value = operands[1]
+            elif name in WINDOWS:
                 value = WINDOWS[name](*operands, **op.attrs)
             else:
                 value = EVALUATORS[name](*operands, dtype=y.dtype, **op.attrs)

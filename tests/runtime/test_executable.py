@@ -200,9 +200,8 @@ def test_an_index_out_of_range_reads_nothing_outside_the_table(backend):
         graph.op("EMBEDDING_LOOKUP", [indices, table]),
         graph.op("GATHER_ND", [table, graph.op("RESHAPE", [indices, [6, 1]], Output("int32"))]),
     )
-    for rows in tosakit.compile(graph.to_bytes(), backend=backend)(wild):
-        np.testing.assert_array_equal(rows[0], table[1])
-        assert np.isin(rows, [0, *table.ravel()]).all()
+    with pytest.raises(tosakit.Error, match="an index is outside 0 to 4"):  # and not a signal
+        tosakit.compile(graph.to_bytes(), backend=backend)(wild)
 
 
 def test_names_in_a_model_are_only_names(tmp_path):
@@ -254,7 +253,7 @@ def relabelled(vmfb, **changes):
 
 
 def of_a_later_format(vmfb):
-    text = json.dumps({"format": 3}).encode()
+    text = json.dumps({"format": 1000}).encode()
     return vmfb + text + struct.pack("<II8s", len(text), zlib.crc32(vmfb + text), b"tosakit")
 
 

@@ -152,10 +152,10 @@ def test_calls_old_state_and_regions_that_use_outer_values(load_text):
     assert [list(executable(np.float32(3), np.float32(limit))) for limit in (20, 5)] == [[24, 1], [6, 24]]
 
 
-def test_a_foreign_gather_stays_inside_its_buffer(load_text):
+def test_a_foreign_gather_fails_outside_its_buffer(load_text):
     module = load_text("""func.func @main(%x: tensor<1x3x1xf32>, %i: tensor<1x2xi32>) -> tensor<1x2x1xf32> {
       %0 = tosa.gather %x, %i : (tensor<1x3x1xf32>, tensor<1x2xi32>) -> tensor<1x2x1xf32>
       return %0 : tensor<1x2x1xf32>
     }""")
-    (rows,) = run(module, np.float32([[[5], [6], [7]]]), np.int32([[-(10**9), 10**9]]))
-    assert rows.ravel().tolist() == [5, 7]
+    with pytest.raises(tosakit.Error, match="an index is outside 0 to 2"):
+        run(module, np.float32([[[5], [6], [7]]]), np.int32([[-(10**9), 10**9]]))
