@@ -6,6 +6,7 @@ So a decoder reads only the filled part of its cache, and a causal prompt does h
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -89,9 +90,12 @@ class Attention(Stage):
     def _emit(self, frame: Frame, item: Index) -> None:
         head, block = unravel(item, self.grid)
         first = lesser(block * self.rows, self.count - self.rows)
-        padded = () if self.operands.transposes_result else self.padded
-        with unless_padding(frame, padded, self.domain, (head, first), self.rows * self.channels):
+        with self._unless_padding(frame, head, first, self.rows):
             self._attend(frame, head, first)
+
+    def _unless_padding(self, frame: Frame, head: Index, first: Index, rows: int) -> AbstractContextManager[None]:
+        padded = () if self.operands.transposes_result else self.padded
+        return unless_padding(frame, padded, self.domain, (head, first), rows * self.channels)
 
     def _attend(self, frame: Frame, head: Index, first: Index) -> None:
         code, rows = frame.code, self.rows
@@ -99,20 +103,23 @@ class Attention(Stage):
         products, weights = frame.scratch(rows * self.row_size, F32), frame.scratch(rows * self.row_size, F32)
         factors = frame.scratch(rows, F32)
 
-        def place(row: Index) -> list[Index]:
+        def real_rows() -> Iterator[tuple[Index, list[Index]]]:
+            """Each with its place among the scores."""
             order = self.operands.row_order
-            position = unravel(head * self.count + first + row, [self.scores.shape[axis] for axis in order])
-            return [position[order.index(axis)] for axis in range(len(order))]
+            for row in code.loop(0, rows):
+                with self._unless_padding(frame, head, first + row, 1):
+                    position = unravel(head * self.count + first + row, [self.scores.shape[axis] for axis in order])
+                    yield row, [position[order.index(axis)] for axis in range(len(order))]
 
-        extent = self.padded_terms.real_rows(frame) if self.padded_terms else self._extent(frame, scores, place)
+        extent = self.padded_terms.real_rows(frame) if self.padded_terms else self._extent(frame, scores, real_rows())
         self._multiply_by_keys(frame, head, first, extent, products)
-        for row in code.loop(0, rows):
+        for row, place in real_rows():
             start = row * self.row_size
-            total = self._exponentials(frame, scores, place(row), extent, products + start, weights + start)
+            total = self._exponentials(frame, scores, place, extent, products + start, weights + start)
             (factors + row).store(total.like(1) / total)
         self._multiply_by_values(frame, head, first, extent, weights, factors)
 
-    def _extent(self, frame: Frame, scores: Evaluator, place: Callable[[Index], list[Index]]) -> Index:
+    def _extent(self, frame: Frame, scores: Evaluator, rows: Iterator[tuple[Index, list[Index]]]) -> Index:
         """How many keys matter to these rows: whole steps, or all. A row that sees none weighs them all."""
         code, mask = frame.code, _mask_of(self.scores)
         if mask is None:
@@ -124,9 +131,9 @@ class Attention(Stage):
             known = {self.scores.seed: code.constant(0, F32, width)}
             return scores.evaluate(which, [*position, column], width, known).broadcast(width)
 
-        furthest = [code.index(0)]
-        for row in code.loop(0, self.rows, carrying=furthest):
-            position, end = place(row), code.variable(code.index(self.length))
+        furthest = code.variable(code.index(0))
+        for _, position in rows:
+            end = code.variable(code.index(self.length))
             for width in dict.fromkeys([min(widest, self.length), self.step]):
                 for column, stop_if in _backwards(end, width):
                     stop_if(is_visible(at(node, position, column, width)))
@@ -134,8 +141,8 @@ class Attention(Stage):
             # An earlier mask may hide all that the last one leaves.
             for column, stop_if in _backwards(end, self.step):
                 stop_if(at(self.scores.root, position, column, self.step) > _HIDDEN)
-            furthest[0] = furthest[0].at_least((end.load() > 0).select(last, self.length))
-        return ((furthest[0] + (self.step - 1)) // self.step * self.step).at_most(self.length)
+            furthest.store(furthest.load().at_least((end.load() > 0).select(last, self.length)))
+        return ((furthest.load() + (self.step - 1)) // self.step * self.step).at_most(self.length)
 
     def _multiply_by_keys(self, frame: Frame, head: Index, first: Index, extent: Index, products: Pointer) -> None:
         code, keys, values = frame.code, frame.placed(self.keys), frame.placed(self.values)
