@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tosakit.compiler.tosa import Op
 from tosakit.compiler.tosa.core.traits import MOVES, PRODUCTS, REDUCTIONS
+from tosakit.compiler.tosa.ops.checks import is_check
 from tosakit.compiler.tosa.ops.control import CUSTOM_DOMAIN
 
 _PER_OUTPUT_ELEMENT = {
@@ -115,8 +116,8 @@ def flops(op: Op) -> int | None:
 
 
 def _only_addresses(op: Op) -> bool:
-    """Whether `op` only prepares indices for a gather or scatter of the same source op, as a bounds check does."""
-    if op.result.dtype.kind == "f" or op.name in (*PRODUCTS, *_REDUCING):
+    """Whether `op` only prepares indices for a gather or scatter of the same source op, or the condition of a check."""
+    if op.result.dtype.kind == "f" or op.name in PRODUCTS or (op.name in _REDUCING and op.result.dtype.kind != "b"):
         return False
     origin, pending, seen, found = op.origin, [op.result], set(), False
     while pending:
@@ -124,7 +125,8 @@ def _only_addresses(op: Op) -> bool:
         for user in tensor.users:
             if not user.results or user.regions or user.origin != origin:
                 return False
-            if user.name in ("tosa.gather", "tosa.scatter") and user.operands[1] == tensor:
+            is_access = user.name in ("tosa.gather", "tosa.scatter") and user.operands[1] == tensor
+            if is_access or (is_check(user) and user.operands[0] == tensor):
                 found = True
             elif user.result.dtype.kind == "f" or user.name in PRODUCTS:
                 return False

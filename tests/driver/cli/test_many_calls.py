@@ -78,6 +78,7 @@ def test_a_failure_leaves_the_old_output(tmp_path):
     assert (tmp_path / "y.npy").read_text() == "old"
 
 
+@pytest.mark.through_iree
 def test_a_light_device_answers_each_frame_on_stdin_as_it_comes():
     tosakit("compile", "sum.tflite")
     command = [sys.executable, "-c", LIGHT, "run", "sum.vmfb"]
