@@ -1,7 +1,7 @@
 """State of which only a leading part is in use, such as a cache, and the counter that says how much.
 
 What lies beyond the counter is written before it can affect a result, so a snapshot leaves it out. A module that
-loses the declaration, as a .tosa file does, computes the same.
+loses the declaration, as a .tosa or .mlir file does, computes the same.
 """
 
 from __future__ import annotations

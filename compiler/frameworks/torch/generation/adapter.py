@@ -115,9 +115,11 @@ class _Compiled:
             self._reader.hand_back()
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **options: Any) -> dict[str, Any]:
+        if options.get("output_attentions") or options.get("output_hidden_states"):
+            raise UsageError("a compiled model gives logits alone, and no attention weights or hidden states")
         prefix = "decoder_" * self.config.is_encoder_decoder
         given = {name: options.get(name) for name in ("encoder_outputs", f"{prefix}attention_mask")}
-        return given | {f"{prefix}input_ids": input_ids, "is_a_step": True}
+        return given | {f"{prefix}input_ids": input_ids, "logits_to_keep": 1, "is_a_step": True}
 
     def forward(
         self,
@@ -127,10 +129,11 @@ class _Compiled:
         decoder_attention_mask: Any = None,
         encoder_outputs: Any = None,
         input_features: Any = None,
+        logits_to_keep: int = 0,
         is_a_step: bool = False,
         **options: Any,
     ) -> Any:
-        """Called by anything but `generate`, it gives the logits of every token, which it reads one by one."""
+        """The tokens whose logits are kept are read one by one. Between the steps of `generate`, the state is ours."""
         reader, has_encoder = self._reader, self.config.is_encoder_decoder
         if unusable := [
             name for name, x in options.items() if isinstance(x, torch.Tensor) and name != self.main_input_name
@@ -146,7 +149,7 @@ class _Compiled:
         if len(text) > reader.sequences:
             raise UsageError(f"this needs {len(text)} sequences at once; load the model with sequences={len(text)}")
         try:
-            ends = range(text.shape[1] if is_a_step else 1, text.shape[1] + 1)
+            ends = range(1, text.shape[1] + 1)[-logits_to_keep:]
             logits = torch.from_numpy(np.stack([reader.logits(text[:, :end]) for end in ends], 1))
         finally:
             if not is_a_step:

@@ -18,6 +18,11 @@ from tosakit.compiler.frameworks.torch.generation.cache import Step
 from tosakit.compiler.frameworks.torch.generation.layout import SOURCE_LENGTH
 
 Attention = Callable[..., tuple[torch.Tensor, Any]]
+Masks = dict[torch.Tensor, torch.Tensor]  # for a mask that is added to scores, where it hides nothing
+
+_HIDDEN = torch.finfo(torch.float32).min
+_PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_SUMS = (torch.add, torch.Tensor.add, torch.Tensor.__add__)
 
 
 @contextmanager
@@ -48,46 +53,48 @@ def windows_noted() -> Iterator[dict[int, int]]:
 
 
 def _takes_a_bias(own: Attention, options: dict[str, Any]) -> bool:
-    """Whether it is given a tensor beside the mask. Such a one counts on heads and keys being in their places."""
+    """Whether it is given a tensor beside the mask. Such a one counts on keys being in their places."""
     return any(isinstance(options.get(name), torch.Tensor) for name in list(inspect.signature(own).parameters)[5:])
 
 
 @contextmanager
 def attending(step: Step) -> Iterator[None]:
-    masks = patch.dict(AttentionMaskInterface._global_mapping, eager=partial(_mask, step))
-    with masks, attention_through(partial(_attend, step, {})):
+    visible: Masks = {}
+    masks = patch.dict(AttentionMaskInterface._global_mapping, eager=partial(_mask, step, visible))
+    with masks, attention_through(partial(_attend, step, visible)):
         yield
 
 
 def _attend(
-    step: Step,
-    repeated: dict[Any, torch.Tensor],
-    own: Attention,
-    layer: Any,
-    query: torch.Tensor,
-    *args: Any,
-    **options: Any,
+    step: Step, visible: Masks, own: Attention, layer: Any, query: torch.Tensor, *args: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    """The query heads that share a head of the cache become rows of one product, so the cache is never repeated."""
+    """In float32, and with no copy of the cache for each query head."""
     keys, values, mask, *rest = (*args, options.pop("attention_mask")) if "attention_mask" in options else args
-    (sequences, heads, tokens, size), shared = query.shape, keys.shape[1]
-    has_weights = any(name in own.__code__.co_names for name in (*layer._parameters, *layer._buffers))
-    is_by_head = has_weights or _takes_a_bias(own, options) or (mask is not None and mask.shape[1] > 1)
-    keys, values, mask = step.wide(keys), step.wide(values), None if mask is None else step.wide(mask)
-    if heads == shared or is_by_head or not hasattr(layer, "num_key_value_groups"):
-        return own(layer, query.float(), keys, values, mask, *rest, **options)[0].to(query.dtype), None
-    groups, ungrouped = heads // shared, copy.copy(layer)
+    ungrouped = copy.copy(layer)
     ungrouped.num_key_value_groups = 1
-    if mask is not None and tokens > 1:
-        if (mask, groups) not in repeated:
-            repeated[mask, groups] = mask.repeat(1, 1, groups, 1)
-        mask = repeated[mask, groups]
-    rows = query.float().reshape(sequences, shared, groups * tokens, size)
-    y = own(ungrouped, rows, keys, values, mask, *rest, **options)[0]
-    return y.transpose(1, 2).reshape(sequences, heads, tokens, -1).transpose(1, 2).contiguous().to(query.dtype), None
+    operands = query.float(), step.wide(keys), step.wide(values), None if mask is None else step.wide(mask)
+    with _AsOneKernel(visible):
+        return own(ungrouped, *operands, *rest, **options)[0].to(query.dtype), None
 
 
-def _mask(step: Step, **options: Any) -> torch.Tensor | None:
+class _AsOneKernel(torch.overrides.TorchFunctionMode):
+    """The query heads that share a head of the cache become rows of one product, and a mask is read as bools."""
+
+    def __init__(self, visible: Masks) -> None:
+        super().__init__()
+        self._visible = visible
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _PRODUCTS and args[0].ndim == args[1].ndim == 4 and args[0].shape[1] > args[1].shape[1]:
+            heads, shared = args
+            rows = heads.reshape(*shared.shape[:2], -1, heads.shape[3])
+            return torch.matmul(rows, shared).reshape(*heads.shape[:3], -1)
+        if function in _SUMS and not kwargs and isinstance(args[1], torch.Tensor) and args[1] in self._visible:
+            return torch.where(self._visible[args[1]], args[0], _HIDDEN)
+        return function(*args, **(kwargs or {}))
+
+
+def _mask(step: Step, known: Masks, **options: Any) -> torch.Tensor | None:
     """The model says which positions see which, and the step says which position a slot holds."""
     dtype = options.pop("dtype", torch.float32)
     hides_source = SOURCE_LENGTH in step.state and options.get("attention_mask") is not None
@@ -98,4 +105,5 @@ def _mask(step: Step, **options: Any) -> torch.Tensor | None:
     visible = options.get("mask_function", causal_mask_function)(first, first, step.positions.view(1, 1, -1, 1), keys)
     if options["kv_length"] in step.layout.rings:
         visible = visible & (keys >= 0)
-    return step.narrowed(torch.where(visible, 0.0, torch.finfo(torch.float32).min), dtype)
+    known[mask := torch.where(visible, 0.0, _HIDDEN)] = visible
+    return step.narrowed(mask, dtype)

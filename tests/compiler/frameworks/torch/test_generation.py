@@ -172,6 +172,15 @@ def test_generate_gives_the_models_own_text(llama, three_texts, options):
         compiled.generate(TEXT, num_beams=4, max_new_tokens=1)
 
 
+def test_the_adapter_scores_a_text_and_refuses_what_it_cannot_give(llama, three_texts):
+    compiled = tosakit.as_transformers(three_texts, llama)
+    assert_agree(compiled(TEXT).logits[0].numpy(), whole_text(llama), 1e-4)
+    with pytest.raises(tosakit.Error, match="no attention weights"):
+        compiled.generate(TEXT, max_new_tokens=1, output_attentions=True, return_dict_in_generate=True)
+    with pytest.raises(tosakit.Error, match="no padding tokens"):
+        compiled.generate(TEXT, attention_mask=(torch.arange(8) > 0)[None], max_new_tokens=1)
+
+
 def test_a_quantized_model_keeps_its_cache_in_float16(llama):
     module = tosakit.quantize(tosakit.load(llama, context=160), "float16-weights")
     assert {x.dtype.name for x in module.variables.values()} == {"float16", "int32"}
