@@ -47,8 +47,8 @@ def put_along(x: Tensor, positions: Tensor, source: Tensor, axis: int, mode: str
 
 def write_rows(table: Tensor, rows: Tensor, updates: Tensor, mode: str | None) -> Tensor:
     """`table` with the rows of `updates` written at `rows`, or combined by `mode`. Each is read as a matrix."""
-    count = table.shape[0]
-    old, new, rows = table.reshape(count, -1), updates.reshape(rows.size, -1), rows.reshape(-1)
+    count, width = table.shape[0], math.prod(table.shape[1:])  # not -1, since a call may have no rows
+    old, new, rows = table.reshape(count, width), updates.reshape(rows.size, width), rows.reshape(-1)
     if rows.constant is None or mode not in (None, "sum") or table.dtype.kind == "b":
         return extensions.scatter_reduce(old, rows, new, _COMBINERS[mode]).reshape(table.shape)
     # Positions that are known now need only TOSA's gather.

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tosakit.compiler.frontends.custom_ops import call_custom
-from tosakit.compiler.frontends.onnx.registry import Lowering, Node
+from tosakit.compiler.frontends.onnx.registry import Lowering
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.tosa import Tensor
 
 

@@ -1,4 +1,4 @@
-"""The table of lowerings, and what each is told about its op."""
+"""The table of lowerings, and the ways in which one refuses its op."""
 
 from __future__ import annotations
 
@@ -8,16 +8,10 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from tosakit.compiler.frontends.onnx import ops
-from tosakit.compiler.frontends.onnx.graphs import Operator
-from tosakit.compiler.frontends.onnx.values import Item, Value
-from tosakit.compiler.tosa.core.types import DType
 from tosakit.runtime.base.errors import BuildError, UnsupportedError
-
-if TYPE_CHECKING:
-    from tosakit.compiler.frontends.onnx.scopes import Scope
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Takes = Literal["numbers", "elements", "values"]
@@ -47,46 +41,6 @@ def refuse_any(**features: object) -> None:
     for name, given in features.items():
         if given is not None and given != 0:
             raise UnsupportedError(f"its {name} is not supported; export or optimize the model without that")
-
-
-@dataclass(frozen=True)
-class Node:
-    """One use of an op."""
-
-    operator: Operator
-    inputs: Sequence[Item]
-    scope: Scope
-
-    @property
-    def opset(self) -> int:
-        return self.scope.opsets.get("", 0)
-
-    def dtype(self, position: int = 0) -> DType:
-        """ONNX's own, of an input."""
-        value = self.inputs[position]
-        assert isinstance(value, Value)
-        return value.dtype
-
-    def wants(self, position: int) -> bool:
-        return any(self.operator.outputs[position : position + 1])
-
-    def bound(self, proven: int, output: int = 0) -> int:
-        """The most that a computed size may be: what the user states for the output, or else what is `proven`."""
-        name = self.operator.outputs[output]
-        if stated := self.scope.context.bounds.get(name):
-            return stated[0]
-        if proven > MOST_COMPUTED and self.scope.inside:
-            raise UnsupportedError("its size must be known at compile time; export the model with a constant there")
-        if proven > MOST_COMPUTED:
-            raise UnsupportedError(
-                f"the size of {name!r} depends on the data; state the most that it may be, as in "
-                f"--input-shape {name}=1000, or input_shapes={{{name!r}: [1000]}}"
-            )
-        return proven
-
-    def apply(self, name: str, *inputs: Any, **attributes: Any) -> Any:
-        """The first result of another op, which becomes a source op of its own in this layer. All are `Value`s."""
-        return self.scope.apply(self.operator.layer, name, inputs, attributes)
 
 
 @dataclass(frozen=True)

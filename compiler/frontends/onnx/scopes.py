@@ -14,12 +14,12 @@ from tosakit.compiler.frameworks.onnx.reading import Model
 from tosakit.compiler.frontends.onnx import definitions
 from tosakit.compiler.frontends.onnx.definitions import Definition
 from tosakit.compiler.frontends.onnx.graphs import Attribute, Graph, Operator
-from tosakit.compiler.frontends.onnx.registry import Lowering, MisfitError, MissingOpError, Node, built_in
+from tosakit.compiler.frontends.onnx.registry import MOST_COMPUTED, Lowering, MisfitError, MissingOpError, built_in
 from tosakit.compiler.frontends.onnx.values import Item, Value, container, working
 from tosakit.compiler.tosa import Origin, Tensor, Variable
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.core.module import Module
-from tosakit.compiler.tosa.core.types import signless
+from tosakit.compiler.tosa.core.types import DType, signless
 from tosakit.runtime.base import limits
 from tosakit.runtime.base.errors import BuildError, Error, FileError, UnsupportedError
 
@@ -183,6 +183,46 @@ class Body:
         outside.run()
         graph = replace(graph, inputs=inputs, operators=after, constants={})
         return Body(graph, self.scope, list(map(outside.read, graph.captured)))
+
+
+@dataclass(frozen=True)
+class Node:
+    """One use of an op."""
+
+    operator: Operator
+    inputs: Sequence[Item]
+    scope: Scope
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opsets.get("", 0)
+
+    def dtype(self, position: int = 0) -> DType:
+        """ONNX's own, of an input."""
+        value = self.inputs[position]
+        assert isinstance(value, Value)
+        return value.dtype
+
+    def wants(self, position: int) -> bool:
+        return any(self.operator.outputs[position : position + 1])
+
+    def bound(self, proven: int, output: int = 0) -> int:
+        """The most that a computed size may be: what the user states for the output, or else what is `proven`."""
+        name = self.operator.outputs[output]
+        if stated := self.scope.context.bounds.get(name):
+            return stated[0]
+        if proven > MOST_COMPUTED and self.scope.inside:
+            raise UnsupportedError("its size must be known at compile time; export the model with a constant there")
+        if proven > MOST_COMPUTED:
+            raise UnsupportedError(
+                f"the size of {name!r} depends on the data; state the most that it may be, as in "
+                f"--input-shape {name}=1000, or input_shapes={{{name!r}: [1000]}}"
+            )
+        return proven
+
+    def apply(self, name: str, *inputs: Any, **attributes: Any) -> Any:
+        """The first result of another op, which becomes a source op of its own in this layer. All are `Value`s."""
+        return self.scope.apply(self.operator.layer, name, inputs, attributes)
 
 
 def _call(lowering: Lowering, node: Node, attributes: Mapping[str, Any]) -> list[Item]:

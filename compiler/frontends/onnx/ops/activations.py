@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers
+from tosakit.compiler.frontends.onnx.registry import lowers
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.core.emit import normalize_axis
 from tosakit.compiler.tosa.ops import real

@@ -9,7 +9,8 @@ from typing import Any
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.ops.linear import matmul
 from tosakit.compiler.frontends.onnx.ops.quantization import scaled_matmul
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded, refuse_any
+from tosakit.compiler.frontends.onnx.registry import lowers, padded, refuse_any
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange, number
 from tosakit.compiler.lowerings.linear import attend
 from tosakit.compiler.tosa import Tensor

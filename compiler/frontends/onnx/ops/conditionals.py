@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import MisfitError, Node, lowers
-from tosakit.compiler.frontends.onnx.scopes import Body
+from tosakit.compiler.frontends.onnx.registry import MisfitError, lowers
+from tosakit.compiler.frontends.onnx.scopes import Body, Node
 from tosakit.compiler.frontends.onnx.values import Item, Value, elements_in, flag_of, items_like, values_in
 from tosakit.compiler.lowerings.regions import Closure, tentatively
 from tosakit.compiler.tosa import Tensor, lengths

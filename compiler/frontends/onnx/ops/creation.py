@@ -9,7 +9,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.onnx.reading import dtype_of
-from tosakit.compiler.frontends.onnx.registry import Node, lowers
+from tosakit.compiler.frontends.onnx.registry import lowers
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange, is_known, likely_distance, number, shape_in
 from tosakit.compiler.frontends.onnx.values import Value, container, index
 from tosakit.compiler.lowerings import integers

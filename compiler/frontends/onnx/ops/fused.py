@@ -14,7 +14,8 @@ from tosakit.compiler.frontends.onnx.ops.indexing import positions
 from tosakit.compiler.frontends.onnx.ops.linear import gemm, matmul
 from tosakit.compiler.frontends.onnx.ops.normalization import rms_norm
 from tosakit.compiler.frontends.onnx.ops.windows import conv
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded
+from tosakit.compiler.frontends.onnx.registry import lowers, padded
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange
 from tosakit.compiler.tosa import Tensor
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange
 from tosakit.compiler.frontends.onnx.values import Value
 from tosakit.compiler.lowerings import indexing, integers
@@ -81,7 +82,9 @@ def scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
     return _written(
         node,
         reduction,
-        lambda old, new, mode: indexing.write_rows(old.reshape(count, -1), rows, new, mode).reshape(x.shape),
+        lambda old, new, mode: indexing.write_rows(old.reshape(count, *x.shape[len(shape) :]), rows, new, mode).reshape(
+            x.shape
+        ),
     )
 
 

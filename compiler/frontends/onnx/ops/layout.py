@@ -10,7 +10,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.ops.creation import zero_of
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange, entries, likely_distance, numbers, shape_in, sizes_in
 from tosakit.compiler.frontends.onnx.values import Item
 from tosakit.compiler.lowerings import borders, indexing

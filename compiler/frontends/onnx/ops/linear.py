@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.values import Value
 from tosakit.compiler.lowerings.linear import product
 from tosakit.compiler.tosa import Tensor

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
-from tosakit.compiler.frontends.onnx.scopes import Body
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Body, Node
 from tosakit.compiler.frontends.onnx.shapes import is_known, number
 from tosakit.compiler.frontends.onnx.values import Item, Value, elements_in, flag_of, index, items_like, values_in
 from tosakit.compiler.lowerings.regions import Closure, tentatively

@@ -6,7 +6,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.onnx.reading import dtype_of
-from tosakit.compiler.frontends.onnx.registry import Node, lowers
+from tosakit.compiler.frontends.onnx.registry import lowers
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.values import Value
 from tosakit.compiler.lowerings import normalization, pooling
 from tosakit.compiler.lowerings.convolution import channels_first, channels_last

@@ -20,7 +20,8 @@ from tosakit.compiler.frontends.onnx.ops.quantization import (
     scaled_matmul,
 )
 from tosakit.compiler.frontends.onnx.ops.recurrent import GATES, Layer, by_gate
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded, refuse_any
+from tosakit.compiler.frontends.onnx.registry import lowers, padded, refuse_any
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.values import Value
 from tosakit.compiler.lowerings import indexing
 from tosakit.compiler.lowerings.convolution import channels_first, channels_last

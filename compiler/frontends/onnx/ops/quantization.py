@@ -16,7 +16,8 @@ from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.onnx.reading import dtype_of
 from tosakit.compiler.frontends.onnx.ops.creation import zero_of
 from tosakit.compiler.frontends.onnx.ops.windows import windows_over
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded
+from tosakit.compiler.frontends.onnx.registry import lowers, padded
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.values import Value, container
 from tosakit.compiler.lowerings.convolution import channels_first, channels_last, convolve
 from tosakit.compiler.lowerings.quantization import Grid

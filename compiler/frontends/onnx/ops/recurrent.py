@@ -13,7 +13,8 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.ops.activations import ACTIVATIONS
 from tosakit.compiler.frontends.onnx.ops.layout import reversed_within
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded, require
+from tosakit.compiler.frontends.onnx.registry import lowers, padded, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange
 from tosakit.compiler.lowerings import recurrent
 from tosakit.compiler.lowerings.linear import dense

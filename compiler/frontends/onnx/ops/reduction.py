@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers
+from tosakit.compiler.frontends.onnx.registry import lowers
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import number, numbers, sizes_in
 from tosakit.compiler.frontends.onnx.values import Value, index
 from tosakit.compiler.lowerings import ordering

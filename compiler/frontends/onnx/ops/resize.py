@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, padded, require
+from tosakit.compiler.frontends.onnx.registry import lowers, padded, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange, numbers, shape_in
 from tosakit.compiler.lowerings import indexing, resampling
 from tosakit.compiler.tosa import Tensor

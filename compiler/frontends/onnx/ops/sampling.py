@@ -13,7 +13,8 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.frontends.onnx.ops.resize import cubic
 from tosakit.compiler.frontends.onnx.ops.windows import windows_over
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.lowerings.convolution import channels_first, channels_last, convolve
 from tosakit.compiler.tosa import Tensor
 from tosakit.compiler.tosa.ops import checks, real

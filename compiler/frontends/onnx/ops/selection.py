@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers
+from tosakit.compiler.frontends.onnx.registry import lowers
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange, number
 from tosakit.compiler.frontends.onnx.values import Value, index
 from tosakit.compiler.lowerings import indexing, ordering
@@ -39,7 +40,8 @@ def _ascending(x: Tensor) -> Tensor:
 @lowers("Unique", takes="elements")
 def unique(node: Node, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor | Value]:
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
-    rows = tosa.move_axis(x, axis, 0).reshape(x.shape[axis], -1)
+    rows = tosa.move_axis(x, axis, 0)
+    rows = rows.reshape(rows.shape[0], math.prod(rows.shape[1:]))
     if rows.shape[1] > _MOST_COLUMNS:
         raise UnsupportedError(f"it compares slices of {rows.shape[1]} elements, and the limit is {_MOST_COLUMNS}")
     order = every = arange(rows.shape[0])

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
-from tosakit.compiler.frontends.onnx.scopes import Body
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Body, Node
 from tosakit.compiler.frontends.onnx.shapes import number, numbers
 from tosakit.compiler.frontends.onnx.values import Item, Value, index
 from tosakit.compiler.tosa.ops import checks

@@ -8,7 +8,8 @@ import numpy as np
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.onnx.reading import dtype_of
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange, number, shape_in
 from tosakit.compiler.frontends.onnx.values import Value
 from tosakit.compiler.lowerings import indexing

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.frontends.onnx.registry import Node, lowers, require
+from tosakit.compiler.frontends.onnx.registry import lowers, require
+from tosakit.compiler.frontends.onnx.scopes import Node
 from tosakit.compiler.frontends.onnx.shapes import arange, numbers, shape_in
 from tosakit.compiler.frontends.onnx.values import index
 from tosakit.compiler.lowerings import indexing, patches, pooling, resampling

@@ -79,6 +79,8 @@ def test_sizes_that_the_data_decide():
     first, last = g.Split(ends, num_outputs=2, outputs=2)
     outputs = [
         g.ScatterND(x, at, g.Sqrt(g.GatherND(x, at))),
+        g.ScatterND(x, at, g.Slice(g.Reshape(x, [-1]), [0], g.Shape(at, end=1))),
+        g.ScatterND(x, at, g.GatherND(x, g.Transpose(g.NonZero(g.Less(g.Neg(x), 0.0))))),
         g.Compress(x, g.Less(g.Gather(x, 0), 0.0), axis=1),
         g.Unique(ids, sorted=0, outputs=4),
         g.Unique(ids, axis=0, outputs=4),
