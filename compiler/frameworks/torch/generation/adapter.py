@@ -114,11 +114,12 @@ class _Compiled:
         finally:
             self._reader.hand_back()
 
-    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **options: Any) -> dict[str, Any]:
-        if options.get("output_attentions") or options.get("output_hidden_states"):
+    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
+        """`generate` accepts the arguments of `forward` only if it finds the name `kwargs` here."""
+        if kwargs.get("output_attentions") or kwargs.get("output_hidden_states"):
             raise UsageError("a compiled model gives logits alone, and no attention weights or hidden states")
         prefix = "decoder_" * self.config.is_encoder_decoder
-        given = {name: options.get(name) for name in ("encoder_outputs", f"{prefix}attention_mask")}
+        given = {name: kwargs.get(name) for name in ("encoder_outputs", f"{prefix}attention_mask")}
         return given | {f"{prefix}input_ids": input_ids, "logits_to_keep": 1, "is_a_step": True}
 
     def forward(

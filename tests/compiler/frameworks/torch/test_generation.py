@@ -117,7 +117,8 @@ def test_an_encoder_decoder_reads_each_source_once(family):
         generated = tosakit.as_transformers(exe, model).generate(recording, **options)
         assert torch.equal(generated, model.generate(recording, **options))
     if family == "t5":
-        generated = tosakit.as_transformers(exe, model).generate(TEXT, min_new_tokens=6, max_new_tokens=6)
+        tokenized = {"input_ids": TEXT, "attention_mask": torch.ones_like(TEXT)}
+        generated = tosakit.as_transformers(exe, model).generate(**tokenized, min_new_tokens=6, max_new_tokens=6)
         assert torch.equal(generated, model.generate(TEXT, min_new_tokens=6, max_new_tokens=6))
 
 
