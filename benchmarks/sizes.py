@@ -15,8 +15,8 @@ import tosakit
 from benchmarks.common import MODELS, print_table
 
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-SIZES = [12, 30, 48, 72, 96, 128]  # closer together where padding wastes a larger share
-LENGTHS = range(1, SIZES[-1] + 1)
+BOUND = 128
+LENGTHS, SHOWN = range(1, BOUND + 1), (1, 12, 20, 48, 96, BOUND)
 _TURNS = 2
 
 
@@ -30,9 +30,9 @@ def build(path: Path, threads: int) -> None:
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(MODEL).eval()
-    example = {name: torch.from_numpy(x) for name, x in tokens(SIZES[0]).items()}
+    example = {name: torch.from_numpy(x) for name, x in tokens(BOUND).items()}
     started = time.process_time()
-    module = tosakit.load(model, example, dims=dict.fromkeys(example, ("_", "seq")), sizes={"seq": SIZES}, pad=["seq"])
+    module = tosakit.load(model, example, dims=dict.fromkeys(example, ("_", "seq")), sizes={"seq": BOUND}, pad=["seq"])
     loaded = time.process_time()
     compiled = tosakit.compile(module, threads=threads)
     compiled.save(path)
@@ -48,7 +48,7 @@ def build(path: Path, threads: int) -> None:
     weights = sum(parameter.nbytes for parameter in model.parameters())
     row = [MODEL, *seconds, f"{path.stat().st_size / weights:.3f}", f"{max(map(error, LENGTHS)):.1e}"]
     header = ["Model", "Import, CPU s", "Passes and kernels, CPU s", "Module over weights", "Largest error from torch"]
-    print_table(f"One module for the sizes {SIZES}", header, [row])
+    print_table(f"One module for up to {BOUND} tokens", header, [row])
 
 
 def measure(path: Path, threads: int) -> None:
@@ -63,7 +63,7 @@ def measure(path: Path, threads: int) -> None:
         feed = given | {"token_type_ids": np.zeros((1, length), np.int64)}
         calls = functools.partial(ours, given), functools.partial(theirs.run, None, feed)
         times[length] = np.min([[timeit.timeit(call, number=1) for call in calls] for _ in range(_TURNS)], axis=0)
-    rows = [[n, *(f"{t * 1e3:.2f}" for t in times[n]), f"{np.divide(*times[n]):.2f}"] for n in (1, 20, *SIZES)]
+    rows = [[n, *(f"{t * 1e3:.2f}" for t in times[n]), f"{np.divide(*times[n]):.2f}"] for n in SHOWN]
     rows.append(["geomean of all", "", "", f"{statistics.geometric_mean(a / b for a, b in times.values()):.2f}"])
     print_table(
         f"Best of {_TURNS}, on {threads} thread(s)", ["Tokens", "tosakit, ms", "ONNX Runtime, ms", "Ratio"], rows

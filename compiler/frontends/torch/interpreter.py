@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 from torch.utils import _pytree as pytree
 
 import tosakit.compiler.frontends.torch.ops  # noqa: F401  (fills the registry)
@@ -76,11 +77,21 @@ class NoLowering(UnsupportedError):
 
 def live_nodes(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     """The ops and constants that the results and the assertions depend on, in order."""
-    live = {graph.output_node(), *(node for node in graph.nodes if _packet(node.target) in _ASSERTIONS)}
+    live = {graph.output_node(), *(node for node in graph.nodes if _is_assertion(node))}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in live and node.op not in ("placeholder", "output")]
+
+
+def _is_assertion(node: torch.fx.Node) -> bool:
+    """torch.export bounds `masked_select` by its first operand alone, though the mask may be larger."""
+    if _packet(node.target) not in _ASSERTIONS:
+        return False
+    match node.args[0]:
+        case Node(target=operator.le, args=(Node(args=(Node(target=aten.masked_select.default) as picks, *_)), most)):
+            return not statically_known_true(picks.all_input_nodes[0].meta["val"].numel() == most)
+    return True
 
 
 def _packet(op: Any) -> Any:

@@ -181,7 +181,7 @@ def selections(x):
     whole = (x > 0).long() * 3
     return [
         *(rows @ TABLE.T, rows.sum(0), (rows @ rows.T).softmax(1) @ rows, swapped, repeated, TABLE[:count]),
-        *((x > 1).nonzero(), x.masked_select(x[:, :1] < 0), 7 // whole[whole > 0]),
+        *((x > 1).nonzero(), x[0].masked_select(x < 0), 7 // whole[whole > 0]),
         *torch.unique(whole + (x > 1), return_inverse=True, return_counts=True),
         torch.unique_consecutive(x > 0),
     ]
