@@ -95,7 +95,7 @@ class Checker:
             expected = oracle.answers[index, at]
             if not np.array_equal(self._firsts.setdefault(at, expected), expected):
                 self._changing.add(at)
-            if np.isfinite(expected).any():
+            if not expected.size or np.isfinite(expected).any():
                 self._finite.add(at)
         self.calls += len(calls)
 

@@ -133,7 +133,7 @@ def _asks_for_one(question: Any) -> bool:
         question = question.reversed
     if any(isinstance(side, Mod | PythonMod) for side in question.args):  # a remainder is no size
         return False
-    ratio = question.lhs / question.rhs
+    ratio = sympy.factor_terms(question.lhs) / sympy.factor_terms(question.rhs)
     size = {"==": (ratio, 1 / ratio), "!=": (ratio, 1 / ratio), ">": (ratio,), ">=": (1 / ratio,)}[question.rel_op]
     is_about_two = {">=": question.rhs, ">": question.lhs}.get(question.rel_op) == 2
     return is_about_two or any(each.is_integer for each in size)

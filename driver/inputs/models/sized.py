@@ -16,7 +16,7 @@ from tosakit.compiler.tosa.core.module import Function, Module
 from tosakit.compiler.tosa.core.sizes import named, varies
 from tosakit.compiler.tosa.core.types import Shape
 from tosakit.inputs.models.axes import Axis, Dims, axes_of, described, shapes_at
-from tosakit.inputs.models.frontends import Frontend
+from tosakit.inputs.models.frontends import TORCH, Frontend
 from tosakit.runtime.abi.signature import Signature
 from tosakit.runtime.base.errors import UnsupportedError, UsageError
 from tosakit.runtime.sizes import find, shortened
@@ -103,7 +103,8 @@ def import_sizes(source: Source, request: Sizes) -> Module:
         places = [(function, combinations[0]) for function in module.functions]
         for sizes in combinations[1:]:
             places += [(added, sizes) for added in merge.absorb(module, _import_at(source, axes, sizes, request.pad))]
-        places += _special_cases(source, module, axes, places, request.pad)
+        if source.frontend is TORCH:  # the others import every branch
+            places += _special_cases(source, module, axes, places, request.pad)
     firsts: dict[str, str] = {}
     for function, sizes in places:
         if (first := firsts.setdefault(function.signature.name, function.symbol)) != function.symbol:
@@ -178,7 +179,17 @@ def _plain_shapes(plain: Source, dims: Dims, request: Sizes) -> Mapping[str, Seq
     return {spec.name: spec.shape for signature in plain.load().signatures[::-1] for spec in signature.inputs}
 
 
+def _require_bounds_taken(module: Module) -> None:
+    for signature in module.signatures:
+        for length in signature.lengths:
+            (position, axis), taken = length.inputs[0], signature.accepted(length)
+            if signature.inputs[position].shape[axis] not in taken:
+                raise UsageError(f"the model does not run at that {length.name!r}; the nearest below is {taken[-1]}")
+
+
 def _import_at(source: Source, axes: Axes, sizes: Mapping[str, int], pad: Sequence[str]) -> Module:
+    if pad and source.options.gradients:
+        raise UsageError("gradients=True needs fixed shapes; leave pad out, and list every size that you need")
     for axis in (axis for each in axes.values() for axis in each if axis.name in pad):
         if (axis.factor, axis.offset) != (1, 0):
             raise UsageError(
@@ -189,7 +200,9 @@ def _import_at(source: Source, axes: Axes, sizes: Mapping[str, int], pad: Sequen
     shapes = {name: tuple(axis.size(lengths) for axis in each) for name, each in axes.items()}
     bounds = shapes_at(axes, sizes)
     try:
-        return source.at(bounds, {name: shape for name, shape in shapes.items() if varies(*shape)}).load()
+        module = source.at(bounds, {name: shape for name, shape in shapes.items() if varies(*shape)}).load()
+        _require_bounds_taken(module)
+        return module
     except (UnsupportedError, UsageError) as error:
         kind = UsageError if isinstance(error, UsageError) else UnsupportedError
         raise kind(f"at {described(sizes)}: {error}") from error.__cause__
