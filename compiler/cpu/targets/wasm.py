@@ -11,7 +11,7 @@ from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.rescale import PerChannel, Range, Rescale
 from tosakit.compiler.cpu.codegen.target import Dot, Target
 from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, I64, Value, type_name
-from tosakit.compiler.tosa.core.types import DType
+from tosakit.compiler.tosa.core.types import Array, DType
 
 # A load holds its own offset only where adding that cannot wrap. So no tensor is placed below this address, and no
 # pointer that an offset of up to half as much is added to lies near zero.
@@ -93,34 +93,40 @@ class WebAssembly(Target):
 def _scaled(
     rescale: Rescale, x: Value, x_range: Range, per_channel: PerChannel, high_product: Callable[[Value, Value], Value]
 ) -> Value | None:
-    """All lanes shift by one amount, so each channel's input is first multiplied by what its own shift falls short."""
+    """Before the clamp, or None if 32 bits will not do.
+
+    No instruction shifts each lane by its own amount. So all shift `down` by the most that any channel needs, and each
+    channel's input is first shifted `up`, by a product. A dead channel's constant result is added to zero.
+    """
 
     def int32(array: object) -> Value:
         return per_channel(np.asarray(array).astype(np.int32))
 
     least, most = rescale.range(x_range)
     dead, nudged = least == most, rescale.double_round & (rescale.shift > 31)
-    if np.all(dead) or np.all((rescale.multiplier == 1 << 30) & (rescale.shift <= 30)):
-        return None
     down = max(int(np.where(dead, 0, rescale.shift + 2 * nudged).max()) - 32, 1)
     up = np.where(dead, 2, 32 + down - rescale.shift)
-    if down > 29 or up.max() > 30:
+    is_a_shift = np.all((rescale.multiplier == 1 << 30) & (rescale.shift <= 30))
+    if is_a_shift or np.all(dead) or down > 29 or up.max() > 30:
         return None
     addend = np.where(dead, least, rescale.zero_point) * (1 << down) + (1 << down - 1)
-    nudge = np.where(nudged & ~dead, 1 << up >> 2, 0)
-    low, high = np.broadcast_arrays(*x_range, dead)[:2]
-    if np.any(~dead & (np.maximum(-low, high) << up >= 1 << 31)):  # beyond these bounds, the result saturates
-        reach = np.ldexp(rescale.high - rescale.low + abs(rescale.zero_point - rescale.low) + 2.0, rescale.shift)
-        reach = np.where(dead, 0, np.ceil(reach / np.maximum(rescale.multiplier, 1)) + 1)
-        if np.any(np.ldexp(reach, up) >= 1 << 31):
-            return None
-        x = x.at_least(int32(-reach)).at_most(int32(reach))
-    if np.abs(addend).max() + nudge.max() >= 1 << 30:
+    nudge = np.where(nudged & ~dead, 1 << up >> 2, 0)  # away from zero, for TOSA's double rounding
+    magnitude = np.where(dead, 0, np.maximum(np.abs(x_range[0]), np.abs(x_range[1])))
+    bound = np.minimum(magnitude, _saturating_input(rescale))
+    if np.ldexp(bound, up).max() >= 1 << 31 or np.abs(addend).max() + nudge.max() >= 1 << 30:
         return None
+    if (magnitude << up).max() >= 1 << 31:
+        x = x.at_least(int32(-bound)).at_most(int32(bound))
     y = high_product(x * int32(1 << up), int32(np.where(dead, 0, rescale.multiplier))) + int32(addend + nudge)
-    if nudge.any() and rescale.low < rescale.zero_point and low.min() < 0:
+    if nudge.any() and rescale.low < rescale.zero_point and np.min(x_range[0]) < 0:  # or they are clamped away
         y -= (x >> 31) & int32(2 * nudge)
     return y >> down
+
+
+def _saturating_input(rescale: Rescale) -> Array:
+    """For each channel, a magnitude from which on the clamp decides the result."""
+    steps = max(abs(end - rescale.zero_point) for end in (rescale.low, rescale.high)) + 2.0
+    return np.asarray(np.ceil(np.ldexp(steps, rescale.shift) / np.maximum(rescale.multiplier, 1)))
 
 
 def _clamped(y: Value, rescale: Rescale) -> Value:
