@@ -46,11 +46,11 @@ def main() -> None:
         exact = model(torch.from_numpy(tokens[:, : PROMPT + STEPS])).logits[0, PROMPT:].log_softmax(-1)
 
     started = time.perf_counter()
-    imported = tosakit.load(model, context=CONTEXT, sizes={"seq": [1, PROMPT]})
+    imported = tosakit.load(model, context=CONTEXT)
     importing, rows = time.perf_counter() - started, []
-    for weights in ("int8", "int4"):
+    for scheme in ("int8-weights", "int4-weights", "int8-dynamic", "int4-dynamic"):
         started = time.perf_counter()
-        small = tosakit.quantize(imported, f"{weights}-weights")
+        small = tosakit.quantize(imported, scheme)
         preparing = importing + time.perf_counter() - started
         for threads in (1, 2):
             started = time.perf_counter()
@@ -62,8 +62,8 @@ def main() -> None:
             times, logits = zip(*(one_text(compiled, tokens) for _ in range(TURNS)), strict=True)
             divergence = (exact.exp() * (exact - torch.from_numpy(logits[0]).log_softmax(-1))).sum(-1).mean()
             speeds = (f"{1e3 * each:.3g}" for each in np.median(times, axis=0))
-            rows.append([weights, threads, f"{seconds:.0f}", f"{size / 1e6:.0f}", *speeds, f"{divergence:.2g}"])
-    header = ["Weights", "Threads", "Import to module, s", "Module, MB", f"Prompt of {PROMPT}, ms", "Token, ms"]
+            rows.append([scheme, threads, f"{seconds:.0f}", f"{size / 1e6:.0f}", *speeds, f"{divergence:.2g}"])
+    header = ["Scheme", "Threads", "Import to module, s", "Module, MB", f"Prompt of {PROMPT}, ms", "Token, ms"]
     print_table(args.model, [*header, f"Token after {DEPTH:,}, ms", "KL divergence"], rows)
 
 
