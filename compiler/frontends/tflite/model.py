@@ -11,7 +11,7 @@ import numpy as np
 
 from tosakit.compiler.tosa.core.types import Array, DType, Shape, signless
 from tosakit.runtime.abi.metadata import Metadata
-from tosakit.runtime.base.errors import UnsupportedError
+from tosakit.runtime.base.errors import FileError, UnsupportedError
 
 # Inside the graph a uint8 is the int8 that is this much smaller, so that it keeps its order.
 UINT8_OFFSET = 128
@@ -39,6 +39,8 @@ class Quantization:
 
     def parts(self, rank: int) -> tuple[Array, Array]:
         """The scales and the zero points, in the tensor's rank."""
+        if (self.scales.ndim != rank) if self.blocks else (self.per_channel and self.axis >= rank):
+            raise FileError(f"a tensor's scales do not fit its {rank} axes")
         if self.blocks:
             return self.scales, self.zero_points
         shape = [-1 if axis == self.axis and self.per_channel else 1 for axis in range(rank)]
