@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         check_output_name(args.save_inputs, signature.inputs)
         values = values_of(whole, part.inputs, supplier(outer.inputs) if supplier else random_inputs(outer))
     module.save(args.output)
-    tosa_file.warn_if_unprepared(module, args.output, had_passes=pipeline_flags.has_passes(args))
+    tosa_file.warn_if_literal(args.output, had_passes=pipeline_flags.has_passes(args))
     if args.save_inputs:
         write_outputs(args.save_inputs, signature.inputs, values)
     if args.json:

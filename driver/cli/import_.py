@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         return
     module.save(args.output, generic=args.generic)
     if not args.device:
-        tosa_file.warn_if_unprepared(module, args.output, had_passes=pipeline_flags.has_passes(args))
+        tosa_file.warn_if_literal(args.output, had_passes=pipeline_flags.has_passes(args))
     written = os.path.getsize(args.output)
     if args.json:
         signatures = [signature.to_dict() for signature in module.signatures]
