@@ -16,7 +16,7 @@ from tests import models
 from tests.commands import as_json, refusal
 from tests.commands import tosakit as command
 from tests.compiler.backend.c.programs import STRICT, emit, run, succeeds
-from tests.environment import DIGITS, SAMPLES, require_tool, unavailable
+from tests.environment import DIGITS, SAMPLES, require_tool
 from tosakit.compiler.backend.c.boards import BOARDS
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -128,7 +128,7 @@ def test_the_zephyr_module_imports_each_library_and_checks_the_board():
 @pytest.mark.slow
 def test_the_keyword_sample_hears_words_on_the_emulated_board():
     if not (model := Path(os.environ.get("TOSAKIT_CORPUS", ""), "models/mlperf_kws_int8.tflite")).is_file():
-        unavailable("TOSAKIT_CORPUS has no keyword model")
+        pytest.skip("TOSAKIT_CORPUS has no keyword model")
     sound, pause = b"", np.random.default_rng(0).integers(-20, 20, 16000, np.int16).tobytes()
     for word in ("yes", "left"):
         succeeds("flite", "-voice", "slt", "-t", word, "-o", "word.wav")

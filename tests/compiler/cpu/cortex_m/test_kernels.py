@@ -99,6 +99,7 @@ def test_tables_are_exact_in_less_flash_and_floats_round_without_libm(core):
     assert library.interface.flash_bytes < sum(table.nbytes for table in tables) * 0.75
 
 
+@slow
 def test_channels_that_nothing_reads_cost_nothing():
     def network(live):
         layers = Network("int8", 0)
@@ -117,6 +118,7 @@ def test_channels_that_nothing_reads_cost_nothing():
     assert sparse < 0.4 * dense
 
 
+@slow
 def test_an_int16_dense_layer_reads_its_weights_once():
     graph = Graph()
     x, weight = Input(rand((1, 90), "int16"), 0.001), Const(rand((50, 90), "int8", -127, 127), 0.002)
