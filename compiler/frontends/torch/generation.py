@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from iree.compiler import ir
 
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.torch.generation import Generator, Programs, calls
+from tosakit.compiler.frameworks.torch.generation.attention import is_attention
 from tosakit.compiler.frameworks.torch.generation.layout import POSITION, SOURCE_LENGTH
 from tosakit.compiler.frameworks.torch.generation.programs import AHEAD
 from tosakit.compiler.frameworks.torch.models import Shapes
@@ -23,7 +26,7 @@ from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.frontends.tidying import tidy
 from tosakit.compiler.frontends.torch.importer import Steps
 from tosakit.compiler.frontends.torch.values import spec_of, stored
-from tosakit.compiler.tosa import Origin, Tensor, lengths
+from tosakit.compiler.tosa import Block, Origin, Tensor, lengths
 from tosakit.compiler.tosa.core import merge, sizes
 from tosakit.compiler.tosa.core.filled import Filled, declare_filled
 from tosakit.compiler.tosa.core.module import Function, Module
@@ -141,6 +144,7 @@ class _Builder:
         }
         state = {name: steps.interpreter.traced(tensor, examples[name]) for name, tensor in {**read, **given}.items()}
         y, *updates = steps.run([steps.interpreter.traced(x, program.arguments[0].value)], state)
+        _join_attention(program)
         for name, value in zip(program.updated, updates, strict=True):
             self._variables[name].write(stored(value))
         return stored(y)
@@ -198,6 +202,15 @@ class _Builder:
     @staticmethod
     def _tokens_of(program: Program) -> int:
         return int(program.arguments[0].value.shape[1])
+
+
+def _join_attention(program: Program) -> None:
+    """A layer's attention is one kernel, so its ops get one origin, and `cost` counts no traffic between them."""
+    inside = {index for index, node in enumerate(program.graph.graph.nodes) if is_attention(node)}
+    origins: dict[str, Origin] = {}
+    for op in Block(ir.InsertionPoint.current.block).ops:
+        if (origin := op.origin).index in inside:
+            op.mlir.location = origins.setdefault(origin.layer, replace(origin, op="attention")).location()
 
 
 def _count(size: Any) -> Tensor:

@@ -37,7 +37,7 @@ def test_the_formulas_give_torchs_count_for_a_prompt_and_for_a_step():
         assert 2 * cost.multiply_adds.subs({SEQ: new, CACHED: cached}) == counter.get_total_flops()
         cached += new
     growth = [sympy.diff(count, CACHED) for count in (cost.activation_bytes_read, cost.bytes_written)]
-    assert growth == [BYTES_PER_TOKEN, 0]
+    assert growth == [BYTES_PER_TOKEN + LAYERS * SEQ, SEQ]  # the mask has a byte for each pair of tokens
     numbers = tosakit.cost(model, (torch.zeros(1, 40, dtype=torch.long),), context=300)
     at = {SEQ: 40, CACHED: 260}
     assert cost.peak_activation_bytes.subs(at) == numbers.peak_activation_bytes > 300 * BYTES_PER_TOKEN

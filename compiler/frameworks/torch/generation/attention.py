@@ -77,6 +77,12 @@ def _attend(
         return own(ungrouped, *operands, *rest, **options)[0].to(query.dtype), None
 
 
+def is_attention(node: torch.fx.Node) -> bool:
+    """Whether it was traced inside `_attend`."""
+    frames = node.meta.get("stack_trace") or ""
+    return any(f'{__file__}", line {line}\n' in frames for _, _, line in _attend.__code__.co_lines())
+
+
 class _AsOneKernel(torch.overrides.TorchFunctionMode):
     """The query heads that share a head of the cache become rows of one product, and a mask is read as bools."""
 
