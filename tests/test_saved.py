@@ -1,6 +1,7 @@
 """What earlier releases wrote. The files in tests/saved are never made again: a new format gets a new folder."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ COMMANDS = {
 }
 
 on_x86 = pytest.mark.skipif(host.architecture() != "x86_64", reason="the saved modules are for x86-64-v2")
-each_format = pytest.mark.parametrize("folder", [SAVED / f"vmfb-format-{n}" for n in (1, 2)], ids=["1", "2"])
+each_format = pytest.mark.parametrize("folder", [SAVED / f"vmfb-format-{n}" for n in "123"], ids=list("123"))
 
 
 @on_x86
@@ -57,6 +58,13 @@ def test_a_saved_module_keeps_its_state_and_signatures(folder):
     assert executable.signatures["scaled"](factor=[2]).tolist() == [22, 44, 66]
     executable.reset()
     assert executable(x=[1, 2, 3]).tolist() == [11, 22, 33]
+
+
+@on_x86
+def test_a_pickled_snapshot_restores_in_its_module():
+    executable = tosakit.load_executable(SAVED / "vmfb-format-3/accumulator.vmfb")
+    executable.restore(pickle.loads((SAVED / "snapshot-format-1/accumulator.pickle").read_bytes()))
+    assert executable(x=[1, 2, 3]).tolist() == [12, 24, 36]
 
 
 @on_x86

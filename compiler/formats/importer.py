@@ -123,7 +123,7 @@ class _Importer:
             raise UsageError(f"it has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, names))}")
         for op in reversed(self._top_level):  # each declaration goes in front of the others
             if _name(op) == "tosa.variable":
-                self._declare(_attrs(op))
+                self._declare(op)
         for position, entry in enumerate(entries):
             with self._module.function(
                 entry.name, [port.input_spec(input_shapes) for port in entry.inputs]
@@ -234,7 +234,8 @@ class _Importer:
         self._calling.pop()
         return results
 
-    def _declare(self, attrs: dict[str, Any]) -> None:
+    def _declare(self, op: Op) -> None:
+        attrs = _attrs(op)
         name = attrs.get("sym_name") or attrs["name"]
         if (elements := attrs.get("initial_value", attrs.get("value"))) is not None:
             initial = self._constants.array(elements)
@@ -245,6 +246,7 @@ class _Importer:
             initial = tosa.full(declared.static_shape(), 0, declared.dtype).numpy()
         limits.check_shape(initial.shape)
         self._variables[name] = self._module.variable(name.removeprefix("state_"), initial)
+        _copy_notes(op.mlir, ir.SymbolTable(self._module.mlir.operation)[self._variables[name].name])
 
     def _variable(self, op: Op) -> Variable:
         (name,) = _attrs(op).values()

@@ -9,7 +9,7 @@ import pytest
 import tosakit
 from tests.environment import DIGITS, ROOT
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.core.filled import Filled, declare_filled
+from tosakit.compiler.tosa.core.filled import Filled, declare_filled, filled_variables
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.ops import checks
 from tosakit.runtime.abi.signature import TensorSpec
@@ -81,6 +81,12 @@ def test_a_snapshot_fits_the_same_model_compiled_again(monkeypatch):
     first([4])
     second.restore(first.snapshot())
     assert second([1]) == 5
+
+
+@pytest.mark.parametrize("suffix", [".mlir", ".mlirbc"])
+def test_saved_tosa_still_says_what_is_filled(suffix, tmp_path):
+    journal().save(path := tmp_path / f"m{suffix}")
+    assert filled_variables(tosakit.load(path)) == filled_variables(journal()) != {}
 
 
 def test_anything_else_is_refused_and_changes_nothing(model):

@@ -127,7 +127,7 @@ def case(name, arguments):
     *args, kwargs = arguments if isinstance(arguments[-1], dict) else (*arguments, {})
 
     def call(*tensors):
-        given = iter(tensors)
+        given = (x.clone() if name == "_native_batch_norm_legit" else x for x in tensors)  # it may write its statistics
         results = pytree.tree_leaves(op(*pytree.tree_map_only(torch.Tensor, lambda _: next(given), args), **kwargs))
         results = results[:1] if name == "_embedding_bag" else results  # the others are torch's own bookkeeping
         return [torch.view_as_real(y) if y.is_complex() else y for y in results if y.numel()]
