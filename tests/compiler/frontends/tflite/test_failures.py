@@ -58,7 +58,7 @@ def model():
     return graph, compiled(graph)
 
 
-@pytest.mark.parametrize(("position", "name"), enumerate(CASES))
+@pytest.mark.parametrize(("position", "name"), list(enumerate(CASES)))
 def test_the_call_fails_and_names_the_layer(model, position, name):
     (graph, run), (_, complaint, *values) = model, CASES[name]
     before = run(*graph.feeds)
