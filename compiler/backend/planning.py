@@ -55,6 +55,6 @@ def dump_legalized(dump: Dump, module: Module) -> None:
     dump("legalized.mlir", module.mlir.operation.get_asm(large_elements_limit=16, large_resource_limit=16))
 
 
-def dump_image(dump: Dump, lowered: cpu.LoweredModule) -> None:
+def dump_lowered(dump: Dump, lowered: cpu.LoweredModule) -> None:
     dump("plan.txt", str(lowered))
     dump("kernels.ll", "\n\n".join(lowered.library.texts))

@@ -105,7 +105,7 @@ def compile_objects(
         *code, room = map(_without_stack_note, (*code, room))
     if dump:
         planning.dump_legalized(dump, module)
-        planning.dump_image(dump, lowered)
+        planning.dump_lowered(dump, lowered)
     if dump and listing:
         dump("kernels.s", listing)
     public = [*entries.public, *(snapshots.public if snapshots else [])]

@@ -85,7 +85,7 @@ def prepare(
         lowered.finish(entries.functions(lowered))
     if dump and lowered:
         planning.dump_legalized(dump, module)
-        planning.dump_image(dump, lowered)
+        planning.dump_lowered(dump, lowered)
     reset = (
         interface.add_reset(module, {name: x for name, x in initial.items() if name not in ours}) if initial else None
     )

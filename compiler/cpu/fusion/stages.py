@@ -24,6 +24,7 @@ from tosakit.compiler.cpu.kernels.stage import Options, Stage
 from tosakit.compiler.tosa import Block, Op, Tensor
 from tosakit.compiler.tosa.core.rewriting import operator_of
 from tosakit.compiler.tosa.core.types import Shape
+from tosakit.compiler.tosa.ops.checks import is_check
 
 # Bounds the registers, the arguments and the compile time of one stage.
 _MAX_FUSED_OPS = 48
@@ -43,7 +44,7 @@ def fuse(
 
 def has_effects(op: Op) -> bool:
     is_tosa = op.name.startswith("tosa.") and op.name != "tosa.yield"
-    is_special = op.name.startswith("tosa.variable") or operator_of(op.mlir) == "tosakit.require"
+    is_special = op.name.startswith("tosa.variable") or is_check(op)
     return not is_tosa or is_special or bool(op.regions) or not op.results
 
 
@@ -100,7 +101,7 @@ class _Fusion:
             return [Move(variable, op.result, options, [op])] if op.result in wanted else []
         if not _can_move(*op.operands, *op.results):
             return None
-        if operator_of(op.mlir) == "tosakit.require":
+        if is_check(op):
             return [control.check(op, options)]
         build = {"tosa.while_loop": control.loop, "tosa.cond_if": control.conditional}.get(op.name)
         flow = build and build(op, partial(fuse, variables=self._variables, options=options), options)

@@ -33,6 +33,7 @@ from tosakit.compiler.tosa.lengths.axes import (
     wrap,
 )
 from tosakit.compiler.tosa.lengths.values import contents, value_of
+from tosakit.compiler.tosa.ops.layout import spelled_out
 from tosakit.runtime.base.errors import BuildError
 
 
@@ -174,15 +175,9 @@ def span(key: builtins.slice, size: int) -> tuple[int, int, int]:
 
 @rule
 def index(x: Tensor, key: object) -> Tensor:
-    items = list(key) if isinstance(key, tuple) else [key]
-    at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
-    named = sum(item is not None and item is not Ellipsis for item in items)
-    if named > x.rank:
-        raise BuildError(f"{named} indices are too many for {x}")
-    items[at : at + 1] = [builtins.slice(None)] * (x.rank - named)
     shape: list[int] = []
     position = 0
-    for item in items:
+    for item in spelled_out(x, key):
         if item is None:
             shape.append(1)
             continue

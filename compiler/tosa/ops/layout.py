@@ -156,18 +156,23 @@ def reverse(x: Tensor, axis: int) -> Tensor:
     return x if x.shape[axis] == 1 else emit("reverse", [x], x.shape, x.dtype, axis=axis)
 
 
-@follows_lengths
-def index(x: Tensor, key: object) -> Tensor:
-    """NumPy's basic indexing: integers, slices with any step, `None` and `...`."""
+def spelled_out(x: Tensor, key: object) -> list[object]:
+    """The items of an index, with a whole slice for each axis that it leaves out."""
     items = list(key) if isinstance(key, tuple) else [key]
     at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
     named = sum(item is not None and item is not Ellipsis for item in items)
     if named > x.rank:
         raise BuildError(f"{named} indices are too many for {x}")
     items[at : at + 1] = [builtins.slice(None)] * (x.rank - named)
+    return items
+
+
+@follows_lengths
+def index(x: Tensor, key: object) -> Tensor:
+    """NumPy's basic indexing: integers, slices with any step, `None` and `...`."""
     ranges: list[range] = []
     shape: list[int] = []
-    for item in items:
+    for item in spelled_out(x, key):
         if item is None:
             shape.append(1)
             continue
