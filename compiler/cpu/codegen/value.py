@@ -318,6 +318,11 @@ class Pointer:
         text = f"load {type_name(self.dtype, lanes)}, {self}, align {self.dtype.itemsize}"
         return Value(self.code, self.code.define(text, pure=False), self.dtype, lanes)
 
+    def reload(self, lanes: int) -> Value:
+        """From memory, where LLVM would rather keep the last value stored, in a register that it then has to spill."""
+        text = f"load volatile {type_name(self.dtype, lanes)}, {self}, align {self.dtype.itemsize}"
+        return Value(self.code, self.code.define(text, pure=False), self.dtype, lanes)
+
     def store(self, value: Value, stride: int = 1) -> None:
         if stride != 1 and value.lanes > 1:
             for lane in range(value.lanes):

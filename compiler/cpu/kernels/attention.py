@@ -260,8 +260,8 @@ class Attention(Stage):
         for place in code.loop(0, tiles * tile.rows * size, lanes):
             (sums + place).store(code.constant(0, F32, lanes))
         for block in code.loop(0, extent, _KEYS_PER_SUM):
-            for panel, count in tile.panels(code, 0, panels, channels):
-                channel, vectors = panel * tile.panel, ceil_div(count, lanes)
+            for panel in tile.panels(code, 0, panels, channels):
+                channel, count, vectors = panel.channel(), panel.count, panel.vectors
                 for number, row in tile.starts(code, 0, tiles, self.rows):
                     totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
                     for key in code.loop(block, lesser(block + _KEYS_PER_SUM, extent), carrying=totals):

@@ -14,7 +14,7 @@ from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, roun
 from tosakit.compiler.cpu.codegen.target import Dot, Target
 from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import Columns, Prefetch, Tile
+from tosakit.compiler.cpu.kernels.gemm import Columns, Panel, Prefetch, Tile
 from tosakit.compiler.cpu.kernels.padded import RealRows
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
@@ -164,13 +164,13 @@ class _Item:
             self._stage_row(row, slot)
             (self.row_numbers + slot).store(row.convert(I32))
         with code.when(slots > 0):
-            for panel, count in tile.panels(code, *self.panels, stage.channels):
-                strip, vectors = panel * tile.vectors, ceil_div(count, self.lanes)
-                weights = self._panel(strip, vectors)
+            streams = self.tiles == 1 and not stage.has_cached_weights
+            for panel in tile.panels(code, *self.panels, stage.channels, apart=streams):
+                weights = self._weights(panel)
                 for slot in code.loop(0, slots, tile.rows) if self.tiles > 1 else [0]:
-                    self._multiply(slot, weights, strip, vectors)
+                    self._multiply(slot, weights, panel)
                     for p in code.loop(0, lesser(slots - slot, tile.rows)):
-                        self._finish(code.index((self.row_numbers + slot + p).load()), p, strip, count)
+                        self._finish(code.index((self.row_numbers + slot + p).load()), p, panel)
 
     def _stage_row(self, row: Index, slot: Index) -> None:
         stage, code, inputs = self.stage, self.code, self.inputs + slot * self.stride
@@ -223,13 +223,13 @@ class _Item:
     def _scale_of(self, block: Index) -> Index:
         return 0 if self.scale_count == 1 else block // (self.blocks // self.scale_count)
 
-    def _panel(self, strip: Index, vectors: int) -> Columns:
+    def _weights(self, panel: Panel) -> Columns:
         """The weights as the instructions take them. If several tiles need them, they are expanded once."""
         stage, lanes, per_load = self.stage, self.lanes, self.stage.strips.steps_per_load
-        stored = Columns(lambda vector, step: self.reader.plus(stage.offset, strip + vector, step, lanes), per_load)
+        stored = Columns(lambda v, step: self.reader.plus(stage.offset, panel.strip(v), step, lanes), per_load)
         if self.expanded is None:
             return stored
-        size = lanes * stage.dot.group
+        size, vectors = lanes * stage.dot.group, panel.vectors
         for first, count in self.code.spans(stage.strips.steps, max(per_load, 2)):
             for vector in range(vectors):
                 steps = [stored.read(vector, first + step) for step in range(count)]
@@ -237,26 +237,26 @@ class _Item:
                     (self.expanded + ((first + step) * vectors + vector) * size).store(weights)
         return Columns.at(self.expanded, size, vectors * size, size)
 
-    def _multiply(self, slot: Index, weights: Columns, strip: Index, vectors: int) -> None:
+    def _multiply(self, slot: Index, weights: Columns, panel: Panel) -> None:
         """One tile's `totals`. They stay in memory, which leaves the registers to the integers."""
-        stage, code, lanes, rows = self.stage, self.code, self.lanes, self.tile.rows
+        stage, code, lanes, rows, vectors = self.stage, self.code, self.lanes, self.tile.rows, panel.vectors
         steps = ceil_div(stage.block, stage.dot.group)
         totals = [self.totals + p * self.tile.panel + vector * lanes for p in range(rows) for vector in range(vectors)]
         for total in totals:
             total.store(code.constant(0, F32, lanes))
         turns = min(self.tiles, _PREFETCHING_TILES)
-        pace = vectors * stage.strips.stride / stage.strips.steps / turns
-        next_panel = Prefetch(self.reader.address(strip + vectors), pace).after(
-            slot // rows % turns * stage.strips.steps
-        )
+        pace = vectors * stage.strips.stride / stage.strips.steps / turns if self.tiles > 1 else 0
+        turn = slot // rows % turns
+        next_panel = Prefetch(self.reader.address(panel.strip(vectors)), pace).after(turn * stage.strips.steps)
         for block in code.loop(0, self.blocks):
             multiply = self._block_sums_by_matrices if self.matrix_dot else self._block_sums
             sums = multiply(slot, block, weights, vectors, next_panel.after(block * steps))
-            factors = [self._block_scale(strip + vector, block * steps) for vector in range(vectors)]
+            factors = [self._block_scale(panel.strip(vector), block * steps) for vector in range(vectors)]
             for i, (total, part) in enumerate(zip(totals, sums, strict=True)):
-                scale = (self.scales + (slot + i // vectors) * self.scale_count + self._scale_of(block)).load()
+                if i % vectors == 0:
+                    scale = (self.scales + (slot + i // vectors) * self.scale_count + self._scale_of(block)).load()
                 term = part.convert(F32) * factor if (factor := factors[i % vectors]) else part.convert(F32)
-                total.store(term.multiply_add(scale, total.load(lanes)))
+                total.store(term.multiply_add(scale, total.reload(lanes)))
 
     def _block_sums(self, slot: Index, block: Index, weights: Columns, vectors: int, ahead: Prefetch) -> list[Value]:
         stage, code, tile, group = self.stage, self.code, self.tile, self.stage.dot.group
@@ -299,11 +299,13 @@ class _Item:
         weights = self.stage.weights
         return self.reader.scale(strip, step, self.lanes) if weights.block < weights.depth else None
 
-    def _finish(self, row: Index, p: Index, strip: Index, count: int) -> None:
+    def _finish(self, row: Index, p: Index, panel: Panel) -> None:
         weights, lanes = self.stage.weights, self.lanes
-        for offset in range(0, count, lanes):
-            width, channel = min(lanes, count - offset), strip * lanes + offset
+        for offset in range(0, panel.count, lanes):
+            width, channel = min(lanes, panel.count - offset), panel.channel(offset)
             total, bias = (self.totals + p * self.tile.panel + offset).load(width), (self.bias + channel).load(width)
-            scale = self.reader.scale(strip + offset // lanes, 0, width) if weights.block == weights.depth else None
+            scale = (
+                self.reader.scale(panel.strip(offset // lanes), 0, width) if weights.block == weights.depth else None
+            )
             total = total.multiply_add(scale, bias) if scale else total + bias
             self.epilogue.finish((*unravel(row, self.stage.domain[:-1]), channel), total)

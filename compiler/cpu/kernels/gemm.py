@@ -81,6 +81,27 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Panel:
+    """`count` channels, in strips of `lanes`, which lie `spacing` strips apart from the `first` on."""
+
+    first: Index
+    count: int
+    lanes: int
+    spacing: int = 1
+
+    @property
+    def vectors(self) -> int:
+        return ceil_div(self.count, self.lanes)
+
+    def strip(self, vector: Index) -> Index:
+        return self.first + vector * self.spacing
+
+    def channel(self, offset: int = 0) -> Index:
+        """For an offset in the panel at which a strip starts."""
+        return self.strip(offset // self.lanes) * self.lanes
+
+
+@dataclass(frozen=True)
 class Tile:
     """`rows` pixels by `vectors` vectors of output channels, all held in registers."""
 
@@ -112,16 +133,21 @@ class Tile:
             start = number * self.rows
             yield number, lesser(start, pixels - self.rows) if pixels % self.rows else start
 
-    def panels(self, code: Code, first: Index, stop: Index, channels: int) -> Iterator[tuple[Index, int]]:
-        """Each panel's number and its count of channels, which is less for the last."""
-        whole, rest = divmod(channels, self.panel)
+    def panels(self, code: Code, first: Index, stop: Index, channels: int, *, apart: bool = False) -> Iterator[Panel]:
+        """The last may have fewer channels.
+
+        With `apart`, each vector of the tile walks through a long stretch of strips by itself. The CPU fetches such
+        streams from memory faster than neighbouring strips, with or without our prefetches.
+        """
+        (whole, rest), lanes = divmod(channels, self.panel), self.target.lanes
         for number in code.loop(first, lesser(stop, whole)) if whole else ():
-            yield number, self.panel
+            yield Panel(number, self.panel, lanes, whole) if apart else Panel(number * self.vectors, self.panel, lanes)
+        last = Panel(whole * self.vectors, rest, lanes)
         if rest and isinstance(stop, Value):
             with code.when(stop > whole):
-                yield whole, rest
+                yield last
         elif rest:
-            yield whole, rest
+            yield last
 
     def accumulate(
         self,

@@ -41,8 +41,8 @@ class Matmul(Stage):
         is_packed = rows > tile.rows and not self.options.small
         packed, spilled = frame.scratch(depth * tile.panel * is_packed, F32), frame.scratch(tile.rows * tile.panel, F32)
         batch, number = unravel(item, (batches, self.panels))
-        for panel, count in tile.panels(code, number, number + 1, columns):
-            first, vectors = panel * tile.panel, ceil_div(count, lanes)
+        for panel in tile.panels(code, number, number + 1, columns):
+            first, count, vectors = panel.channel(), panel.count, panel.vectors
             factors = Columns.of(frame, right, (batch, 0, first), count)
             if is_packed:
                 for step in code.loop(0, depth):

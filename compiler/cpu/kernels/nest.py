@@ -13,7 +13,7 @@ from tosakit.compiler.cpu.codegen.expression import Evaluator
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.value import I8, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Tile
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Panel, Tile
 from tosakit.compiler.cpu.kernels.geometry import Axis
 from tosakit.compiler.cpu.kernels.padded import unless_padding
 from tosakit.compiler.cpu.kernels.panels import Panels, Slice
@@ -122,39 +122,43 @@ class _Item:
     def emit(self) -> None:
         nest, code, tile = self.nest, self.code, self.tile
         panels = share(self.group, nest.groups, ceil_div(nest.channels, tile.panel))
-        for panel, count in tile.panels(code, *panels, nest.channels):
+        streams = self.panels.tiles == 1 and not nest.stage.has_cached_weights
+        for panel in tile.panels(code, *panels, nest.channels, apart=streams):
             for part in code.loop(0, nest.slices):
-                weights = self.panels.slice(panel, ceil_div(count, self.lanes), part)
+                weights = self.panels.slice(panel, part)
                 for row in self.rows[:1] if nest.row_blocks == nest.y.outputs else code.loop(*self.rows):
-                    self._row(weights, row, panel * tile.panel, count)
+                    self._row(weights, row)
 
-    def _row(self, weights: Slice, row: Index, channel: Index, count: int) -> None:
-        """Take one row of tiles through a slice of the weights of `count` channels."""
-        nest, code, tile = self.nest, self.code, self.tile
+    def _row(self, weights: Slice, row: Index) -> None:
+        """Take one row of tiles through a slice of a panel."""
+        nest, code, tile, panel = self.nest, self.code, self.tile, weights.panel
         is_last_slice = weights.part >= nest.slices - 1
         for number, pixel in tile.starts(code, *self.tiles, nest.x.outputs):
             with self._unless_padding(row, pixel, tile.rows):
-                for p in range(tile.rows):
-                    self.epilogue.prefetch((self.image, row, pixel + tile.rows + p, channel), count)
+                for p in range(tile.rows) if panel.spacing == 1 else ():
+                    self.epilogue.prefetch((self.image, row, pixel + tile.rows + p, panel.channel()), panel.count)
                 turn = (row - self.rows[0]) * self.tiles_per_row + (number - self.tiles[0])
-                totals = self._totals(weights, row, pixel, channel, turn)
+                totals = self._totals(weights, row, pixel, turn)
                 with code.when(is_last_slice):
-                    self._finish_tile(totals, row, pixel, channel, count)
+                    self._finish_tile(totals, row, pixel, panel)
         if self.defers_epilogue:
             with code.when(is_last_slice):
-                self._finish_row(row, channel, count)
+                self._finish_row(row, panel)
 
-    def _totals(self, weights: Slice, row: Index, pixel: Index, channel: Index, turn: Index) -> list[Value]:
+    def _totals(self, weights: Slice, row: Index, pixel: Index, turn: Index) -> list[Value]:
         """Of a tile, up to the end of this slice."""
-        tile, lanes, bias = self.tile, self.lanes, self.bias + channel
-        places = list(product(range(tile.rows), range(0, weights.vectors * lanes, lanes)))
+        tile, lanes = self.tile, self.lanes
+        places = list(product(range(tile.rows), range(0, weights.panel.count, lanes)))
+        biases = [self.bias + weights.panel.channel(offset) for _, offset in places]
         if self.nest.slices == 1:
-            return self._add_taps([(bias + offset).load(lanes) for _, offset in places], weights, row, pixel, turn)
+            return self._add_taps([bias.load(lanes) for bias in biases], weights, row, pixel, turn)
         # Each slice is summed from zero, which keeps a long sum accurate.
-        totals = self._add_taps([self.code.constant(0, bias.dtype, lanes)] * len(places), weights, row, pixel, turn)
+        totals = self._add_taps(
+            [self.code.constant(0, self.bias.dtype, lanes)] * len(places), weights, row, pixel, turn
+        )
         sums, is_first = self.partial_sums + turn * (tile.rows * tile.panel), self.code.index(weights.part).equals(0)
         for i, (p, offset) in enumerate(places):
-            totals[i] += (bias.where(is_first, sums + p * tile.panel) + offset).load(lanes)
+            totals[i] += biases[i].where(is_first, sums + p * tile.panel + offset).load(lanes)
             (sums + p * tile.panel + offset).store(totals[i])
         return totals
 
@@ -171,23 +175,24 @@ class _Item:
                 self.tile.accumulate(totals, inputs, columns, nest.run, prefetch=ahead, is_long=is_long)
         return totals
 
-    def _finish_tile(self, totals: list[Value], row: Index, pixel: Index, channel: Index, count: int) -> None:
-        places = product(range(self.tile.rows), range(0, count, self.lanes))
+    def _finish_tile(self, totals: list[Value], row: Index, pixel: Index, panel: Panel) -> None:
+        places = product(range(self.tile.rows), range(0, panel.count, self.lanes))
         for (p, offset), total in zip(places, totals, strict=True):
             if self.defers_epilogue:
                 (self._row_sums_of(pixel + p) + offset).store(total)
             else:
-                narrowed = total.shuffle(range(min(self.lanes, count - offset)))
-                self.epilogue.finish((self.image, row, pixel + p, channel + offset), narrowed)
+                narrowed = total.shuffle(range(min(self.lanes, panel.count - offset)))
+                self.epilogue.finish((self.image, row, pixel + p, panel.channel(offset)), narrowed)
 
-    def _finish_row(self, row: Index, channel: Index, count: int) -> None:
+    def _finish_row(self, row: Index, panel: Panel) -> None:
         (first, stop), size, outputs = self.tiles, self.tile.rows, self.nest.x.outputs
-        width = self.lanes if self.nest.stage.weights.is_float else min(2 * self.lanes, _MOST_INTEGER_LANES)
+        takes_one = self.nest.stage.weights.is_float or panel.spacing > 1
+        width = self.lanes if takes_one else min(2 * self.lanes, _MOST_INTEGER_LANES)
         for pixel in self.code.loop(lesser(first * size, outputs - size), lesser(stop * size, outputs)):
             with self._unless_padding(row, pixel, 1):
-                for offset in range(0, count, width):
-                    total = (self._row_sums_of(pixel) + offset).load(min(width, count - offset))
-                    self.epilogue.finish((self.image, row, pixel, channel + offset), total)
+                for offset in range(0, panel.count, width):
+                    total = (self._row_sums_of(pixel) + offset).load(min(width, panel.count - offset))
+                    self.epilogue.finish((self.image, row, pixel, panel.channel(offset)), total)
 
     def _row_sums_of(self, pixel: Index) -> Pointer:
         return self.row_sums + (pixel - self.first_pixel) * self.tile.panel

@@ -65,10 +65,10 @@ class _Item:
         nest, code, tile, narrow = self.nest, self.code, self.nest.tile, self.narrow
         saved = tile.rows - narrow.rows
         wide = tiles - ((tiles * tile.rows - count) // saved).at_most(tiles) if saved else tiles
-        for panel, channels in tile.panels(code, *self.panel_range, nest.channels):
-            channel = panel * tile.panel
+        for panel in tile.panels(code, *self.panel_range, nest.channels):
+            channel, channels = panel.channel(), panel.count
             for part in code.loop(0, nest.slices):
-                weights = self.panels.slice(panel, ceil_div(channels, self.lanes), part)
+                weights = self.panels.slice(panel, part)
                 for turn in code.loop(0, wide):
                     self._tile(tile, turn * tile.rows, weights, channel, turn)
                 for turn in code.loop(wide, tiles) if saved else ():
@@ -87,8 +87,8 @@ class _Item:
         rows = [self._row(slot + p) for p in range(tile.rows)]
         inputs = [self.frame.address(nest.source, (0, 0, row, weights.part * nest.run)) for row in rows]
         for row in rows:
-            self.epilogue.prefetch((0, 0, row, channel), weights.vectors * lanes)
-        places = list(product(range(tile.rows), range(0, weights.vectors * lanes, lanes)))
+            self.epilogue.prefetch((0, 0, row, channel), weights.panel.vectors * lanes)
+        places = list(product(range(tile.rows), range(0, weights.panel.vectors * lanes, lanes)))
         totals = [code.constant(0, self.bias.dtype, lanes)] * len(places)
         is_long = nest.stage.weights.depth // nest.slices > LONG_SUM
         ahead = weights.prefetch(turn % _PREFETCHING_TILES, 0)

@@ -7,11 +7,10 @@ from functools import cached_property
 
 from tosakit.compiler.cpu.codegen.frame import Frame
 from tosakit.compiler.cpu.codegen.value import F32, Index, Value
-from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Prefetch
+from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Panel, Prefetch
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weighted import Expansion, WeightedStage
 
-_LEAST_STREAMED_BYTES = 16 << 10
 _LEAST_BLOCK = 8
 
 
@@ -36,8 +35,8 @@ class Panels:
         block = min(block, LONG_SUM // 2) if block == self.run_steps else block
         return block if is_aligned and is_worthwhile else None
 
-    def slice(self, panel: Index, vectors: int, part: Index) -> Slice:
-        piece = Slice(self, panel * self.vectors, vectors, part)
+    def slice(self, panel: Panel, part: Index) -> Slice:
+        piece, vectors = Slice(self, panel, part), panel.vectors
         if self.expanded:
             code, size = self.expanded.code, self.lanes * self.stage.dot.group
             for run in code.loop(0, self.runs):
@@ -52,11 +51,10 @@ class Panels:
 
 @dataclass(frozen=True)
 class Slice:
-    """One `part` of every run, in `vectors` strips."""
+    """One `part` of every run, in the strips of a panel."""
 
     panels: Panels
-    strip: Index
-    vectors: int
+    panel: Panel
     part: Index
 
     def _first_step(self, run: Index, part: Index) -> Index:
@@ -67,15 +65,15 @@ class Slice:
 
         def read(vector: int, step: Index) -> Value:
             if panels.scaled_block:
-                return reader.unscaled(self.strip + vector, first + step, panels.lanes, raised=True)
-            return reader.read(self.strip + vector, first + step, panels.lanes)
+                return reader.unscaled(self.panel.strip(vector), first + step, panels.lanes, raised=True)
+            return reader.read(self.panel.strip(vector), first + step, panels.lanes)
 
         return Columns(read, reader.strips.steps_per_load)
 
     def columns(self, run: Index) -> Columns:
         panels, reader, first = self.panels, self.panels.reader, self._first_step(run, self.part)
         size = panels.lanes * reader.strips.dot.group
-        row = self.vectors * size
+        row = self.panel.vectors * size
         columns = (
             Columns.at(panels.expanded + run * (panels.run_steps * row), size, row, size)
             if panels.expanded
@@ -83,7 +81,9 @@ class Slice:
         )
 
         def scale(vector: int, step: Index) -> Value:
-            factor = reader.scale(self.strip + vector, first + step, panels.lanes) or reader.start.code.constant(1, F32)
+            factor = reader.scale(self.panel.strip(vector), first + step, panels.lanes) or reader.start.code.constant(
+                1, F32
+            )
             return factor * (1 / reader.strips.raising)
 
         return replace(columns, scale=scale, block=panels.scaled_block) if panels.scaled_block else columns
@@ -91,21 +91,16 @@ class Slice:
     def prefetch(self, turn: Index, run: Index) -> Prefetch | None:
         """Large weights come from memory, so the tiles take turns to fetch the next panel, or its next slice."""
         panels, reader = self.panels, self.panels.reader
-        strips, cache = reader.strips, panels.stage.target.l2_bytes
-        if panels.tiles == 1 and panels.stage.has_cached_weights:  # it would only compete with the loads
+        strips, cache, vectors = reader.strips, panels.stage.target.l2_bytes, self.panel.vectors
+        if panels.tiles == 1 or (strips.nbytes < cache // 2 and panels.stage.expansion != Expansion.BY_PANELS):
             return None
-        least_bytes = cache // 2 if panels.tiles > 1 else _LEAST_STREAMED_BYTES
-        if strips.nbytes < least_bytes and panels.stage.expansion != Expansion.BY_PANELS:
-            return None
-        panel_bytes = self.vectors * strips.stride
-        if panel_bytes > cache // 3 and panels.tiles == 1:  # the CPU follows such long strips by itself
-            return None
+        panel_bytes = vectors * strips.stride
         if panel_bytes <= cache // 3 or panels.slices == 1:
-            upcoming = Prefetch(reader.address(self.strip + self.vectors), panel_bytes / strips.steps / panels.tiles)
+            upcoming = Prefetch(reader.address(self.panel.strip(vectors)), panel_bytes / strips.steps / panels.tiles)
             return upcoming.after(((self.part * panels.tiles + turn) * panels.runs + run) * panels.run_steps)
-        code, shares = reader.start.code, max(panels.tiles // self.vectors, 1)
+        code, shares = reader.start.code, max(panels.tiles // vectors, 1)
         following, turn = code.index(self.part + 1), code.index(turn)
-        strip = self.strip + following // panels.slices * self.vectors + turn % self.vectors
+        strip = self.panel.strip(following // panels.slices * vectors + turn % vectors)
         whole = Prefetch(reader.address(strip), strips.stride / strips.steps)
         start = whole.after(self._first_step(run, following % panels.slices)).start
-        return Prefetch(start, whole.pace / shares).after(turn // self.vectors * panels.run_steps)
+        return Prefetch(start, whole.pace / shares).after(turn // vectors * panels.run_steps)

@@ -122,18 +122,17 @@ class _Winograd:
         bias = frame.constant(np.pad(stage.weights.folded_bias(), (0, -self.channels % lanes)))
         epilogue = Evaluator(frame, stage.expression, stage.domain, stage.destination)
         panels = share(group, self.groups, ceil_div(self.channels, tile.panel))
-        for panel, count in tile.panels(code, *panels, self.channels):
-            vectors = ceil_div(count, lanes)
-            self._multiply(inputs, weights + panel * (tile.panel * self.depth), vectors, products)
+        for panel in tile.panels(code, *panels, self.channels):
+            self._multiply(inputs, weights + panel.channel() * self.depth, panel.vectors, products)
             for patch in code.loop(0, self.block):
-                for vector in code.loop(0, vectors):
-                    strip, target = panel * tile.vectors + vector, sums + vector * lanes
+                for vector in code.loop(0, panel.vectors):
+                    strip, target = panel.strip(vector), sums + vector * lanes
                     start = (bias + strip * lanes).load(lanes)
                     corners = self._transform_products(products, patch, vector * lanes, halfway, start, target)
                     if stored:
                         with code.when(any_is_not_finite(corners)):
                             self._convolve_directly(frame, first + patch, stored, strip, start, target)
-                self._finish(epilogue, first + patch, panel * tile.panel, count, sums)
+                self._finish(epilogue, first + patch, panel.channel(), panel.count, sums)
 
     def _pixel(self, frame: Frame, patch: Index, row: Index, column: Index) -> Pointer:
         """The inputs at this place in a patch, or padding."""
