@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tosakit.compiler.tosa.core.graph import before_reshapes as before_reshapes
 from tosakit.compiler.tosa.core.graph import made_by as made_by
 from tosakit.compiler.tosa.core.traits import CONTROL, PARAMETERS, VIEWS
 from tosakit.passes import Module, Op, Tensor, tosa
@@ -85,12 +86,6 @@ def channel_values(x: Tensor, result: Tensor, channels: int) -> NDArray[Any] | N
 def other_operand(op: Op, x: Tensor) -> Tensor:
     left, right = op.operands[:2]
     return right if left == x else left
-
-
-def before_reshapes(x: Tensor) -> Tensor:
-    while reshape := made_by(x, "tosa.reshape"):
-        x = reshape.operands[0]
-    return x
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:

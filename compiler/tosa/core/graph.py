@@ -362,6 +362,12 @@ def ops_within(op: Op) -> Iterator[Op]:
         yield from block.walk()
 
 
+def before_reshapes(x: Tensor) -> Tensor:
+    while reshape := made_by(x, "tosa.reshape"):
+        x = reshape.operands[0]
+    return x
+
+
 def made_by(x: Tensor, *names: str) -> Op | None:
     producer = x.producer
     return producer if producer is not None and producer.name in names else None

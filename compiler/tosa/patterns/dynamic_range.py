@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tosakit.compiler import tosa
-from tosakit.compiler.tosa.core.graph import Tensor, made_by
+from tosakit.compiler.tosa.core.graph import Tensor, before_reshapes, made_by
 from tosakit.compiler.tosa.core.rewriting import operator_of
 from tosakit.compiler.tosa.ops.window import Padding, Sizes, fit_window
 from tosakit.compiler.tosa.patterns.compact import Weights
@@ -50,9 +50,7 @@ def quantize_rows(x: Tensor, *, symmetric: bool = False) -> Rows:
 
 def match(x: Tensor) -> Rows | None:
     """The rows that `Rows.tensor` made `x` of, in the shape that they have before any reshape."""
-    while view := made_by(x, "tosa.reshape"):
-        x = view.operands[0]
-    if not (product := made_by(x, "tosa.mul")):
+    if not (product := made_by(x := before_reshapes(x), "tosa.mul")):
         return None
     (steps, scale), zero_point = product.operands[:2], None
     if difference := made_by(steps, "tosa.sub"):
@@ -70,14 +68,15 @@ def source_of(rows: Rows) -> Tensor | None:
     cast, clamp = made_by(rows.values, "tosa.cast"), made_by(rows.scale, "tosa.clamp")
     quotient, product = cast and cast.operands[0].producer, clamp and made_by(clamp.operands[0], "tosa.mul")
     peak = product and made_by(product.operands[0], "tosa.reduce_max")
-    sizes = peak and made_by(peak.operands[0], "tosa.abs")
+    sizes = peak and made_by(before_reshapes(peak.operands[0]), "tosa.abs")  # passes move a reshape past it
     if not (clamp and quotient and product and peak and sizes) or operator_of(quotient.mlir) != "tosakit.divide":
         return None
-    x, step = sizes.operands[0], product.operands[1].constant
+    x, step = quotient.operands[0], product.operands[1].constant
     numbers = clamp.attrs["min_val"], clamp.attrs["max_val"], *(() if step is None else step.flat)
     is_same = np.array_equal(np.array(numbers, np.float32), np.array([LEAST_SCALE, np.inf, STEP], np.float32))
     keeps_nans = "IGNORE" not in (op.attrs.get("nan_mode") for op in (clamp, peak))
-    is_by_row = peak.attrs["axis"] == x.rank - 1 and quotient.operands == [x, rows.scale]
+    is_of_x = before_reshapes(sizes.operands[0]) == before_reshapes(x) and peak.operands[0].shape == x.shape
+    is_by_row = is_of_x and peak.attrs["axis"] == x.rank - 1 and quotient.operands[1] == rows.scale
     return x if is_same and keeps_nans and is_by_row and rows.zero_point is None and x.dtype == np.float32 else None
 
 

@@ -18,24 +18,31 @@ from tosakit.passes.matching import other_operand
 from tosakit.passes.quantization.arithmetic import LINEAR
 from tosakit.passes.quantization.products import Weighted, find_product
 from tosakit.runtime import sizes
-from tosakit.runtime.abi.signature import TensorSpec
+from tosakit.runtime.abi.signature import Signature, TensorSpec
 
 _CALLS, _LONGEST = 16, 32
 _LARGE_BIAS = 8  # beside a product of about 1: it must be there to cancel an offset in the input
 
 
 def made_up_calls(module: Module) -> list[Call]:
-    """For the smallest size of each signature, in turns."""
+    """For each signature, in turns, at the smallest size that is long enough. One token alone is like no text."""
     random, arguments = np.random.default_rng(0), {each.symbol: each.arguments for each in module.functions}
     columns = []
     for group in sizes.by_name(module.signatures).values():
-        size = min(group, key=sizes.elements)
-        accepted = {axis.name: size.accepted(axis) for axis in sizes.named_axes(size)}
-        short = sizes.shortened(size, {name: each[:_LONGEST][-1] for name, each in accepted.items()})
+        size = min(group, key=lambda size: (-_reach(size), sizes.elements(size)))
+        short = sizes.shortened(size, _lengths(size))
         fit = sizes.pick([size], tuple(spec.shape for spec in short.inputs))
         draws = [_drawer(x, spec, random) for x, spec in zip(arguments[size.function], short.inputs, strict=False)]
         columns.append([Call(fit, [draw() for draw in draws]) for _ in range(_CALLS)])
     return [call for turn in zip(*columns, strict=True) for call in turn]
+
+
+def _lengths(size: Signature) -> dict[str, int]:
+    return {axis.name: size.accepted(axis)[:_LONGEST][-1] for axis in sizes.named_axes(size)}
+
+
+def _reach(size: Signature) -> int:
+    return math.prod(min(length, _LONGEST) for length in _lengths(size).values())
 
 
 def _drawer(x: Tensor, spec: TensorSpec, random: np.random.Generator) -> Callable[[], Array]:
