@@ -12,6 +12,7 @@ from tosakit.passes.quantization.grids import Array
 from tosakit.runtime.abi.signature import TensorSpec
 
 FLOAT = "float"
+EQUALIZED = "int8-equalized"
 
 
 @dataclass(frozen=True)

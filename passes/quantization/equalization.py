@@ -20,6 +20,8 @@ from tosakit.passes.quantization.statistics import Statistics
 # A gain is this power of how far a channel falls short. At 1, each would clip on the first new extreme.
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75)
 _MOST_SHORTFALL = 256
+_SHORT_SIDE = 1 / 8
+_UNEVEN = 1 / 4  # of the range, that the median channel needs
 
 
 def gains_of(network: Network, observed: Seen, fixed: Collection[Tensor], dtype: DType) -> dict[Tensor, Array]:
@@ -44,6 +46,10 @@ def gains_of(network: Network, observed: Seen, fixed: Collection[Tensor], dtype:
         if best := np.argmin(sum(noise / max(noise[0], 1e-300) for noise in noises)):
             gains |= dict.fromkeys(group, candidates[best])
     return gains
+
+
+def is_uneven(seen: Statistics | None) -> bool:
+    return seen is not None and bool(np.median(_shares(seen)) < _UNEVEN)
 
 
 def _can_take_gains(layer: Layer | None) -> bool:
@@ -71,9 +77,16 @@ def _groups(network: Network) -> Iterator[list[Tensor]]:
 
 
 def _shares(seen: Statistics) -> Array:
-    """How much of the tensor's range each channel needs, on whichever side of zero it needs more."""
+    """How much of the tensor's range each channel needs, on whichever side of zero it needs more.
+
+    A short side has room to grow, as that below zero after a GELU, which every channel fills.
+    """
     sides = zip(seen.likely_extremes(), (seen.low.min(), seen.high.max()), (-1, 1), strict=True)
-    needs = [channels / extreme for channels, extreme, sign in sides if extreme * sign > 1e-30]
+    needs = [
+        channels * sign / max(extreme * sign, _SHORT_SIDE * seen.peak)
+        for channels, extreme, sign in sides
+        if extreme * sign > 1e-30
+    ]
     return np.asarray(np.max([np.zeros_like(seen.low), *needs], 0).clip(0, 1))
 
 

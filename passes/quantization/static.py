@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator
 
 from tosakit.compiler.cost.arithmetic import multiply_adds
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass, tosa
-from tosakit.passes.quantization import interface, objections, pairs
+from tosakit.passes.quantization import equalization, interface, objections, pairs
 from tosakit.passes.quantization.arithmetic import Add, Affine, Mul
 from tosakit.passes.quantization.assignment import Assignment
 from tosakit.passes.quantization.calibration import Calibration
-from tosakit.passes.quantization.choices import FLOAT, Choices, Knob, Switchboard
+from tosakit.passes.quantization.choices import EQUALIZED, FLOAT, Choices, Knob, Switchboard
 from tosakit.passes.quantization.division import Divide
 from tosakit.passes.quantization.grids import INT8, INT16, DType, Grid
 from tosakit.passes.quantization.layer import Layer, is_float
 from tosakit.passes.quantization.network import NEAR_FLOATS, TOO_LOSSY, Network
 from tosakit.passes.quantization.norms import Normalize
 from tosakit.passes.quantization.observing import roles
+from tosakit.passes.quantization.products import Weighted
 from tosakit.passes.quantization.softmax import Softmax
 from tosakit.passes.quantization.stores import Store, stores_of
 from tosakit.passes.quantization.tables import Table
@@ -59,6 +60,10 @@ class StaticPlan:
         sensitive = self._sensitive() if dtype == INT8 else set()
         self._knobs = {layer: self._knob(layer, layer in sensitive) for layer in network.layers if not layer.keeps_grid}
         forms = {layer: choices.form(knob) for layer, knob in self._knobs.items()}
+        for layer, knob in self._knobs.items():
+            table = self._hinders_gains(layer) if EQUALIZED in knob.forms and forms[layer] != INT8.name else None
+            if table and forms[table] == INT8.name:
+                forms[table] = self._knobs[table].forms[1]
         network.leave_float({layer: TOO_LOSSY for layer, form in forms.items() if form == FLOAT})
         self._settle_stores()
         self._ports = dict(self._port_knobs()) if integer_io else {}
@@ -138,7 +143,17 @@ class StaticPlan:
         widths = ["int16"] if is_sensitive or self._dtype == INT16 else ["int8", "int16"][: 1 + self._integer_io]
         work = sum(map(multiply_adds, layer.ops)) + _WORK_OF_AN_ELEMENT * layer.output.size
         origin = layer.ops[0 if layer.is_product else -1].origin
+        if widths[0] == INT8.name and self._hinders_gains(layer):
+            widths.insert(1, EQUALIZED)
         return Knob(self._role_of[layer.output], origin, (*widths, FLOAT), work)
+
+    def _hinders_gains(self, layer: Layer) -> Layer | None:
+        """The table before a layer whose input has a few loud channels. Only with more bits can it even them out."""
+        if not isinstance(layer, Weighted) or not equalization.is_uneven(self._seen.by_channel(x := layer.inputs[0])):
+            return None
+        while (maker := self._network.makers.get(x)) and maker.keeps_grid and maker.passes_gains:
+            x = maker.inputs[0]
+        return maker if isinstance(maker, Table) else None
 
     def _settle_stores(self) -> None:
         """A store holds integers if the layers on both its sides do."""

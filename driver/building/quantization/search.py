@@ -14,7 +14,7 @@ import numpy as np
 from tosakit.building.quantization.judge import Judge, Trial
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.compiler.tosa.core.types import Array
-from tosakit.passes.quantization.choices import Choices, Knob, Switchboard
+from tosakit.passes.quantization.choices import EQUALIZED, Choices, Knob, Switchboard
 from tosakit.runtime.base import progress
 
 Notes = TypeVar("Notes")
@@ -25,6 +25,7 @@ _ENOUGH_VALUES = 4096  # for one call to tell
 _MOST_RECONSIDERED = 16
 _TIGHTENING = 0.85  # each round asks for more, since a raised layer is seldom exact
 _SLACK_OF_SHARES = 2  # a softmax magnifies noise that changes no answer
+_WORTH_EQUALIZING_DB = 1
 _WORTH_IT = 1.25  # where the aim is out of reach: how near to come to the best that can be had
 
 
@@ -68,13 +69,21 @@ def search(
     floor, aim = (10 ** (-level / 10) for level in (standard.floor, standard.aim))
     levels, allowed, lenient = Counter[Hashable](), aim, standard.lenient
     slack = _SLACK_OF_SHARES if judge.gives_only_shares else 1
-    while True:
+
+    def measured(levels: Counter[Hashable]) -> Outcome[Notes]:
         with progress.step("Measuring the result"):
-            choices = Choices(levels)
-            result, notes = quantized(module.clone(), choices)
-            outcome = Outcome(result, notes, choices, judge.noise(Trial(result)))
-        if outcome.noise.max(initial=0) <= aim * (slack if lenient else 1) or not choices.rounded:
-            return outcome
+            result, notes = quantized(module.clone(), choices := Choices(levels))
+            return Outcome(result, notes, choices, judge.noise(Trial(result)))
+
+    def is_done(outcome: Outcome[Notes]) -> bool:
+        return outcome.noise.max(initial=0) <= aim * (slack if lenient else 1) or not outcome.choices.rounded
+
+    outcome = measured(levels)
+    uneven = Counter(key for key, knob in outcome.choices.rounded.items() if EQUALIZED in knob.forms)
+    # Equalizing costs next to no time, so it is tried on all these layers at once.
+    if uneven and not is_done(outcome) and (trial := measured(uneven)).snr_db > outcome.snr_db + _WORTH_EQUALIZING_DB:
+        levels, outcome = uneven, trial
+    while not is_done(outcome):
         is_ruined = outcome.snr_db < standard.floor
         lenient &= not is_ruined
         with progress.step("Finding the layers that lose the most"):
@@ -88,6 +97,8 @@ def search(
                 return replace(outcome, culprits=_beyond_repair(model, board, floor) if is_ruined else ())
         levels.update(knob.key for knob in raised)
         allowed *= 1 if lenient else _TIGHTENING
+        outcome = measured(levels)
+    return outcome
 
 
 def _culprits(model: _NoiseModel, choices: Choices, standard: Standard, allowed: float) -> list[Knob]:
