@@ -77,10 +77,13 @@ def _attend(
         return own(ungrouped, *operands, *rest, **options)[0].to(query.dtype), None
 
 
+_IN_ATTEND = {f'{__file__}", line {line}\n' for _, _, line in _attend.__code__.co_lines()}
+
+
 def is_attention(node: torch.fx.Node) -> bool:
     """Whether it was traced inside `_attend`."""
     frames = node.meta.get("stack_trace") or ""
-    return any(f'{__file__}", line {line}\n' in frames for _, _, line in _attend.__code__.co_lines())
+    return any(place in frames for place in _IN_ATTEND)
 
 
 class _AsOneKernel(torch.overrides.TorchFunctionMode):
