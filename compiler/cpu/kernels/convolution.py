@@ -65,4 +65,6 @@ class Convolution(WeightedStage):
                 groups = threads * (min(max(panels // threads // 8, 1), 4) if self.weights.is_float else 1)
             else:
                 blocks = min(round_up(blocks, threads), units)
+        elif by_tiles and blocks < 16 * threads and source.shape[0] * blocks % threads:
+            blocks = min(round_up(blocks, threads), units)
         return Nest(self, source, y, x, tile, (1, blocks) if by_tiles else (blocks, 1), groups)
