@@ -97,11 +97,6 @@ class Segment:
     address: int
     contents: bytes
 
-    def head(self) -> bytes:
-        """Its kind, an expression for its address, and its size. That number is signed, so it takes all five bytes."""
-        address = bytes(self.address >> shift & 0x7F | 0x80 * (shift < 28) for shift in range(0, 32, 7))
-        return b"\x00\x41" + address + b"\x0b" + encoded(len(self.contents))
-
 
 def segments(sections: dict[int, bytes]) -> Iterator[Segment]:
     reader = Reader(sections[DATA])

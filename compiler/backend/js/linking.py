@@ -22,7 +22,6 @@ from tosakit.runtime.base.errors import CompileError, FileError, UnsupportedErro
 from tosakit.runtime.base.terminal import size
 
 [_TARGET] = wasm.RECORDS
-_MOST_FILE_BYTES = 1 << 30  # what the JavaScript interface lets an engine compile
 _MOST_MEMORY_BYTES = 2 << 30  # kernels' indices are signed
 _STACK_BYTES = 256 << 10
 _CAUSE_LENGTH = 300
@@ -56,12 +55,11 @@ def compile_wasm(module: Module, name: str, options: BuildOptions, dump: plannin
         )
     objects = compile_objects(module, name, for_wasm(name, options), dump)
     description = Description(objects.interface)
-    file_bytes = sum(len(each.contents) for each in (*objects.code, objects.room))
-    memory_bytes = file_bytes + description.size
-    if file_bytes >= _MOST_FILE_BYTES or wasm.FIRST_ADDRESS + _STACK_BYTES + memory_bytes >= _MOST_MEMORY_BYTES:
+    memory_bytes = sum(len(each.contents) for each in (*objects.code, objects.room)) + description.size
+    if wasm.FIRST_ADDRESS + _STACK_BYTES + memory_bytes >= _MOST_MEMORY_BYTES:
         raise UnsupportedError(
-            f"WebAssembly allows a file of {size(_MOST_FILE_BYTES)} and {size(_MOST_MEMORY_BYTES)} of memory, and the "
-            f"model takes {size(file_bytes)} and {size(memory_bytes)}; quantize it, or compile it for smaller inputs"
+            f"WebAssembly allows {size(_MOST_MEMORY_BYTES)} of memory, and the model takes {size(memory_bytes)}; "
+            "quantize it, or compile it for smaller inputs"
         )
     return Wasm(objects.interface, rewritten(_link(objects), description.sections()), memory_bytes)
 

@@ -21,14 +21,14 @@ def rewritten(module: bytes, custom_sections: bytes) -> list[bytes]:
     sections.pop(binary.DATA_COUNT, None)  # only instructions that we lack need it
     rewriter = _Rewriter(binary.exports(sections))
     code, sites = rewriter.code(list(binary.functions(sections)))
-    data, deflated = segments.stored([binary.Segment(0, b"".join(rewriter.constants)), *binary.segments(sections)])
-    contents = {kind: [each] for kind, each in sections.items()} | {binary.CODE: [code], binary.DATA: data}
+    data = segments.sections([binary.Segment(0, b"".join(rewriter.constants)), *binary.segments(sections)])
+    sections.pop(binary.DATA, None)
     pieces, start = [custom_sections], 0
-    for kind, parts in contents.items():
-        pieces.append(bytes([kind]) + encoded(sum(map(len, parts))))
+    for kind, contents in (sections | {binary.CODE: code}).items():
+        pieces.append(bytes([kind]) + encoded(len(contents)))
         start = sum(map(len, pieces)) if kind == binary.CODE else start
-        pieces += parts
-    return [binary.HEADER, relaxed.section(start + site for site in sites), *pieces, *deflated]
+        pieces.append(contents)
+    return [binary.HEADER, relaxed.section(start + site for site in sites), *pieces, *data]
 
 
 class _Rewriter:

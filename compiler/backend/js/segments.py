@@ -1,26 +1,30 @@
-"""The data of a module. Sparse weights, which kernels read dense, are deflated, and the ES module inflates them."""
+"""The data of a module, as custom sections at its end.
+
+The ES module writes them into memory as they arrive, where an engine would first hold and copy the whole file.
+"""
 
 from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tosakit.compiler.backend.js import binary
 from tosakit.compiler.backend.js.binary import Segment
 
-SECTION = "tosakit.deflated"  # an address as 32 bits, then a stream of zlib's
+SECTION = "tosakit.data"
+HEAD = struct.Struct(
+    "<I??"
+)  # of each: an address, whether the bytes are a stream of zlib's, and whether it is the last
 
 _LEAST_ZEROS = 64 << 10
 
 
-def stored(segments: Sequence[Segment]) -> tuple[list[bytes], list[bytes]]:
-    """The pieces of the data section, and the custom sections for what is not in it."""
-    plain, deflated = [], []
+def sections(segments: Sequence[Segment]) -> Iterator[bytes]:
+    """In pieces. Sparse weights, which kernels read dense, are deflated."""
     for segment in segments:
-        if segment.contents.count(0) < max(len(segment.contents) // 4, _LEAST_ZEROS):
-            plain.append((segment.head(), segment.contents))
-        else:
-            contents = struct.pack("<I", segment.address) + zlib.compress(segment.contents, 4)
-            deflated.append(binary.custom_section(SECTION, contents))
-    return [binary.encoded(len(plain)), *(piece for pieces in plain for piece in pieces)], deflated
+        is_sparse = segment.contents.count(0) >= max(len(segment.contents) // 4, _LEAST_ZEROS)
+        contents = zlib.compress(segment.contents, 4) if is_sparse else segment.contents
+        head = binary.sized(SECTION.encode()) + HEAD.pack(segment.address, is_sparse, segment is segments[-1])
+        yield bytes([binary.CUSTOM]) + binary.encoded(len(head) + len(contents)) + head
+        yield contents

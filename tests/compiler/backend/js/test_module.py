@@ -96,6 +96,19 @@ def test_the_file_is_standard_imports_nothing_and_loads_from_anywhere(digits):
     assert "404" in missing and "not written together" in foreign
 
 
+def test_the_file_may_arrive_in_any_pieces_and_one_that_is_cut_short_is_refused(digits):
+    body = """const bytes = fs.readFileSync(new URL("net.wasm", import.meta.url)), x = new Float32Array(64).fill(0.5);
+        function* pieces(size) { for (let i = 0; i < bytes.length; i += size) yield bytes.subarray(i, i + size); }
+        const agrees = async (size) => `${(await load(new Response(ReadableStream.from(pieces(size))))).run(x)}`;
+        const starts = [bytes.indexOf("tosakit.data"), bytes.lastIndexOf("tosakit.data")];
+        const ends = [bytes.length - 1, ...starts.flatMap((start) => [-4, -3, -2, 3, 14, 18].map((by) => start + by))];
+        const failures = await Promise.all(ends.map((end) => failure(() => load(bytes.subarray(0, end)))));
+        return [await Promise.all([3, 1000].map(agrees)), `${net.run(x)}`, failures];"""
+    results, expected, failures = in_node(digits, body)
+    assert results == [expected] * 2
+    assert all(failures) and "cut short" in failures[0]
+
+
 def test_a_wrong_array_gets_an_error_that_says_what_was_expected(digits):
     calls = [
         "",
