@@ -83,6 +83,23 @@ def test_scores_beside_boxes_survive_integer_outputs(joined):
     assert fidelity(module, original, NOISE[16:], np.s_[..., 4:]) > 25
 
 
+@pytest.mark.parametrize("integer_io", [False, True])
+def test_a_few_loud_neurons_are_evened_out_and_both_layers_stay_int8(integer_io):
+    loudness = np.float32([60, 40] + [1] * 126)
+
+    def feed_forward(x):
+        hidden = dense("up", x, floats(32, 128) * loudness / 4)
+        return dense("down", layer("swish", lambda: hidden * tosa.sigmoid(hidden)), floats(128, 8) / loudness[:, None])
+
+    original = build(feed_forward, NOISE[0])
+    with pytest.warns(UserWarning, match="'down': now int8-equalized"):
+        module = tosakit.quantize(original, "int8", NOISE[:16], integer_io=integer_io)
+    assert [op.operands[0].dtype for op in module.walk() if op.name == "tosa.conv2d"] == [np.int8] * 2
+    assert has_floats(module) != integer_io
+    unrepaired = tosakit.quantize(original, "int8", NOISE[:16], integer_io=integer_io, min_snr_db=-100)
+    assert fidelity(module, original, NOISE[16:]) > fidelity(unrepaired, original, NOISE[16:]) + 6
+
+
 def test_rare_classes_and_sparse_features_are_no_parts():
     scores = np.exp(floats(64, 1, 100) - np.linspace(0, 20, 100))
     features = np.maximum(floats(64, 1, 100) * 3 - np.linspace(0, 9, 100), 0)

@@ -6,7 +6,9 @@ import pytest
 import tosakit
 from tests.passes.harness import floats
 from tests.passes.quantization.quantizing import decibels, has_floats
+from tosakit.building.quantization.made_up import made_up_calls
 from tosakit.compiler import tosa
+from tosakit.compiler.tosa.core import sizes
 from tosakit.runtime.abi.signature import TensorSpec
 
 WEIGHTS = floats(16, 4)
@@ -24,6 +26,15 @@ def test_every_size_has_the_integers_that_the_first_describes():
     y = model(model.inputs[0].quantize(x))
     assert y.dtype == np.int8
     np.testing.assert_allclose(model.outputs[0].dequantize(y), np.tanh(x @ WEIGHTS), atol=0.05)
+
+
+def test_without_data_the_smallest_size_of_some_length_is_measured():
+    module = tosakit.Module()
+    for length in (1, 64, 128):
+        spec, shape = TensorSpec("x", (length, 16), np.float32), {"x": (sizes.named("time", length), 16)}
+        with module.function("main", [spec], shape if length > 1 else None) as function:
+            function.returns([function.arguments[0] @ WEIGHTS])
+    assert {call.arguments()[0].shape for call in made_up_calls(module)} == {(64, 16)}
 
 
 @pytest.mark.slow

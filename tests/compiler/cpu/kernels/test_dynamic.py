@@ -60,6 +60,15 @@ def test_the_largest_products_do_not_saturate_and_a_nan_stays_in_its_row(bits):
     np.testing.assert_allclose(y, x @ values.T / 2, rtol=1e-6)
 
 
+def test_the_rounding_stays_in_the_kernel_when_passes_move_its_reshape():
+    (record, real), x = stored("int8", (24, 64)), normal(2, 5, 64)
+    module = tosakit.optimize(
+        build(lambda x: rounded((x * x).reshape(10, 64), 32) @ record.tensor().transpose(1, 0), x)
+    )
+    assert stage_names(module) == [("elementwise",), ("dynamic_dense",)]
+    assert_close(run(module, x), [expected((x * x).reshape(10, 64), 32, real)])
+
+
 def test_rows_with_zero_points_as_litert_rounds_them():
     layers = [("int4 blocks", 1, 96, 43), ("int4 blocks zero", 14, 6144, 35), ("int8 zero", 7, 700, 9)]
     weights = [stored(kind, (channels, depth)) for kind, _, depth, channels in layers]

@@ -1,12 +1,14 @@
 """Weights are stored once and as compact as the model has them, and the kernels read them so."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.building import build, run
 from tests.compiler.cpu.stages import plan_of
-from tosakit.compiler import tosa
+from tosakit.compiler import cpu, tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.compiler.tosa.patterns import compact, dynamic_range
 
@@ -144,3 +146,24 @@ def test_a_table_that_climbs_in_small_steps_is_stored_as_those():
     tables = smooth, smooth + 1, steep
     module = build(lambda at: [tosa.take(tosa.const(table), at, 0) for table in tables], positions)
     np.testing.assert_array_equal(run(module, positions), tables)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_tile_takes_strips_that_lie_apart_where_the_weights_exceed_the_cache(threads, monkeypatch):
+    monkeypatch.setitem(cpu.TARGETS, "other", replace(cpu.target_for("host"), name="other", last_cache_bytes=0))
+    (blocks, real), (plain, _), bias = stored("int4 blocks", (555, 96)), stored("int8", (555, 96)), normal(555)
+    x = np.random.default_rng(0).integers(-126, 127, (2, 96)).astype(np.float32)
+    x[:, 0] = 127  # so that rounding changes nothing
+
+    def model(x, integers):
+        sums = tosa.conv2d(integers, plain.values.reshape(555, 1, 1, 96))
+        return [
+            x @ tosa.const(real.T, np.float32) + bias,
+            tosa.tanh((x[:1] @ blocks.tensor().transpose(1, 0) + bias) / 512),
+            dynamic_range.matmul(x, blocks.transpose((1, 0)), symmetric=True) + bias,
+            tosa.tanh(tosa.cast(sums, np.float32) / 65536).reshape(2, 555),
+        ]
+
+    feeds, y = (x, x.astype(np.int8).reshape(1, 1, 2, 96)), x @ real.T + bias
+    results = run(build(model, *feeds), *feeds, target="other", threads=threads)
+    assert_close(results, [y, np.tanh(y[:1] / 512), y, np.tanh(x @ plain.values.T / 65536)])
