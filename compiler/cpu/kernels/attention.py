@@ -15,6 +15,7 @@ import numpy as np
 from tosakit.compiler.cpu.codegen import functions
 from tosakit.compiler.cpu.codegen.expression import Evaluator, Expression, Node, in_order, reshaped
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Frame, ceil_div, round_up
+from tosakit.compiler.cpu.codegen.squares import lane_sums, transposed
 from tosakit.compiler.cpu.codegen.value import F32, Index, Pointer, Value, lesser, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Columns, Tile, ranked_tiles, widened
@@ -180,7 +181,7 @@ class Attention(Stage):
         for row in code.loop(0, self.rows, lanes):
             for offset in range(0, self.step, lanes):
                 square = [(by_key + (offset + i) * tile.panel + row).load(lanes) for i in range(lanes)]
-                for i, vector in enumerate(_transposed(square)[: self.rows]):
+                for i, vector in enumerate(transposed(square)[: self.rows]):
                     (products + (row + i) * self.row_size + offset).store(vector)
 
     def _along_depth(self, frame: Frame, queries: Pointer, keys: _Keys, products: Pointer) -> None:
@@ -194,7 +195,7 @@ class Attention(Stage):
                         (keys.start + i * keys.stride + column).load(lanes).convert(F32).multiply_add(query, total)
                     )
             for offset in range(0, self.step, lanes):
-                (products + row * self.row_size + offset).store(_lane_sums(totals[offset : offset + lanes]))
+                (products + row * self.row_size + offset).store(lane_sums(totals[offset : offset + lanes]))
 
     def _query_rows(self, frame: Frame, head: Index, first: Index) -> Pointer:
         """`[rows, depth]`."""
@@ -219,7 +220,7 @@ class Attention(Stage):
                     widened(frame.load(queries, _of_head(queries, head, first + row + i, step), count), lanes)
                     for i in range(present)
                 ]
-                for offset, column in enumerate(_transposed(rows + rows[-1:] * (lanes - present))[:count]):
+                for offset, column in enumerate(transposed(rows + rows[-1:] * (lanes - present))[:count]):
                     (panel + (step + offset) * (self.vectors * lanes) + row).store(column)
         return panel
 
@@ -330,29 +331,3 @@ def _mask_of(scores: Expression) -> tuple[Node, Callable[[Value], Value]] | None
     if root.name == "tosa.add" and (mask := next(filter(is_known, root.inputs), None)):
         return mask, lambda addend: addend.compare("ugt", _HIDDEN)
     return None
-
-
-def _traded(low: Value, high: Value, bit: int) -> tuple[Value, Value]:
-    """One bit of the lane's number changes places with the choice between the two vectors."""
-    lanes = low.lanes
-    return (
-        low.shuffle([lanes + lane - bit if lane & bit else lane for lane in range(lanes)], high),
-        low.shuffle([lanes + lane if lane & bit else lane + bit for lane in range(lanes)], high),
-    )
-
-
-def _transposed(vectors: Sequence[Value]) -> list[Value]:
-    """Of a square matrix."""
-    lanes, rows = len(vectors), list(vectors)
-    for bit in (1 << place for place in range(lanes.bit_length() - 1)):
-        for i in (i for i in range(lanes) if not i & bit):
-            rows[i], rows[i + bit] = _traded(rows[i], rows[i + bit], bit)
-    return rows
-
-
-def _lane_sums(vectors: Sequence[Value], bit: int = 1) -> Value:
-    """Of each row of a square matrix."""
-    if len(vectors) == 1:
-        return vectors[0]
-    pairs = zip(vectors[::2], vectors[1::2], strict=True)
-    return _lane_sums([Value.__add__(*_traded(*pair, bit)) for pair in pairs], 2 * bit)

@@ -8,6 +8,7 @@ from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis
+from tosakit.compiler.cpu.kernels.narrow import narrow_programs
 from tosakit.compiler.cpu.kernels.nest import Nest
 from tosakit.compiler.cpu.kernels.packed_rows import program_for
 from tosakit.compiler.cpu.kernels.stage import Program
@@ -25,10 +26,12 @@ class Convolution(WeightedStage):
         return self.candidates(by_rows=False)[0]
 
     def candidates(self, *, by_rows: bool) -> list[Program]:
+        narrow = narrow_programs(self, by_rows=by_rows)
         if by_rows:
             tiles = ranked_tiles(self.target, self.dot, *self.domain[2:])[:_CANDIDATE_TILES]
-            return [Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
-        programs = list(map(program_for, self.nests()))
+            direct = [Nest(self, self.source, self.y, self.x, tile).program() for tile in tiles]
+            return [each for each in narrow if each.cycles < direct[0].cycles] + direct
+        programs = [*map(program_for, self.nests()), *narrow]
         # TOSA's `local_bound` asks for the error of a plain dot product.
         if self.options.winograd and not self.options.small and not self.ops[0].attrs.get("local_bound"):
             programs += winograd_programs(self)
