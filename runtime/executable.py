@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tosakit.runtime import arguments, devices, snapshots
 from tosakit.runtime.abi.manifest import Manifest, StateVariable, fingerprint
@@ -49,6 +50,7 @@ class Entry:
         self._chooser = Chooser.of(sizes, lambda size, padded_rows: Entry(program, [size], padded_rows))
         # A size that may be padded is always called through the chooser.
         self._types = None if signature.varies else [(spec.shape, spec.dtype) for spec in signature.inputs]
+        self._only_shape, self._only_dtype = self._types[0] if self._types and len(self._types) == 1 else (None, None)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -68,10 +70,10 @@ class Entry:
         checked: Sequence[Array] = arrays
         if len(arrays) == 1:  # most models, for which a comprehension would be a fifth of a short call
             x = arrays[0]
-            types: list[Any] = [(x.shape, x.dtype) if type(x) is np.ndarray else None]
+            fits = type(x) is ndarray and x.shape == self._only_shape and x.dtype == self._only_dtype
         else:
-            types = [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays]
-        if named or types != self._types:
+            fits = [(x.shape, x.dtype) if type(x) is ndarray else None for x in arrays] == self._types
+        if named or not fits:
             if self._chooser:
                 return self._chooser(arrays, named)
             values = arguments.in_order(self.inputs, arrays, named, self._signature.name)
