@@ -57,6 +57,13 @@ def _fits(x: Tensor) -> bool:
     return low >= -(1 << 31) and high < 1 << 31
 
 
+def _is_cut_anyway(op: Op) -> bool:
+    """Whether only the low 32 bits of a sum are used, as of a mask's count on its way to a quantized mean."""
+    if op.name == "tosa.cast":
+        return bool(op.result.dtype == INT32)
+    return op.name in ("tosa.reduce_sum", "tosa.reshape") and all(map(_is_cut_anyway, op.result.users))
+
+
 def _narrowed(x: Tensor) -> Tensor:
     widening = made_by(x, "tosa.cast")
     return tosa.cast(widening.operands[0] if widening and widening.operands[0].dtype.kind != "f" else x, INT32)
@@ -64,7 +71,8 @@ def _narrowed(x: Tensor) -> Tensor:
 
 def _in_int32(op: Op) -> Tensor:
     wide = [x for x in _data(op) if _is_wide(x)]
-    if not all(map(_fits, wide)) or (_is_wide(op.result) and not _fits(op.result)):
+    has_room = not _is_wide(op.result) or _fits(op.result) or _is_cut_anyway(op)
+    if not all(map(_fits, wide)) or not has_room:
         return decline("its values may not fit an int32")
     operands = [_narrowed(x) if x in wide else x for x in op.operands]
     return tosa.cast(operands[0] if op.name == "tosa.cast" else tosa.rebuild(op, operands), op.result.dtype)

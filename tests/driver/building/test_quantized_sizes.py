@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import tosakit
+from tests.building import build
 from tests.passes.harness import floats
+from tests.passes.interpreter import interpret
 from tests.passes.quantization.quantizing import decibels, has_floats
 from tosakit.building.quantization.made_up import made_up_calls
 from tosakit.compiler import tosa
+from tosakit.compiler.formats.conformance import check
 from tosakit.compiler.tosa.core import sizes
 from tosakit.runtime.abi.signature import TensorSpec
 
@@ -35,6 +38,21 @@ def test_without_data_the_smallest_size_of_some_length_is_measured():
         with module.function("main", [spec], shape if length > 1 else None) as function:
             function.returns([function.arguments[0] @ WEIGHTS])
     assert {call.arguments()[0].shape for call in made_up_calls(module)} == {(64, 16)}
+
+
+@pytest.mark.filterwarnings("ignore:these layers")
+def test_a_mean_under_an_int64_mask_needs_only_the_integer_profile():
+    def pooled(x, mask):
+        total = tosa.reduce_sum((x @ WEIGHTS) * tosa.cast(mask, np.float32), 0)
+        return total / tosa.cast(tosa.reduce_sum(mask, 0), np.float32)
+
+    items = [(floats(12, 16, seed=seed), np.int64(np.arange(12)[:, None] < 3 + seed % 9)) for seed in range(24)]
+    original = build(pooled, *items[0])
+    module = tosakit.quantize(original, "int8", items[:20], integer_io=True)
+    assert (check(module).violations, has_floats(module)) == ([], False)
+    [source, _], [result] = module.signatures[0].inputs, module.signatures[0].outputs
+    got = [result.dequantize(interpret(module, source.quantize(x), np.int32(mask))[0]) for x, mask in items[20:]]
+    assert decibels(got, [interpret(original, *item)[0] for item in items[20:]]) > 25
 
 
 @pytest.mark.slow
