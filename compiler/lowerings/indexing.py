@@ -9,7 +9,7 @@ import numpy as np
 from tosakit.compiler import tosa
 from tosakit.compiler.lowerings import patches
 from tosakit.compiler.tosa import Tensor
-from tosakit.compiler.tosa.core.sizes import high
+from tosakit.compiler.tosa.core.sizes import high, varies
 from tosakit.compiler.tosa.ops import extensions
 from tosakit.compiler.tosa.ops.extensions import Combiner
 
@@ -49,7 +49,7 @@ def write_rows(table: Tensor, rows: Tensor, updates: Tensor, mode: str | None) -
     """`table` with the rows of `updates` written at `rows`, or combined by `mode`. Each is read as a matrix."""
     count, width = table.shape[0], math.prod(table.shape[1:])  # not -1, since a call may have no rows
     old, new, rows = table.reshape(count, width), updates.reshape(rows.size, width), rows.reshape(-1)
-    if rows.constant is None or mode not in (None, "sum") or table.dtype.kind == "b":
+    if rows.constant is None or varies(count) or mode not in (None, "sum") or table.dtype.kind == "b":
         return extensions.scatter_reduce(old, rows, new, _COMBINERS[mode]).reshape(table.shape)
     # Positions that are known now need only TOSA's gather.
     targets = np.clip(rows.constant, 0, count - 1)

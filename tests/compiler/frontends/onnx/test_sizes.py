@@ -91,6 +91,13 @@ def test_sizes_that_the_data_decide():
     assert_agrees(g.model(*outputs), g.arrays, [-np.abs(floats(3, 4)), np.ones((9, 2), np.int64), np.array([-9, 3])])
 
 
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_known_positions_are_written_in_an_axis_that_varies(reduction):
+    g = Graph()
+    y = g.ScatterND(g.input(floats(9, 2), ["time", 2]), np.array([[2], [0]]), floats(2, 2), reduction=reduction)
+    assert_agrees(g.model(y), [floats(9, 2)], [floats(4, 2)], sizes={"time": [9]}, pad=["time"])
+
+
 def test_suppression_inside_a_detector():
     g = Graph()
     boxes, scores = g.input(np.abs(floats(2, 20, 4)) + 1), g.input(floats(2, 3, 20))
