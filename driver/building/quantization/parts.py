@@ -64,6 +64,8 @@ def _uneven(rows: Array, top: float) -> Iterator[Array]:
     if top > 1 and is_score.any() and not _is_faint(rows[is_score]):
         yield is_score
     is_steady = (peaks > top * 1e-12) & (4 * (sizes > peaks[:, None] / _BAND).sum(1) > 3 * counts)
-    bands = np.floor(np.log(top / np.where(is_steady, peaks, top or 1) + 1e-30) / np.log(_BAND))
+    # Not by their peaks: beside the few logits that won, most others would pass for small.
+    levels = np.sqrt(np.square(sizes / (top or 1), dtype=np.float64).sum(1) / np.maximum(counts, 1))
+    bands = np.floor(np.log(levels.max() / np.where(is_steady, levels, levels.max() or 1) + 1e-30) / np.log(_BAND))
     for band in () if is_shares(rows.T) else np.unique(bands[bands > 0]):
         yield bands == band

@@ -21,7 +21,8 @@ Notes = TypeVar("Notes")
 
 _WORK = 3 * 10**11  # multiply-adds, for finding where the noise comes from
 _FEWEST_CALLS, _MOST_CALLS = 4, 32
-_ENOUGH_VALUES = 4096  # for one call to tell
+_ENOUGH_VALUES = 2000  # for a few calls to tell
+_FEWEST_TRIALS = 48
 _MOST_RECONSIDERED = 16
 _TIGHTENING = 0.85  # each round asks for more, since a raised layer is seldom exact
 _SLACK_OF_SHARES = 2  # a softmax magnifies noise that changes no answer
@@ -146,8 +147,9 @@ class _NoiseModel:
         self._trial, self._board, self._judge = Trial(module), board, judge
         self._knobs = list(board.rounded.values())
         affordable = _WORK // max(2 * judge.work * len(self._knobs), 1)
-        fewest = 1 if judge.values_per_call >= _ENOUGH_VALUES else _FEWEST_CALLS
+        fewest = min(math.ceil(_ENOUGH_VALUES / max(judge.values_per_call, 1)), _FEWEST_CALLS)
         self._calls = judge.some(judge.calls, min(max(affordable, fewest), _MOST_CALLS))
+        self._most_trials = max(2 * _WORK // max(judge.work * len(self._calls), 1), _FEWEST_TRIALS)
         self._known: dict[frozenset[Knob], Array] = {}
         # The real module, on all the calls, has the last word.
         self._correction = (measured / np.maximum(self._by_part(self._knobs), 1e-30)).clip(0.25, 16)
@@ -166,12 +168,16 @@ class _NoiseModel:
         return self.noise(set(self._knobs).difference(exact))
 
     def blame(self, negligible: Callable[[float], float]) -> dict[Knob, float]:
-        """Each knob's noise alone. A group is not looked into if its noise is `negligible` for its share of them."""
+        """Each knob's noise alone. A group is not looked into if its noise is `negligible` for its share of them.
+
+        The noisiest goes first, so that what a large model cannot afford to split matters least.
+        """
         found: dict[Knob, float] = {}
         groups = [self._knobs] if self._knobs else []
         while groups:
-            noise = self.noise(group := groups.pop())
-            if len(group) == 1 or noise < negligible(len(group) / len(self._knobs)):
+            groups.remove(group := max(groups, key=self.noise))
+            noise, is_spent = self.noise(group), len(self._known) >= self._most_trials
+            if len(group) == 1 or is_spent or noise < negligible(len(group) / len(self._knobs)):
                 found |= dict.fromkeys(group, noise / len(group))
             else:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]

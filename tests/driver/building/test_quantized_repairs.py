@@ -100,10 +100,18 @@ def test_a_few_loud_neurons_are_evened_out_and_both_layers_stay_int8(integer_io)
     assert fidelity(module, original, NOISE[16:]) > fidelity(unrepaired, original, NOISE[16:]) + 6
 
 
-def test_rare_classes_and_sparse_features_are_no_parts():
+def test_a_wide_int16_gelu_keeps_its_bend():
+    items = [floats(8, 32, seed=seed) * np.float32([50] + [1] * 31) for seed in range(20)]
+    original = build(lambda x: tosa.gelu(x, approximate=True), items[0])
+    module = tosakit.quantize(original, "int16", items[:16], integer_io=True, min_snr_db=-100)
+    assert fidelity(module, original, items[16:], np.s_[..., 1:]) > 42
+
+
+def test_rare_classes_sparse_features_and_losing_logits_are_no_parts():
     scores = np.exp(floats(64, 1, 100) - np.linspace(0, 20, 100))
     features = np.maximum(floats(64, 1, 100) * 3 - np.linspace(0, 9, 100), 0)
-    for values in (scores / scores.sum(-1, keepdims=True), features):
+    logits = floats(12, 1, 100) * 0.6 + np.eye(12, 100)[:, None] * 15
+    for values in (scores / scores.sum(-1, keepdims=True), features, logits):
         assert list(parts_of(tosa.const(values[0]), values)) == []
 
 
