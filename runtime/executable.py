@@ -50,7 +50,8 @@ class Entry:
         self._chooser = Chooser.of(sizes, lambda size, padded_rows: Entry(program, [size], padded_rows))
         # A size that may be padded is always called through the chooser.
         self._types = None if signature.varies else [(spec.shape, spec.dtype) for spec in signature.inputs]
-        self._only_shape, self._only_dtype = self._types[0] if self._types and len(self._types) == 1 else (None, None)
+        only: tuple[object, object] = self._types[0] if self._types and len(self._types) == 1 else (None, None)
+        self._only_shape, self._only_dtype = only
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
