@@ -129,7 +129,7 @@ def quantize_source(
     is_asked = min_snr_db is not None
     judge = _judge(module, calls, is_asked=is_asked)
     quantizer = Quantizer(
-        scheme, calls, is_kept, integer_io=integer_io, repeats=judge is not None, keeps_caches=is_asked
+        scheme, calls, is_kept, integer_io=integer_io, is_measured=judge is not None, keeps_caches=is_asked
     )
     if judge is None:
         outcome = Outcome(*quantizer(module, choices := Choices()), choices, np.zeros(0))

@@ -47,13 +47,14 @@ def to_float16(matrix: Array) -> Weights:
     return Weights((matrix / scales).astype(np.float16), scales, bits=16)
 
 
-def to_int8(matrix: Array) -> Weights:
+def to_int8(matrix: Array, *, prefers_blocks: bool = False) -> Weights:
     """A scale for each row, or for each block where a few large weights would coarsen whole rows."""
     block = _INT8_BLOCK if matrix.shape[1] % _INT8_BLOCK == 0 else matrix.shape[1]
     blocks = (np.abs(matrix[rows]).reshape(-1, block).max(1) for rows in _chunks(matrix))
     peaks = np.concatenate(list(blocks)).reshape(len(matrix), -1).astype(np.float64)
     row_peaks = peaks.max(1, keepdims=True)
-    if np.square(row_peaks).mean() > _GAIN_OF_BLOCKS * np.square(peaks).mean() and 0.1 < peaks.max() < 1e5:
+    least_gain = 1 if prefers_blocks else _GAIN_OF_BLOCKS
+    if np.square(row_peaks).mean() > least_gain * np.square(peaks).mean() and 0.1 < peaks.max() < 1e5:
         scales = np.nextafter((peaks / 127).astype(np.float16), np.float16(np.inf))
     else:
         scales = np.maximum(row_peaks / 127, 1e-30).astype(np.float32)

@@ -75,11 +75,12 @@ class _Matrix:
 class Rounder:
     """Chooses the integers of each matrix. `run` lets int4 weigh its errors by real inputs.
 
-    One that `remembers` serves several plans of one module.
+    Where the result `is_measured`, it serves several plans of one module. Otherwise nothing will repair a layer, so
+    int8 takes the finer scales.
     """
 
-    def __init__(self, run: Runner | None = None, *, remembers: bool = False) -> None:
-        self._run, self._remembers = run, remembers
+    def __init__(self, run: Runner | None = None, *, is_measured: bool = False) -> None:
+        self._run, self._is_measured = run, is_measured
         self._moments: dict[Hashable, list[Array]] = {}
         self._rounded: dict[tuple[Hashable, int], tuple[compact.Weights, Array | None]] = {}
 
@@ -101,7 +102,7 @@ class Rounder:
     def __call__(self, matrix: _Matrix, bits: int) -> tuple[compact.Weights, Array | None]:
         """The weights, and the factors that their columns were divided by."""
         if (matrix.key, bits) not in self._rounded:
-            if not self._remembers:
+            if not self._is_measured:
                 self._rounded.clear()
             self._rounded[matrix.key, bits] = self._round(matrix, bits)
         return self._rounded[matrix.key, bits]
@@ -114,7 +115,9 @@ class Rounder:
         factors = rounding.column_factors(values) if is_dense else None
         values = values if factors is None else values / factors
         if bits == 8 or not (block := rounding.int4_block(values.shape[1])):
-            return (rounding.to_int8 if is_dense else rounding.to_balanced_int8)(values), factors
+            if is_dense:
+                return rounding.to_int8(values, prefers_blocks=not self._is_measured), factors
+            return rounding.to_balanced_int8(values), factors
         moments = self._moments.pop(matrix.key, [])
         total = sum(moments[1:], moments[0]) if len({each.shape for each in moments}) == 1 else None
         if total is None and all(use.op.name in CONVOLUTIONS for use in matrix.uses):

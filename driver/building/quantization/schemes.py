@@ -73,13 +73,13 @@ class Quantizer:
         is_kept: Callable[[Op], bool],
         *,
         integer_io: bool,
-        repeats: bool,
+        is_measured: bool,
         keeps_caches: bool,
     ) -> None:
         self._scheme, self._is_kept, self._integer_io = scheme, is_kept, integer_io
         self._keeps_caches = keeps_caches
         self._calibration = Calibration(calls.run) if calls and scheme in STATIC else None
-        self._rounder = Rounder(calls.run if calls and scheme not in STATIC else None, remembers=repeats)
+        self._rounder = Rounder(calls.run if calls and scheme not in STATIC else None, is_measured=is_measured)
 
     def __call__(self, module: Module, choices: Choices) -> tuple[Module, Reasons]:
         """`module` is used up."""
