@@ -73,6 +73,7 @@ class Target:
     alignment: int = 64  # of tensors, weights and scratch; at least a register's bytes
     l2_bytes: int = 512 << 10  # what a kernel's blocks should fit
     last_cache_bytes: int = 512 << 10  # that one core can count on
+    most_derived_bytes: int = 1 << 62  # of one layer's Winograd weights, which loading waits for
     prefetches: bool = True
     has_threads: bool = True
 

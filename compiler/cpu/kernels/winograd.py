@@ -26,7 +26,8 @@ def winograd_programs(stage: WeightedStage) -> list[Program]:
     suits = all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in (stage.y, stage.x))
     if not suits or dot.dtype == I8 or depth < 4 * stage.target.lanes // dot.dtype.itemsize or depth % dot.group:
         return []
-    return [_Winograd(stage, transform).program() for transform in TRANSFORMS if transform.suits(stage.weights)]
+    ways = (_Winograd(stage, transform) for transform in TRANSFORMS if transform.suits(stage.weights))
+    return [way.program() for way in ways if way.weight_bytes <= stage.target.most_derived_bytes]
 
 
 @dataclass

@@ -158,6 +158,7 @@ RECORDS = (
         outputs=("js",),
         pointer_bytes=4,
         registers=15,  # x86-64 has the fewest, and V8 keeps one for itself
+        most_derived_bytes=8 << 20,
         dots=(Dot(I16, 2, "i32x4.dot_i16x8_s", _dot, cost=1.25, latency=2, spare_registers=1),),
         last_cache_bytes=2 << 20,
         prefetches=False,

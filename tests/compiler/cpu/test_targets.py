@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.building import build
+from tests.compiler.cpu.kernels.test_weights import normal
 from tests.compiler.cpu.networks import deep, single_layers
 from tests.compiler.cpu.products import Products
 from tests.compiler.cpu.stages import plan_of
 from tests.environment import require_tool, unavailable
-from tosakit.compiler import cpu
+from tosakit.compiler import cpu, tosa
 from tosakit.compiler.backend import compile_module
 from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UsageError
@@ -122,6 +124,13 @@ def test_a_small_build_derives_nothing():
     assert "derived" in str(cpu.LoweredModule(plan_of(network.module())))
     assert "derived" not in str(cpu.LoweredModule(plan_of(network.module(), small=True)))
     network.check(network.run(small=True))
+
+
+@pytest.mark.parametrize(("channels", "derives"), [(128, True), (512, False)])
+def test_a_page_does_not_wait_for_large_derived_weights(channels, derives):
+    x, weights = np.ones((1, 28, 28, channels), np.float32), normal(channels, 3, 3, channels)
+    [phase] = plan_of(build(lambda x: tosa.conv2d(x, weights, pad=1), x), target="wasm32").phases[:1]
+    assert phase.programs[0].label.startswith("winograd") == derives
 
 
 def test_a_target_prints():
