@@ -13,9 +13,7 @@ from tosakit.compiler.backend.js import binary
 from tosakit.compiler.backend.js.binary import Segment
 
 SECTION = "tosakit.data"
-HEAD = struct.Struct(
-    "<I??"
-)  # of each: an address, whether the bytes are a stream of zlib's, and whether it is the last
+HEAD = struct.Struct("<I??")  # an address, whether the bytes are a stream of zlib's, and whether it is the last
 
 _LEAST_ZEROS = 64 << 10
 
