@@ -92,7 +92,7 @@ def test_a_few_loud_neurons_are_evened_out_and_both_layers_stay_int8(integer_io)
         return dense("down", layer("swish", lambda: hidden * tosa.sigmoid(hidden)), floats(128, 8) / loudness[:, None])
 
     original = build(feed_forward, NOISE[0])
-    with pytest.warns(UserWarning, match="'down': now int8-equalized"):
+    with pytest.warns(UserWarning, match=r"dB:\n  Layer 'down': now int8-equalized$"):
         module = tosakit.quantize(original, "int8", NOISE[:16], integer_io=integer_io)
     assert [op.operands[0].dtype for op in module.walk() if op.name == "tosa.conv2d"] == [np.int8] * 2
     assert has_floats(module) != integer_io
