@@ -173,12 +173,13 @@ class _NoiseModel:
         The noisiest goes first, so that what a large model cannot afford to split matters least.
         """
         found: dict[Knob, float] = {}
-        groups = [self._knobs] if self._knobs else []
+        groups, trials = [self._knobs] if self._knobs else [], 1
         while groups:
             groups.remove(group := max(groups, key=self.noise))
-            noise, is_spent = self.noise(group), len(self._known) >= self._most_trials
+            noise, is_spent = self.noise(group), trials >= self._most_trials
             if len(group) == 1 or is_spent or noise < negligible(len(group) / len(self._knobs)):
                 found |= dict.fromkeys(group, noise / len(group))
             else:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
+                trials += 2
         return found

@@ -11,6 +11,7 @@ from tests.building import build
 from tests.passes.harness import floats
 from tests.passes.interpreter import interpret
 from tests.passes.quantization.quantizing import decibels, has_floats
+from tosakit.building.quantization import search
 from tosakit.building.quantization.parts import parts_of
 from tosakit.building.quantization.schemes import LEVELS, STATIC
 from tosakit.compiler import tosa
@@ -68,6 +69,16 @@ def test_only_the_layer_that_ruins_the_result_is_repaired_and_the_command_says_s
 def test_an_input_that_no_integers_can_hold_is_refused_by_name():
     with pytest.raises(tosakit.Error, match=r"only -?\d+\.\d dB .* floor is 15\. The loss is in .*input 'x0'"):
         tosakit.quantize(build(sensors, READINGS[0]), "int8", READINGS, integer_io=True)
+
+
+def test_a_refusal_sees_the_blame_that_the_search_spent_its_trials_on(monkeypatch):
+    blame, seen = search._NoiseModel.blame, []
+    monkeypatch.setattr(search._NoiseModel, "blame", lambda *given: seen.append(blame(*given)) or seen[-1])
+    monkeypatch.setattr(search, "_WORK", 0)
+    monkeypatch.setattr(search, "_FEWEST_TRIALS", 3)
+    with pytest.raises(tosakit.Error, match="input 'x0'"):
+        tosakit.quantize(build(sensors, READINGS[0]), "int8", READINGS, integer_io=True)
+    assert seen[-1] == seen[-2]
 
 
 @pytest.mark.parametrize("joined", [True, False])
