@@ -58,11 +58,11 @@ class StaticPlan:
         self._loose = objections.beyond_calibration(self._arguments, stores, network, self._seen)
         network.leave_float({layer: reason for layer in network.layers if (reason := self._objection(layer))})
         sensitive = self._sensitive() if dtype == INT8 else set()
+        self._tables = {layer: table for layer in network.layers if (table := self._hinders_gains(layer))}
         self._knobs = {layer: self._knob(layer, layer in sensitive) for layer in network.layers if not layer.keeps_grid}
         forms = {layer: choices.form(knob) for layer, knob in self._knobs.items()}
-        for layer, knob in self._knobs.items():
-            table = self._hinders_gains(layer) if EQUALIZED in knob.forms and forms[layer] != INT8.name else None
-            if table and forms[table] == INT8.name:
+        for layer, table in self._tables.items():
+            if EQUALIZED in self._knobs[layer].forms and forms[layer] != INT8.name and forms[table] == INT8.name:
                 forms[table] = self._knobs[table].forms[1]
         network.leave_float({layer: TOO_LOSSY for layer, form in forms.items() if form == FLOAT})
         self._settle_stores()
@@ -143,17 +143,19 @@ class StaticPlan:
         widths = ["int16"] if is_sensitive or self._dtype == INT16 else ["int8", "int16"][: 1 + self._integer_io]
         work = sum(map(multiply_adds, layer.ops)) + _WORK_OF_AN_ELEMENT * layer.output.size
         origin = layer.ops[0 if layer.is_product else -1].origin
-        if widths[0] == INT8.name and self._hinders_gains(layer):
+        if widths[0] == INT8.name and layer in self._tables:
             widths.insert(1, EQUALIZED)
         return Knob(self._role_of[layer.output], origin, (*widths, FLOAT), work)
 
     def _hinders_gains(self, layer: Layer) -> Layer | None:
         """The table before a layer whose input has a few loud channels. Only with more bits can it even them out."""
-        if not isinstance(layer, Weighted) or not equalization.is_uneven(self._seen.by_channel(x := layer.inputs[0])):
+        if not isinstance(layer, Weighted):
             return None
+        x = layer.inputs[0]
         while (maker := self._network.makers.get(x)) and maker.keeps_grid and maker.passes_gains:
             x = maker.inputs[0]
-        return maker if isinstance(maker, Table) else None
+        hinders = isinstance(maker, Table) and equalization.is_uneven(self._seen.by_channel(layer.inputs[0]))
+        return maker if hinders else None
 
     def _settle_stores(self) -> None:
         """A store holds integers if the layers on both its sides do."""

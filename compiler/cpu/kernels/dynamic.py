@@ -252,11 +252,11 @@ class _Item:
             multiply = self._block_sums_by_matrices if self.matrix_dot else self._block_sums
             sums = multiply(slot, block, weights, vectors, next_panel.after(block * steps))
             factors = [self._block_scale(panel.strip(vector), block * steps) for vector in range(vectors)]
-            for i, (total, part) in enumerate(zip(totals, sums, strict=True)):
-                if i % vectors == 0:
-                    scale = (self.scales + (slot + i // vectors) * self.scale_count + self._scale_of(block)).load()
-                term = part.convert(F32) * factor if (factor := factors[i % vectors]) else part.convert(F32)
-                total.store(term.multiply_add(scale, total.reload(lanes)))
+            for p in range(rows):
+                scale = (self.scales + (slot + p) * self.scale_count + self._scale_of(block)).load()
+                for i, factor in enumerate(factors, p * vectors):
+                    term = sums[i].convert(F32) * factor if factor else sums[i].convert(F32)
+                    totals[i].store(term.multiply_add(scale, totals[i].reload(lanes)))
 
     def _block_sums(self, slot: Index, block: Index, weights: Columns, vectors: int, ahead: Prefetch) -> list[Value]:
         stage, code, tile, group = self.stage, self.code, self.tile, self.stage.dot.group

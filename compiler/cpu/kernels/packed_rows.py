@@ -66,24 +66,23 @@ class _Item:
         saved = tile.rows - narrow.rows
         wide = tiles - ((tiles * tile.rows - count) // saved).at_most(tiles) if saved else tiles
         for panel in tile.panels(code, *self.panel_range, nest.channels):
-            channel, channels = panel.channel(), panel.count
             for part in code.loop(0, nest.slices):
                 weights = self.panels.slice(panel, part)
                 for turn in code.loop(0, wide):
-                    self._tile(tile, turn * tile.rows, weights, channel, turn)
+                    self._tile(tile, turn * tile.rows, weights, turn)
                 for turn in code.loop(wide, tiles) if saved else ():
-                    self._tile(narrow, wide * saved + turn * narrow.rows, weights, channel, turn)
+                    self._tile(narrow, wide * saved + turn * narrow.rows, weights, turn)
             for slot in code.loop(0, count):
                 row = self._row(slot)
-                for offset in range(0, channels, self.lanes):
-                    total = (self.sums + slot * tile.panel + offset).load(min(self.lanes, channels - offset))
-                    self.epilogue.finish((0, 0, row, channel + offset), total)
+                for offset in range(0, panel.count, self.lanes):
+                    total = (self.sums + slot * tile.panel + offset).load(min(self.lanes, panel.count - offset))
+                    self.epilogue.finish((0, 0, row, panel.channel(offset)), total)
 
     def _row(self, slot: Index) -> Value:
         return self.code.index((self.rows + slot).load())
 
-    def _tile(self, tile: Tile, slot: Index, weights: Slice, channel: Index, turn: Index) -> None:
-        nest, code, lanes = self.nest, self.code, self.lanes
+    def _tile(self, tile: Tile, slot: Index, weights: Slice, turn: Index) -> None:
+        nest, code, lanes, channel = self.nest, self.code, self.lanes, weights.panel.channel()
         rows = [self._row(slot + p) for p in range(tile.rows)]
         inputs = [self.frame.address(nest.source, (0, 0, row, weights.part * nest.run)) for row in rows]
         for row in rows:

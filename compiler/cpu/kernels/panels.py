@@ -81,10 +81,8 @@ class Slice:
         )
 
         def scale(vector: int, step: Index) -> Value:
-            factor = reader.scale(self.panel.strip(vector), first + step, panels.lanes) or reader.start.code.constant(
-                1, F32
-            )
-            return factor * (1 / reader.strips.raising)
+            factor = reader.scale(self.panel.strip(vector), first + step, panels.lanes)
+            return (factor or reader.start.code.constant(1, F32)) * (1 / reader.strips.raising)
 
         return replace(columns, scale=scale, block=panels.scaled_block) if panels.scaled_block else columns
 
