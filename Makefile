@@ -8,7 +8,7 @@ BY_FILE := --dist loadfile --no-loadscope-reorder
 EDITABLE := --config-settings editable_mode=strict --editable
 
 # A strict editable install links each file, so the list of files is part of its stamp's name.
-FILE_LIST := $(shell find compiler driver passes runtime -type f ! -name '*.pyc' | LC_ALL=C sort | cksum | cut -d' ' -f1)
+FILE_LIST := $(shell find compiler driver passes runtime -type f ! -name '*.pyc' ! -name '*.so' | LC_ALL=C sort | cksum | cut -d' ' -f1)
 CORE := build/installed-$(FILE_LIST)
 DEVELOPMENT := .venv/development-installed
 ARM_TOOLS := build/arm-tools/installed
@@ -57,7 +57,7 @@ clean:
 	$(if $(PYTHON),,$(error tosakit needs Python 3.11 or newer; name one with PYTHON=/path/to/python))
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
-$(CORE): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt
+$(CORE): .venv/pyvenv.cfg pyproject.toml requirements/pins.txt setup.py $(wildcard runtime/*.c)
 	@echo "Installing tosakit into .venv"
 	@rm -f build/installed-*
 	@$(INSTALL) -c requirements/pins.txt $(EDITABLE) .

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tosakit.runtime.abi.launch import FIRST_TENSOR, MAILBOX, MEMORY, POSITION, TICKS, WEIGHTS
 from tosakit.runtime.abi.manifest import Kernels as KernelsManifest
-from tosakit.runtime.abi.signature import Signature
+from tosakit.runtime.abi.signature import Signature, TensorSpec
 from tosakit.runtime.base.errors import RunError
 from tosakit.runtime.memory import LARGE_BYTES, aligned_array, as_returned, byte_count
 from tosakit.runtime.thread_pool import ThreadPool
+
+try:
+    from tosakit.runtime import _small_calls  # type: ignore[attr-defined]
+except ImportError:  # it was installed without a C compiler
+    _small_calls = None
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64)  # a call releases the GIL, and converts its argument faster if it is undeclared
 
@@ -22,11 +29,20 @@ class RefusedError(RunError):
     """A call failed before it changed any state."""
 
 
+def matcher(specs: Sequence[TensorSpec]) -> Callable[[tuple[Any, ...]], bool]:
+    """Tells whether arguments are plain arrays of exactly these types."""
+    if _small_calls:
+        return partial(_small_calls.are_like, tuple(np.broadcast_to(x.dtype.type(0), x.shape) for x in specs))
+    types = [(spec.shape, spec.dtype) for spec in specs]
+    return lambda arrays: [(x.shape, x.dtype) if type(x) is np.ndarray else None for x in arrays] == types
+
+
 class Kernels:
     """`module` keeps the addresses valid."""
 
     def __init__(self, run: int, weights: int, memory: int, manifest: KernelsManifest, module: object) -> None:
         self._run: Callable[..., int] = _RUN(run)
+        self._address = run
         self._words = {WEIGHTS: weights, MEMORY: memory}
         self._manifest, self._module = manifest, module
         self._records: dict[int, ctypes.Array[ctypes.c_int64]] = {}
@@ -53,16 +69,10 @@ class Kernels:
         inputs, outputs, run = buffers[:count], buffers[count:], self._run
         is_large = [byte_count(spec) >= LARGE_BYTES for spec in specs]
 
-        if count == len(outputs) == 1 and not any(is_large):
-            given, result_copy = inputs[0], outputs[0].copy
-
-            def call_with_one(arrays: Sequence[NDArray[Any]]) -> Any:
-                given[...] = arrays[0]
-                if status := run(record):
-                    self._finish(record, status)
-                return result_copy()
-
-            return call_with_one
+        if _small_calls and not any(is_large):
+            entry = partial(run, record) if MAILBOX in self._words else self._address
+            finish = partial(self._finish, record)
+            return partial(_small_calls.call, entry, ctypes.addressof(record), finish, tuple(inputs), tuple(outputs))
 
         def call(arrays: Sequence[NDArray[Any]]) -> Any:
             for position, array in enumerate(arrays):

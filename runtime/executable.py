@@ -13,7 +13,6 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from tosakit.runtime import arguments, devices, snapshots
 from tosakit.runtime.abi.manifest import Manifest, StateVariable, fingerprint
@@ -23,7 +22,7 @@ from tosakit.runtime.base.errors import FileError, RunError, UnsupportedError
 from tosakit.runtime.base.files import atomic_write, open_file, read_file
 from tosakit.runtime.base.versions import version_of
 from tosakit.runtime.binding import rt
-from tosakit.runtime.direct import RefusedError
+from tosakit.runtime.direct import RefusedError, matcher
 from tosakit.runtime.memory import aligned_bytes
 from tosakit.runtime.session import Array, Invoker, Session
 from tosakit.runtime.sizes import Chooser, by_name, sizes_of_first
@@ -49,9 +48,7 @@ class Entry:
         self._key = (signature.function, padded_rows) if padded_rows else signature.function
         self._chooser = Chooser.of(sizes, lambda size, padded_rows: Entry(program, [size], padded_rows))
         # A size that may be padded is always called through the chooser.
-        self._types = None if signature.varies else [(spec.shape, spec.dtype) for spec in signature.inputs]
-        only: tuple[object, object] = self._types[0] if self._types and len(self._types) == 1 else (None, None)
-        self._only_shape, self._only_dtype = only
+        self._fits = (lambda _: False) if signature.varies else matcher(signature.inputs)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -69,12 +66,7 @@ class Entry:
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         """One array for a model with one output, and otherwise a tuple. The results are the caller's to keep."""
         checked: Sequence[Array] = arrays
-        if len(arrays) == 1:  # most models, for which a comprehension would be a fifth of a short call
-            x = arrays[0]
-            fits = type(x) is ndarray and x.shape == self._only_shape and x.dtype == self._only_dtype
-        else:
-            fits = [(x.shape, x.dtype) if type(x) is ndarray else None for x in arrays] == self._types
-        if named or not fits:
+        if named or not self._fits(arrays):
             if self._chooser:
                 return self._chooser(arrays, named)
             values = arguments.in_order(self.inputs, arrays, named, self._signature.name)

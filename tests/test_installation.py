@@ -34,8 +34,8 @@ def repository(tmp_path_factory):
     """The working tree's files, committed to a repository of their own."""
     git, folder = require_tool("git"), tmp_path_factory.mktemp("repository")
     for name in FOLDERS:
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     run(git, "init", "-q", cwd=folder)
     run(git, "add", ".", cwd=folder)
@@ -69,6 +69,7 @@ def install(tmp_path):
 def test_the_wheel_has_every_source_file_and_no_other_package(repository, wheel):
     files = [(path, folder) for folder in FOLDERS for path in (repository / folder).rglob("*") if path.is_file()]
     expected = {f"{FOLDERS[folder]}/{path.relative_to(repository / folder).as_posix()}" for path, folder in files}
+    expected.add("tosakit/runtime/_small_calls.abi3.so")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     assert "tosakit/py.typed" in expected
@@ -93,11 +94,13 @@ def test_the_core_alone_runs_quantizes_and_emits_a_tflite(route, repository, whe
     assert "net matches" in run("./selftest", cwd=tmp_path)
 
 
-def test_a_light_device_runs_a_module_by_the_manuals_command(repository, install, tmp_path):
+def test_a_device_without_a_c_compiler_runs_a_module_by_the_manuals_command(repository, install, tmp_path):
     tosakit.compile(DIGITS).save(tmp_path / "digits.vmfb")
-    programs = install("numpy")
+    programs, clone = install("numpy"), tmp_path / "clone"
+    run("git", "clone", "-q", repository, clone, cwd=tmp_path)
     [command] = re.findall(r"^pip install .*--no-deps \.$", (ROOT / "docs/commands.md").read_text("utf-8"), re.M)
-    run("sh", "-c", f'PATH="{programs}:$PATH"; {command}', cwd=repository)
+    run("sh", "-c", f'PATH="{programs}:$PATH"; export CC=false; {command}', cwd=clone)
+    assert not list(programs.parent.rglob("_small_calls*.so"))
     assert "iree-base-compiler" not in run(programs / "pip", "freeze", cwd=tmp_path).replace("_", "-")
 
     run(programs / "tosakit", "run", "digits.vmfb", "--input", DIGIT, "-o", "out.npy", cwd=tmp_path)

@@ -21,7 +21,9 @@ import tosakit
 from tests import models
 from tests.building import build
 from tests.compiler.frontends.tflite.flatbuffer import Graph, Input, Output
+from tests.environment import unavailable
 from tosakit.compiler import tosa
+from tosakit.runtime import direct
 from tosakit.runtime.abi.manifest import Manifest
 from tosakit.runtime.base import host
 
@@ -29,10 +31,17 @@ A, N = models.uniform(2, 3), np.arange(6, dtype=np.int32).reshape(2, 3)
 BIG, TABLE = models.uniform(100, 100, seed=1), models.uniform(100, 100, seed=2)
 
 
-@pytest.fixture(scope="module")
-def pair():
+@pytest.fixture(scope="module", params=["with the extension", "without"])
+def pair(request):
     """(a, n) -> (a + a, n + n, a > 0)"""
-    return tosakit.compile(build(lambda a, n: [a + a, n + n, a > 0.0], A, N))
+    if not direct._small_calls:
+        unavailable("tosakit was installed without a C compiler")
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "without":
+            patch.setattr(direct, "_small_calls", None)
+        executable = tosakit.compile(build(lambda a, n: [a + a, n + n, a > 0.0], A, N))
+        executable(A, N)  # the first call binds it
+    return executable
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +65,12 @@ def quantized():
 @pytest.fixture(scope="module")
 def stateful():
     return tosakit.compile(models.accumulator())
+
+
+def test_a_call_keeps_no_reference_to_its_arrays(pair):
+    given = A.copy(), np.asfortranarray(N)
+    results = pair(*given)
+    assert [sys.getrefcount(arrays[i]) for arrays in (given, results) for i in range(2)] == [2] * 4
 
 
 def test_inputs_go_by_position_or_by_name(pair):
