@@ -90,7 +90,7 @@ class Manifest:
         body, footer = memoryview(vmfb)[: -_FOOTER.size], bytes(vmfb[-_FOOTER.size :])
         if len(footer) < _FOOTER.size or not footer.endswith(_MAGIC):
             head = bytes(vmfb[:4096])
-            found = None if head.startswith(b"PK") else sniff.describe(head)  # IREE's bytes are also a zip archive
+            found = None if head.startswith(b"PK") else sniff.describe(head)  # by default IREE writes a zip archive
             ours = "cut short, or tosakit did not write it; make it again with `tosakit compile`"
             raise FileError(f"{name} is {found or ours}")
         length, checksum, _ = _FOOTER.unpack(footer)

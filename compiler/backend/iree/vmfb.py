@@ -30,6 +30,7 @@ _FLAGS = (
     "--iree-opt-const-eval=false",  # it compiles and runs a second module; what is left is computed on loading
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-vm-bytecode-module-strip-source-map",
+    "--iree-vm-emit-polyglot-zip=false",  # its checksums take seconds, and would be those of the weights' placeholder
     "--mlir-print-debuginfo",  # so that an error names its layer
     "--mlir-elide-elementsattrs-if-larger=16",
     "--mlir-elide-resource-strings-if-larger=16",

@@ -31,9 +31,12 @@ class Gather(Stage):
         super().__init__(ops, result, expression, options)
         self.table, self.positions = (View.of(operand) for operand in ops[0].operands)
         self.blocks = min(ceil_div(self.domain[1] * self.domain[2], _ITEM_ELEMENTS), self.domain[1])
-        self.weights = Weights.of_table(ops[0].operands[0])
+        weights = Weights.of_table(ops[0].operands[0])
+        self.weights = weights = weights and weights.halved(self.target)
         # How a constant table is stored, if not as it is.
-        self.strips = Strips(self.weights, 1, Dot(F32)) if self.weights and self.table.constant is None else None
+        self.strips = (
+            Strips(weights, 1, Dot(F32)) if weights and (self.table.constant is None or weights.bits < 32) else None
+        )
         plain_bytes = 0 if self.table.constant is None else self.table.size * self.table.dtype.itemsize
         self.weight_bytes = self.strips.nbytes if self.strips else plain_bytes
 

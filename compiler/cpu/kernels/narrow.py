@@ -28,7 +28,7 @@ def narrow_programs(stage: WeightedStage, *, by_rows: bool) -> list[Program]:
     """A filter of one signal keeps the frameworks' order of terms: a spectrum's logarithm magnifies the last bits."""
     weights, source, lanes = stage.weights, stage.source, stage.target.lanes
     is_dense = source.shape[3] > 1 and source.strides[2:] == (source.shape[3], 1) and stage.x.dilation == 1
-    suits = weights.bits == 32 and weights.is_float and weights.depth <= LONG_SUM * lanes and not stage.options.small
+    suits = weights.stored.dtype == F32 and weights.depth <= LONG_SUM * lanes and not stage.options.small
     if not (is_dense and suits and 2 * stage.domain[3] <= lanes <= stage.x.taps * source.shape[3]):
         return []
     return [_Narrow(stage, stage.x.outputs if by_rows else min(stage.x.outputs, _BLOCK)).program()]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tosakit.compiler.cpu.codegen import halves
 from tosakit.compiler.cpu.codegen.constants import Packing
 from tosakit.compiler.cpu.codegen.frame import CACHE_LINE, Derived, Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.target import Dot
@@ -132,6 +133,8 @@ class Strips:
     def _by_loads(self, ohwi: Array) -> Array:
         """`[channels, loads, elements]`."""
         group, per_load = self.dot.group, self.steps_per_load
+        if self.weights.half is not None:
+            ohwi = halves.narrowed(ohwi, self.weights.half)
         runs = _padded(ohwi.reshape(len(ohwi), self.runs, -1), 2, group, self.weights.weight_zp)
         steps = runs.reshape(len(ohwi), -1, group)
         if per_load == 1:
@@ -214,9 +217,12 @@ class Reader:
 
     def _load(self, strip: Index, step: Index, lanes: int, first_lane: Index) -> Value:
         group, per_load = self.strips.dot.group, self.strips.steps_per_load
-        dtype = self.strips.weights.stored.dtype if per_load == 1 else np.dtype(f"i{4 // group}")
+        dtype = self.strips.weights.packed_type if per_load == 1 else np.dtype(f"i{4 // group}")
         values, row = (self.address(strip) + self.sizes.values).cast(dtype), step if per_load == 1 else step // per_load
-        return (values + (row * self.sizes.width + first_lane) * group).load(lanes * group)
+        return self._widened((values + (row * self.sizes.width + first_lane) * group).load(lanes * group))
+
+    def _widened(self, loaded: Value) -> Value:
+        return loaded if self.strips.weights.half is None else halves.widened(loaded)
 
     def _place(self, step: Index, loaded: Value) -> Value:
         """Among the steps that share a load."""
@@ -234,7 +240,7 @@ class Reader:
             )
             value = _nibble(word.broadcast(count), places % group * strips.steps_per_load + places // group)
         elif group == 1:
-            value = (values.cast(strips.weights.stored.dtype) + (first * width + lane)).load(count, width)
+            value = self._widened((values.cast(strips.weights.packed_type) + (first * width + lane)).load(count, width))
         else:
             positions = (((first + i) // group * width + lane) * group + (first + i) % group for i in range(count))
             value = code.vector([(values + position).load() for position in positions])

@@ -32,7 +32,8 @@ class WeightedStage(Stage):
 
     def __init__(self, ops: Sequence[Op], result: Tensor, expression: Expression, options: Options, weights: Weights):
         super().__init__(ops, result, expression, options)
-        op, self.weights = ops[0], weights
+        op = ops[0]
+        self.weights = weights = weights.halved(self.target)
         self.source = View.channels_last(op.operands[0])
         if op.name == "tosa.matmul":
             self.source, self.domain = reshaped(self.source, (1, *self.source.shape)), (1, *self.domain)

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from tosakit.compiler.cpu.codegen import halves
 from tosakit.compiler.cpu.codegen.rescale import Range
-from tosakit.compiler.cpu.codegen.value import F32, I8
+from tosakit.compiler.cpu.codegen.target import Target
+from tosakit.compiler.cpu.codegen.value import F16, F32, I8
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.tosa import Op, Tensor
-from tosakit.compiler.tosa.core.types import Array
+from tosakit.compiler.tosa.core.types import Array, DType
 from tosakit.compiler.tosa.patterns import compact
 
 
@@ -33,6 +35,7 @@ class Weights:
     input_zp: int = 0
     bias: Array = field(default_factory=lambda: np.zeros(1, F32))
     is_paired: bool = False  # `stored` has two int4 in a byte: a large model's would not fit in memory one by one
+    half: DType | None = None  # which holds every float32 of `stored`, and is what a module keeps
 
     @classmethod
     def of(cls, op: Op) -> Weights | None:
@@ -87,6 +90,19 @@ class Weights:
         in_module = (x.numpy().reshape(pairs.shape) for x in compact.storage_of(operand) if x.size == pairs.size)
         stored = next((each for each in in_module if each.dtype == I8 and np.array_equal(each, pairs)), pairs)
         return cls(stored, 4, scales, zero_points, is_paired=True)
+
+    def halved(self, target: Target) -> Weights:
+        """Most large checkpoints were saved in 16 bits. Kept so, they give the same result for half the traffic."""
+        if self.stored.dtype != F32 or self.stored.nbytes <= target.l2_bytes // 2:
+            return self
+        half = halves.exact_type(self.stored)
+        return (
+            self if half is None or (half == F16 and not target.converts_halves) else replace(self, bits=16, half=half)
+        )
+
+    @property
+    def packed_type(self) -> DType:
+        return self.stored.dtype if self.half is None else self.half
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -70,6 +70,47 @@ def test_layers_on_compact_weights(kind):
     assert_close(run(build(model, *feeds), *feeds), expected)
 
 
+def as_bfloat16(x):
+    return (x.view(np.int32) & ~0xFFFF).view(np.float32)
+
+
+def as_float16(x):
+    return x.astype(np.float16).astype(np.float32)
+
+
+def but_for_the_last(x):
+    x = as_bfloat16(x)
+    x.flat[-1] = 1 + 2**-20
+    return x
+
+
+def beyond_float16(x):
+    x = as_float16(x)
+    x.flat[-1] = 2**-20 + 2**-30  # its digits would fit, at a larger size
+    return x
+
+
+@pytest.mark.parametrize(
+    ("rounded", "bytes_each"), [(as_bfloat16, 2), (as_float16, 2), (but_for_the_last, 4), (beyond_float16, 4)]
+)
+def test_large_float32_weights_are_stored_in_16_bits_if_nothing_is_lost(rounded, bytes_each):
+    tied, table, window = (rounded(normal(*shape)) for shape in [(1001, 200), (700, 203), (130, 3, 3, 128)])
+    ids, few, many, image = np.array([[699, 0, 1000]], np.int32), normal(2, 200), normal(13, 200), normal(1, 9, 9, 128)
+
+    def model(ids, few, many, image):
+        rows = [tosa.take(tosa.const(x), tosa.minimum(ids, len(x) - 1), 0) for x in (tied, table)]
+        return [*rows, few @ tied.T, many @ tied.T, tosa.conv2d(image, window, pad=1)]
+
+    feeds = ids, few, many, image
+    module = build(model, *feeds)
+    results = run(module, *feeds)
+    np.testing.assert_array_equal(results[0], tied[ids])
+    np.testing.assert_array_equal(results[1], table[np.minimum(ids, 699)])
+    assert_close(results[2:], [few @ tied.T.astype(float), many @ tied.T.astype(float), convolved(image, window)])
+    stored_bytes = cpu.LoweredModule(plan_of(module, target="x86-64-v3")).weights.size
+    assert 1 <= stored_bytes / (bytes_each * (tied.size + table.size + window.size)) < 1.1
+
+
 @pytest.mark.parametrize("kind", ["int8", "int4 blocks"])
 def test_compact_weights_take_any_input_that_float_ones_take(kind):
     record, real = stored(kind, (21, 256))
