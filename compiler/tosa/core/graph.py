@@ -51,18 +51,18 @@ class Tensor:
 
     @cached_property
     def shape(self) -> Shape:
-        if self._value is None or str(self._value.type).startswith("!tosa.shape"):
+        kind = None if self._value is None else self._value.type
+        if isinstance(kind, ir.RankedTensorType) and kind.has_static_shape:
+            return tuple(kind.shape)
+        if kind is None or str(kind).startswith("!tosa.shape"):
             return self.numpy().shape
-        kind = self._value.type
-        if not isinstance(kind, ir.RankedTensorType) or not kind.has_static_shape:
-            raise UnsupportedError(f"{kind} has no static shape; give every input a fixed shape")
-        return tuple(kind.shape)
+        raise UnsupportedError(f"{kind} has no static shape; give every input a fixed shape")
 
     @cached_property
     def dtype(self) -> DType:
-        if self._value is None or not isinstance(self._value.type, ir.ShapedType):
+        if self._value is None or not isinstance(kind := self._value.type, ir.ShapedType):
             return self.numpy().dtype
-        return types.dtype_of(self._value.type.element_type)
+        return types.dtype_of(kind.element_type)
 
     @property
     def rank(self) -> int:
@@ -112,9 +112,9 @@ class Tensor:
     @property
     def producer(self) -> Op | None:
         """None for an argument, and for a constant that is not in the module yet."""
-        if self._value is None or isinstance(self._value.owner, ir.Block):
+        if self._value is None or isinstance(owner := self._value.owner, ir.Block):
             return None
-        return Op(self._value.owner, self._module)
+        return Op(owner, self._module)
 
     @property
     def users(self) -> list[Op]:

@@ -62,7 +62,7 @@ def element_type(dtype: DType) -> ir.Type:
 
 def dtype_of(element: ir.Type) -> DType:
     try:
-        return _DTYPES[str(element)]
+        return _DTYPES["f32" if isinstance(element, ir.F32Type) else str(element)]  # printing a type is slow
     except KeyError:
         raise UnsupportedError(f"tensors of {element} are not supported; use bool, integer or IEEE floats") from None
 
