@@ -154,16 +154,17 @@ class LoweredModule:
         return self._add([*map(self._add, spans), len(self._table)])
 
     def _add_setup(self) -> int:
-        instructions = []
-        for _, derived in list(self._derived.values()):
-            frame = Frame(self.plan.options.target, [], {})
+        target, frames = self.plan.options.target, []
+        if target.matrix_unit:
+            frames.append(Frame(target, [], {}))
+            target.matrix_unit.enable(frames[-1].code)
+        for _, derived in self._derived.values():
+            frames.append(frame := Frame(target, [], {}))
             derived.emit(frame, frame.packed(derived.stored), frame.packed(derived))
-            instructions += [
-                launcher.PHASE,
-                self._add_tasks([[(0, 0, 1)]], [self._add_call("derive", frame, [], (SCRATCH, 0))]),
-                1,
-                0,
-            ]
+        instructions = []
+        for frame in frames:
+            call = self._add_call("derive", frame, [], (SCRATCH, 0))
+            instructions += [launcher.PHASE, self._add_tasks([[(0, 0, 1)]], [call]), 1, 0]
         return self._add([*instructions, launcher.JUMP, self.starts[self.plan.reset], 0, 0])
 
     def _address(self, place: Place) -> _Address:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
@@ -15,6 +16,9 @@ from pathlib import Path, PurePosixPath
 from tosakit.runtime.base.errors import UsageError
 
 MOST_THREADS = 256  # IREE's limit
+
+AMX_PERMISSION = "amx-permission"  # as a feature: Linux lets a process use AMX only once it has asked
+AMX_REQUEST = 158, 0x1023, 18  # the system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 _PROC = Path("/proc")
 
@@ -56,8 +60,13 @@ def features() -> Mapping[str, bool]:
     """Whether programs can use each feature that can be detected, by LLVM's name. No source may deny it."""
     reported, linux_names = _iree_features(), _LINUX_FLAGS.get(architecture(), {})
     if flags := (_first_processor().get("flags") or _first_processor().get("Features", "")).split():
-        return reported | {name: flag in flags and reported.get(name, True) for name, flag in linux_names.items()}
-    return reported or dict.fromkeys(linux_names, False)
+        reported |= {name: flag in flags and reported.get(name, True) for name, flag in linux_names.items()}
+    found = reported or dict.fromkeys(linux_names, False)
+    return found | {AMX_PERMISSION: "amx_tile" in flags and _is_granted(AMX_REQUEST)}
+
+
+def _is_granted(request: tuple[int, ...]) -> bool:
+    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, request))
 
 
 def _iree_features() -> dict[str, bool]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tosakit.compiler.cpu.codegen.code import Code
+from tosakit.compiler.cpu.codegen.matrix_unit import MatrixUnit
 from tosakit.compiler.cpu.codegen.rescale import PerChannel, Range, Rescale
 from tosakit.compiler.cpu.codegen.value import BOOL, F32, I8, I16, I32, I64, Pointer, Value
 from tosakit.compiler.tosa.core.types import Array, DType
@@ -67,6 +68,7 @@ class Target:
     short_dot: Dot | None = None  # faster still, of unsigned by signed bytes, but each half of a lane is a sum
     seven_bit_dot: Dot | None = None  # faster than the others, and exact for weights from -64 to 64
     matrix_dot: _Rule | None = None  # adds the four products of two rows of eight int8 by two such columns
+    matrix_unit: MatrixUnit | None = None
     has_fma: bool = True
     multiplies_by_lane: bool = False  # by one lane of a register, so that one load serves several steps
     converts_halves: bool = False  # between float16 and float32
@@ -84,7 +86,7 @@ class Target:
         facts = [
             f"{self.triple} ({self.object_format}, {8 * self.pointer_bytes}-bit)",
             f"{self.registers} registers of {32 * self.lanes} bits",
-            f"dot products by {' or '.join(dot.name for dot in self.dots) or 'plain arithmetic'}",
+            f"dot products by {' or '.join(each.name for each in (self.matrix_unit, *self.dots) if each) or 'plain arithmetic'}",
             f"aligned to {self.alignment} bytes",
             f"blocked for {self.l2_bytes >> 10} KiB",
             "threads" if self.has_threads else "no threads",

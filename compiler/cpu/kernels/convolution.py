@@ -8,6 +8,7 @@ from tosakit.compiler.cpu.codegen.frame import ceil_div, round_up
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Tile, ranked_tiles
 from tosakit.compiler.cpu.kernels.geometry import Axis
+from tosakit.compiler.cpu.kernels.matrix_tile import MatrixTile
 from tosakit.compiler.cpu.kernels.narrow import narrow_programs
 from tosakit.compiler.cpu.kernels.nest import Nest
 from tosakit.compiler.cpu.kernels.packed_rows import program_for
@@ -44,7 +45,11 @@ class Convolution(WeightedStage):
         if flat and self.fits((1, 1, pixels, self.domain[3])):
             source, y, x = flat, Axis(1, 1), Axis(pixels, pixels)
         tiles = ranked_tiles(self.target, self.dot, x.outputs, self.domain[3])[:_CANDIDATE_TILES]
-        return [self._blocked(source, y, x, tile) for tile in tiles]
+        nests = [self._blocked(source, y, x, tile) for tile in tiles]
+        if not self.options.small and (matrix := MatrixTile.of(self.target, self.dot, x.outputs)):
+            nest = self._blocked(source, y, x, matrix)
+            nests += [nest] if nest.run >= matrix.unit.depth and matrix.suits(nest.run) else []
+        return nests
 
     def _blocked(self, source: View, y: Axis, x: Axis, tile: Tile) -> Nest:
         """A block of inputs should stay in cache while all the weights pass over it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -15,6 +16,7 @@ from tosakit.compiler.cpu.codegen.target import Dot, Target
 from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.cpu.kernels.gemm import Columns, Panel, Prefetch, Tile
+from tosakit.compiler.cpu.kernels.matrix_tile import MatrixTile
 from tosakit.compiler.cpu.kernels.padded import RealRows
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Rows, Stage
 from tosakit.compiler.cpu.kernels.strips import Strips
@@ -27,6 +29,7 @@ _TILE_ROWS = 4
 _MOST_ROWS = 256  # of an item
 _STEPS_PER_PREFETCH = 16
 _PREFETCHING_TILES = 4
+_BLOCKS_AT_ONCE = 6
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
@@ -66,12 +69,17 @@ class DynamicDense(Stage):
         self.input_block = rounded.values.shape[-1]
         self.block = math.gcd(self.input_block, weights.block)
         self.dot, self.short_steps = _dot_for(self.target, weights)
+        signed = replace(self.dot, input_bias=0, rule=None)
+        matrix = MatrixTile.of(self.target, signed, self.count)
+        matrix = matrix if matrix and matrix.suits(self.block) and not options.small else None
+        self.dot = signed if matrix else self.dot
         self.offset = -weights.bounds[0] if self.dot.input_bias else 0  # which makes the weights unsigned
         self.strips = Strips(weights, self.target.lanes, self.dot)
         self.weight_bytes = self.strips.nbytes
         rows = min(self.count, _TILE_ROWS)
         vectors = min(self.target.registers // 2 // rows, 4, self.strips.count)
-        self.tile = Tile(self.target, _swapped(self.dot) if self.dot.input_bias else self.dot, rows, max(vectors, 1))
+        dot = _swapped(self.dot) if self.dot.input_bias else self.dot
+        self.tile = matrix or Tile(self.target, dot, rows, max(vectors, 1))
 
     def sources(self) -> list[tuple[View, Rows | None]]:
         return [(view, None) for view in (self.source, self.scales) if view]
@@ -87,7 +95,11 @@ class DynamicDense(Stage):
             blocks = round_up(blocks, threads)
         cycles = self.strips.steps * self.dot.cost * self.tile.cycles(self.count, self.channels)
         cycles += self.count * self.strips.count * (2 + self.expression.cost / 2) + self.weight_bytes / 16
-        return Program(groups * blocks, cycles, lambda frame, item: _Item(self, frame, (groups, blocks), item).emit())
+        return Program(groups * blocks, cycles, partial(self._emit, (groups, blocks)), str(self.tile))
+
+    def _emit(self, grid: tuple[int, int], frame: Frame, item: Index) -> None:
+        with self.tile.ready(frame, self.block) as tile:
+            _Item(self, frame, tile, grid, item).emit()
 
 
 def _as_rows(x: Tensor, count: int) -> View:
@@ -110,6 +122,10 @@ def _swapped(dot: Dot) -> Dot:
     return replace(dot, rule=lambda total, inputs, weights: dot.step(total, weights, inputs))
 
 
+def _scaled(sums: Value, factor: Value | None) -> Value:
+    return sums.convert(F32) * factor if factor else sums.convert(F32)
+
+
 def _by_columns(steps: Sequence[Value]) -> list[Value]:
     """Two steps of four channels, as the eight weights of the first two channels and then those of the others."""
     first, second = (step.bitcast(I32) for step in steps)
@@ -125,9 +141,9 @@ def _halves(a: Value, b: Value, which: int) -> Value:
 class _Item:
     """Its share of the real rows lie side by side in scratch, each in a slot."""
 
-    def __init__(self, stage: DynamicDense, frame: Frame, grid: tuple[int, int], item: Index) -> None:
-        self.stage, self.frame, self.code, self.tile = stage, frame, frame.code, stage.tile
-        self.lanes, tile, depth = frame.target.lanes, stage.tile, stage.weights.depth
+    def __init__(self, stage: DynamicDense, frame: Frame, tile: Tile, grid: tuple[int, int], item: Index) -> None:
+        self.stage, self.frame, self.code, self.tile = stage, frame, frame.code, tile
+        self.lanes, depth = frame.target.lanes, stage.weights.depth
         group, block = unravel(item, grid)
         self.panels = share(group, grid[0], ceil_div(stage.channels, tile.panel))
         self.tiles = ceil_div(ceil_div(stage.count, tile.rows), grid[1])
@@ -150,7 +166,8 @@ class _Item:
         self.reader = stage.strips.stored(frame)
         suits_matrices = self.tiles > 1 and stage.dot.dtype == I8 and stage.block % 16 == 0
         self.matrix_dot = frame.target.matrix_dot if suits_matrices else None
-        expands = self.tiles > 1 and (stage.offset or self.matrix_dot or not stage.strips.is_plain)
+        is_changed = stage.offset or self.matrix_dot or not stage.strips.is_plain
+        expands = is_changed and (self.tiles > 1 or isinstance(tile, MatrixTile))
         size = stage.strips.steps * tile.panel * stage.dot.group
         self.expanded = frame.scratch(size, stage.dot.dtype) if expands else None
         self.bias = frame.constant(np.pad(stage.weights.bias, (0, -stage.channels % self.lanes)))
@@ -228,7 +245,7 @@ class _Item:
         stage, lanes, per_load = self.stage, self.lanes, self.stage.strips.steps_per_load
         stored = Columns(lambda v, step: self.reader.plus(stage.offset, panel.strip(v), step, lanes), per_load)
         if self.expanded is None:
-            return stored
+            return replace(stored, place=lambda vector, step: self.reader.place(panel.strip(vector), step))
         size, vectors = lanes * stage.dot.group, panel.vectors
         for first, count in self.code.spans(stage.strips.steps, max(per_load, 2)):
             for vector in range(vectors):
@@ -248,15 +265,43 @@ class _Item:
         pace = vectors * stage.strips.stride / stage.strips.steps / turns if self.tiles > 1 else 0
         turn = slot // rows % turns
         next_panel = Prefetch(self.reader.address(panel.strip(vectors)), pace).after(turn * stage.strips.steps)
+        if isinstance(self.tile, MatrixTile):
+            self._multiply_in_unit(self.tile, slot, weights, panel, next_panel)
+            return
         for block in code.loop(0, self.blocks):
             multiply = self._block_sums_by_matrices if self.matrix_dot else self._block_sums
             sums = multiply(slot, block, weights, vectors, next_panel.after(block * steps))
             factors = [self._block_scale(panel.strip(vector), block * steps) for vector in range(vectors)]
             for p in range(rows):
-                scale = (self.scales + (slot + p) * self.scale_count + self._scale_of(block)).load()
+                scale = self._row_scale(slot + p, block)
                 for i, factor in enumerate(factors, p * vectors):
-                    term = sums[i].convert(F32) * factor if factor else sums[i].convert(F32)
-                    totals[i].store(term.multiply_add(scale, totals[i].reload(lanes)))
+                    totals[i].store(_scaled(sums[i], factor).multiply_add(scale, totals[i].reload(lanes)))
+
+    def _multiply_in_unit(self, tile: MatrixTile, slot: Index, weights: Columns, panel: Panel, ahead: Prefetch) -> None:
+        """Sums are slow to leave the unit, so those of several blocks are stored before any is scaled."""
+        stage, code, lanes, size = self.stage, self.code, self.lanes, tile.rows * tile.panel
+        steps, sums = ceil_div(stage.block, stage.dot.group), self.frame.scratch(_BLOCKS_AT_ONCE * size, I32)
+        for first, count in code.spans(self.blocks, _BLOCKS_AT_ONCE):
+            for i, step in enumerate((first + i) * steps for i in range(count)):
+                inputs = self.inputs + slot * self.stride + step * stage.dot.group
+                operands = inputs, self.stride, weights.after(step), panel.vectors, stage.block, ahead.after(step)
+                tile.multiply(sums + i * size, *operands, bank=i % 2)
+            pairs = list(product(range(count), range(panel.vectors)))
+            factors = [self._block_scale(panel.strip(vector), (first + i) * steps) for i, vector in pairs]
+            for p in code.loop(0, tile.rows):
+                places = [self.totals + p * tile.panel + vector * lanes for vector in range(panel.vectors)]
+                totals, scales = (
+                    [x.load(lanes) for x in places],
+                    [self._row_scale(slot + p, first + i) for i in range(count)],
+                )
+                for (i, vector), factor in zip(pairs, factors, strict=True):
+                    term = _scaled((sums + i * size + p * tile.panel + vector * lanes).load(lanes), factor)
+                    totals[vector] = term.multiply_add(scales[i], totals[vector])
+                for place, total in zip(places, totals, strict=True):
+                    place.store(total)
+
+    def _row_scale(self, slot: Index, block: Index) -> Value:
+        return (self.scales + slot * self.scale_count + self._scale_of(block)).load()
 
     def _block_sums(self, slot: Index, block: Index, weights: Columns, vectors: int, ahead: Prefetch) -> list[Value]:
         stage, code, tile, group = self.stage, self.code, self.tile, self.stage.dot.group

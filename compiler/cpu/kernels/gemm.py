@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import product
 
@@ -25,19 +26,30 @@ class Columns:
     """The right side of a product. `read` takes a vector's number and a step, and `unroll` steps share a load.
 
     With `scale`, which is read in the same way, each `block` of steps is summed first and scaled afterwards.
+    `place` gives their address, where they lie in memory as they are read.
     """
 
     read: Callable[[int, Index], Value]
     unroll: int = 1
     scale: Callable[[int, Index], Value] | None = None
     block: int = 0
+    place: Callable[[int, Index], Pointer] | None = None
 
     def after(self, steps: Index) -> Columns:
-        return Columns(lambda vector, step: self.read(vector, steps + step), self.unroll)
+        read, place = self.read, self.place
+        return Columns(
+            lambda vector, step: read(vector, steps + step),
+            self.unroll,
+            place=(lambda vector, step: place(vector, steps + step)) if place else None,
+        )
 
     @classmethod
     def at(cls, start: Pointer, size: int, step_stride: int, vector_stride: int) -> Columns:
-        return cls(lambda vector, step: (start + step * step_stride + vector * vector_stride).load(size))
+        return cls.placed(lambda vector, step: start + step * step_stride + vector * vector_stride, size)
+
+    @classmethod
+    def placed(cls, place: Callable[[int, Index], Pointer], size: int) -> Columns:
+        return cls(lambda vector, step: place(vector, step).load(size), place=place)
 
     @classmethod
     def of(cls, frame: Frame, view: View, corner: Sequence[Index], count: int) -> Columns:
@@ -126,6 +138,10 @@ class Tile:
         loads, products = self.rows + vectors, self.rows * vectors
         slowest = max(products / 2, loads / 2, 0.8 * self.rows, self.dot.latency)
         return slowest + 0.08 * loads + 0.05 * vectors if vectors else 0
+
+    def ready(self, frame: Frame, depth: int) -> AbstractContextManager[Tile]:
+        """The tile to `accumulate` with, for runs of `depth` inputs."""
+        return nullcontext(self)
 
     def starts(self, code: Code, first: Index, stop: Index, pixels: int) -> Iterator[tuple[Index, Index]]:
         """Each tile's number and first pixel. The last tile overlaps its neighbour, so one size serves."""

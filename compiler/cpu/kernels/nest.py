@@ -89,16 +89,19 @@ class Nest:
         )
         first = (image, row, lesser(tile * self.tile.rows, self.x.outputs - self.block_pixels))
         pixels = (ceil_div(self.y.outputs, self.row_blocks) - 1) * self.x.outputs + self.block_pixels
-        with unless_padding(frame, self.stage.padded, self.domain, first, pixels * self.channels):
-            _Item(self, frame, item).emit()
+        with (
+            unless_padding(frame, self.stage.padded, self.domain, first, pixels * self.channels),
+            self.tile.ready(frame, self.run) as ready,
+        ):
+            _Item(self, frame, ready, item).emit()
 
 
 class _Item:
     """The code for one item of a nest."""
 
-    def __init__(self, nest: Nest, frame: Frame, item: Index) -> None:
-        self.nest, self.frame, self.code, self.tile, self.lanes = nest, frame, frame.code, nest.tile, frame.target.lanes
-        stage, tile = nest.stage, nest.tile
+    def __init__(self, nest: Nest, frame: Frame, tile: Tile, item: Index) -> None:
+        self.nest, self.frame, self.code, self.tile, self.lanes = nest, frame, frame.code, tile, frame.target.lanes
+        stage = nest.stage
         self.image, row_block, tile_block, self.group = unravel(item, nest.shape)
         self.rows = share(row_block, nest.row_blocks, nest.y.outputs)
         self.tiles = share(tile_block, nest.tile_blocks, nest.tiles)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tosakit.compiler.cpu.codegen.frame import Frame
-from tosakit.compiler.cpu.codegen.value import F32, Index, Value
+from tosakit.compiler.cpu.codegen.value import F32, Index, Pointer, Value
 from tosakit.compiler.cpu.kernels.gemm import LONG_SUM, Columns, Panel, Prefetch
 from tosakit.compiler.cpu.kernels.strips import Strips
 from tosakit.compiler.cpu.kernels.weighted import Expansion, WeightedStage
@@ -68,7 +68,10 @@ class Slice:
                 return reader.unscaled(self.panel.strip(vector), first + step, panels.lanes, raised=True)
             return reader.read(self.panel.strip(vector), first + step, panels.lanes)
 
-        return Columns(read, reader.strips.steps_per_load)
+        def place(vector: int, step: Index) -> Pointer:
+            return reader.place(self.panel.strip(vector), first + step)
+
+        return Columns(read, reader.strips.steps_per_load, place=place if reader.strips.is_plain else None)
 
     def columns(self, run: Index) -> Columns:
         panels, reader, first = self.panels, self.panels.reader, self._first_step(run, self.part)

@@ -204,7 +204,7 @@ class Reader:
         """With `raised`, times `Strips.raising`."""
         strips, value = self.strips, self._load(strip, step, lanes, first_lane)
         if strips.steps_per_load > 1:
-            place = self._place(step, value)
+            place = self._nibble_of(step, value)
             value = _on_top(value, place) & -strips.raising if raised and strips.raising > 1 else _nibble(value, place)
         return self._centred(value, self.address(strip), step, first_lane, lanes)
 
@@ -213,18 +213,22 @@ class Reader:
         if (offset, self.strips.steps_per_load) != (8, 2) or self.strips.weights.zero_points is not None:
             return self.unscaled(strip, step, lanes) + offset
         pairs = self._load(strip, step, lanes, 0).bitcast(I32) ^ ~0x77777777
-        return (pairs >> self._place(step, pairs) * 4 & 0x0F0F0F0F).bitcast(I8)
+        return (pairs >> self._nibble_of(step, pairs) * 4 & 0x0F0F0F0F).bitcast(I8)
 
-    def _load(self, strip: Index, step: Index, lanes: int, first_lane: Index) -> Value:
+    def place(self, strip: Index, step: Index, first_lane: Index = 0) -> Pointer:
+        """Of the load that holds this step."""
         group, per_load = self.strips.dot.group, self.strips.steps_per_load
         dtype = self.strips.weights.packed_type if per_load == 1 else np.dtype(f"i{4 // group}")
         values, row = (self.address(strip) + self.sizes.values).cast(dtype), step if per_load == 1 else step // per_load
-        return self._widened((values + (row * self.sizes.width + first_lane) * group).load(lanes * group))
+        return values + (row * self.sizes.width + first_lane) * group
+
+    def _load(self, strip: Index, step: Index, lanes: int, first_lane: Index) -> Value:
+        return self._widened(self.place(strip, step, first_lane).load(lanes * self.strips.dot.group))
 
     def _widened(self, loaded: Value) -> Value:
         return loaded if self.strips.weights.half is None else halves.widened(loaded)
 
-    def _place(self, step: Index, loaded: Value) -> Value:
+    def _nibble_of(self, step: Index, loaded: Value) -> Value:
         """Among the steps that share a load."""
         return loaded.code.index(step % self.strips.steps_per_load).convert(loaded.dtype)
 

@@ -1,17 +1,19 @@
-"""x86-64, from SSE4.2 to AVX-512."""
+"""x86-64, from SSE4.2 to AVX-512 and AMX."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from tosakit.compiler.cpu.codegen.code import Code
 from tosakit.compiler.cpu.codegen.target import TABLE_ROW, Dot, Target
 from tosakit.compiler.cpu.codegen.value import BOOL, I8, I16, I32, I64, Pointer, Value
+from tosakit.compiler.cpu.targets import amx
 from tosakit.compiler.tosa.core.types import Array
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 # CPUID's leaf and subleaf, the register, and the bit.
 _CPUID = {
     **{name: (1, 0, _ECX, bit) for name, bit in {"sse3": 0, "ssse3": 9, "sse4.1": 19, "sse4.2": 20}.items()},
@@ -20,9 +22,12 @@ _CPUID = {
     "avx2": (7, 0, _EBX, 5),
     "avx512vnni": (7, 0, _ECX, 11),
     "avxvnni": (7, 1, _EAX, 4),
+    "amx-tile": (7, 0, _EDX, 24),
+    "amx-int8": (7, 0, _EDX, 25),
 }
 _OS_SAVES_REGISTERS = 1, 0, _ECX, 27
-_SAVED_REGISTERS = {"avx": 0x6, "avx512f": 0xE6}  # the bits of XCR0 without which the system has switched it off
+# The bits of XCR0 without which the system has switched it off.
+_SAVED_REGISTERS = {"avx": 0x6, "avx512f": 0xE6, "amx-tile": 0x600E6}
 
 
 class X86(Target):
@@ -35,6 +40,10 @@ class X86(Target):
     @property
     def checked_features(self) -> tuple[str, ...]:
         return tuple(sorted(self.features & _CPUID.keys()))
+
+    @property
+    def iree_flags(self) -> list[str]:
+        return super(X86, replace(self, features=self.features - amx.FEATURES)).iree_flags
 
     def high_product(self, a: Value, b: Value) -> Value:
         """PMULDQ takes the even lanes. LLVM 22 finds that by itself only if it has hoisted neither factor."""
@@ -96,7 +105,7 @@ class X86(Target):
                 pair = code.define('call {i32, i32} asm sideeffect "xgetbv", "={ax},={dx},{cx}"(i32 0)', pure=False)
                 saved.store(code.value(f"extractvalue {{i32, i32}} {pair}, 0", I32))
             found &= (saved.load() & wanted).equals(wanted)
-        return found
+        return found & amx.ask_permission(code) if self.matrix_unit else found
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
@@ -144,17 +153,19 @@ _VNNI = Dot(I8, 4, "vpdpbusd", _vpdpbusd, cost=4 / 1.5, input_bias=128)
 def record(name: str, cpu: str, features: frozenset[str], l2_bytes: int = Target.l2_bytes) -> X86:
     lanes = 16 if "avx512bw" in features else 8 if "avx2" in features else 4
     has_vnni = ("avx512vnni" if lanes == 16 else "avxvnni") in features and lanes > 4
+    has_amx = has_vnni and lanes == 16 and features >= amx.FEATURES
     needs_pairs = "ssse3" in features and not has_vnni
     return X86(
         name=name,
         triple="x86_64-unknown-linux-gnu",
         cpu=cpu,
-        features=features,
+        features=features if has_amx else features - amx.FEATURES,
         lanes=lanes,
         registers=32 if lanes == 16 else 16,
         dots=(_VNNI, _PAIRS) if has_vnni else (_PAIRS,),
         short_dot=_SHORT if needs_pairs else None,
         seven_bit_dot=_SEVEN_BITS if needs_pairs else None,
+        matrix_unit=amx.Amx() if has_amx else None,
         has_fma="fma" in features,
         converts_halves="f16c" in features,
         l2_bytes=l2_bytes,
@@ -172,4 +183,5 @@ RECORDS = (
     record("x86-64-v3+vnni", "x86-64-v3", _V3 | {"avxvnni"}),
     record("x86-64-v4", "x86-64-v4", _V4, 1 << 20),
     record("x86-64-v4+vnni", "x86-64-v4", _V4 | {"avx512vnni"}, 1 << 20),
+    record("x86-64-v4+amx", "x86-64-v4", _V4 | {"avx512vnni"} | amx.FEATURES, 1 << 20),
 )

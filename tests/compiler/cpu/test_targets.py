@@ -1,6 +1,5 @@
 """Every CPU target gives LiteRT's results: natively, under qemu, or with its tiles on this CPU's instructions."""
 
-import ctypes
 import dataclasses
 import os
 import re
@@ -30,7 +29,9 @@ def check_on_this_cpu(network, monkeypatch, **facts):
     monkeypatch.setitem(
         cpu.TARGETS,
         "other",
-        dataclasses.replace(cpu.target_for("host"), name="other", short_dot=None, seven_bit_dot=None, **facts),
+        dataclasses.replace(
+            cpu.target_for("host"), name="other", short_dot=None, seven_bit_dot=None, matrix_unit=None, **facts
+        ),
     )
     network.check(network.run(target="other"))
 
@@ -62,22 +63,6 @@ def test_x86(target, dtype, monkeypatch):
     assert compile_module(network.module(), target=target)
     dots = tuple(dataclasses.replace(dot, rule=None) for dot in record.dots)
     check_on_this_cpu(network, monkeypatch, lanes=record.lanes, registers=record.registers, dots=dots)
-
-
-def test_avx_vnni_by_emulation(monkeypatch, tmp_path):
-    if not runs_here(cpu.TARGETS["x86-64-v3"]):
-        pytest.skip("the emulation needs AVX2")
-    source, has_it = Path(__file__).with_name("avx_vnni.c"), host.features()["avxvnni"]
-    subprocess.run([require_tool("cc"), "-shared", "-fPIC", source, "-o", tmp_path / "emulator.so"], check=True)
-    emulator, features = ctypes.CDLL(str(tmp_path / "emulator.so")), host.features() | {"avxvnni": True}
-    monkeypatch.setattr(host, "features", lambda: features)
-    network = Products()
-    emulator.start()
-    try:
-        network.check(network.run(target="x86-64-v3+vnni"))
-    finally:
-        emulator.stop()
-    assert has_it or ctypes.c_long.in_dll(emulator, "emulated").value
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "compact"])

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tosakit.compiler.cpu.targets import x86
 from tosakit.runtime.base import host
 
 
@@ -70,6 +71,16 @@ def test_a_feature_that_linux_has_switched_off_is_absent(system, monkeypatch):
     system({"proc/cpuinfo": "flags\t: avx2 fma bmi2"})
     assert {name for name, present in host.features().items() if present} == {"avx2", "bmi2"}
     assert host.features()["avx512f"] is False
+
+
+@pytest.mark.parametrize("is_granted", [False, True])
+def test_amx_is_chosen_only_if_linux_grants_it(system, monkeypatch, is_granted):
+    report(monkeypatch, "")
+    system({"proc/cpuinfo": "flags : avx2 avx512bw avx512_vnni amx_tile amx_int8"})
+    monkeypatch.setattr(host, "_is_granted", lambda _: is_granted)
+    features = frozenset(name for name, present in host.features().items() if present)
+    record = x86.record("host", "host", features)
+    assert (record.matrix_unit is not None) == ("amx-tile" in record.features) == is_granted
 
 
 @pytest.mark.parametrize("failure", [PermissionError(), subprocess.CalledProcessError(-11, "iree-cpuinfo")])

@@ -117,11 +117,16 @@ def test_random_layers(seed, options):
     assert_close(run(module, *feeds, **options), right)
 
 
-def test_a_short_call_takes_only_its_real_rows():
-    (record, real), x, module = stored("int8", (20, 64)), normal(3, 100, 64), tosakit.Module()
-    lengths = {"x": (sizes.named("batch", 3), sizes.named("time", 100), 64)}
-    with module.function("main", [TensorSpec("x", x.shape, x.dtype)], lengths) as function:
+def layer_of_any_rows(record):
+    module, lengths = tosakit.Module(), {"x": (sizes.named("batch", 3), sizes.named("time", 100), 64)}
+    with module.function("main", [TensorSpec("x", (3, 100, 64), np.dtype(np.float32))], lengths) as function:
         function.returns([rounded(function.arguments[0], 32) @ record.tensor().transpose(1, 0)])
+    return module
+
+
+def test_a_short_call_takes_only_its_real_rows():
+    (record, real), x = stored("int8", (20, 64)), normal(3, 100, 64)
+    module = layer_of_any_rows(record)
     [stage] = [stage for phase in plan_of(module).phases for stage in phase.stages if stage.name == "dynamic_dense"]
     assert len(stage.padded) == 2
     executable = tosakit.compile(module, threads=2)
