@@ -127,3 +127,12 @@ def test_amx_takes_only_the_real_rows_of_a_short_call(with_amx):
     executable = tosakit.compile(dynamic.layer_of_any_rows(record), target=AMX, threads=2)
     for x in (normal(1, 1, 64), normal(3, 7, 64), normal(3, 100, 64)):
         assert_close([executable(x)], [dynamic.expected(x, 32, real)])
+
+
+def test_a_module_asks_linux_for_amx_as_it_loads():
+    """The stock tools of IREE would not."""
+    module = build(lambda x: x + x, normal(4))
+    for target, asks in ((AMX, True), ("x86-64-v4+vnni", False)):
+        lowered = cpu.LoweredModule(plan_of(module, target=target))
+        lowered.finish({})
+        assert any('"syscall"' in text for text in lowered.library.texts) == asks
