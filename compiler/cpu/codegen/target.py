@@ -83,10 +83,11 @@ class Target:
     flush_denormals: ClassVar[int] = 0  # the bits of the float mode that do so
 
     def __str__(self) -> str:
+        products = [each.name for each in (self.matrix_unit, *self.dots) if each]
         facts = [
             f"{self.triple} ({self.object_format}, {8 * self.pointer_bytes}-bit)",
             f"{self.registers} registers of {32 * self.lanes} bits",
-            f"dot products by {' or '.join(each.name for each in (self.matrix_unit, *self.dots) if each) or 'plain arithmetic'}",
+            f"dot products by {' or '.join(products) or 'plain arithmetic'}",
             f"aligned to {self.alignment} bytes",
             f"blocked for {self.l2_bytes >> 10} KiB",
             "threads" if self.has_threads else "no threads",
