@@ -7,7 +7,7 @@ import numpy as np
 from tosakit.compiler.tosa.patterns import compact, dynamic_range
 from tosakit.passes import Op, Tensor
 
-_BLOCK = 32  # a few huge channels, as language models have, then coarsen only their own blocks
+BLOCK = 32  # a few huge channels, as language models have, then coarsen only their own blocks
 
 
 def can_round_input(op: Op) -> bool:
@@ -22,8 +22,8 @@ def can_round_input(op: Op) -> bool:
     return weights.shape[1:3] == op.attrs["stride"] == (1, 1) and not any(op.attrs["pad"])
 
 
-def rounded(x: Tensor) -> Tensor:
+def rounded(x: Tensor, block: int = BLOCK) -> Tensor:
     """Each block of the last axis, or else each row, on the int8 grid that just holds it."""
     depth = x.shape[-1]
-    blocks = x if depth % _BLOCK else x.reshape(*x.shape[:-1], depth // _BLOCK, _BLOCK)
+    blocks = x if depth % block else x.reshape(*x.shape[:-1], depth // block, block)
     return dynamic_range.quantize_rows(blocks, symmetric=True).tensor().reshape(x.shape)

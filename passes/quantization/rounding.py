@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from tosakit.compiler.tosa.patterns import short_sums
 from tosakit.compiler.tosa.patterns.compact import Weights
 from tosakit.passes.quantization.grids import INT8, Array
 
 _CHUNK = 60_000  # elements at a time, which stay in the cache. A power of two would collide in it
-_INT8_BLOCK = 64
+INT8_BLOCK = 64
 _GAIN_OF_BLOCKS = 2.5  # in the error's power. Normally distributed weights gain less
 _INT4_BLOCKS = (32, *range(33, 65), *range(31, 15, -1))
 # The steps from zero at which a block's largest weight is tried. It gets the negative side, which has eight.
@@ -49,7 +50,7 @@ def to_float16(matrix: Array) -> Weights:
 
 def to_int8(matrix: Array, *, prefers_blocks: bool = False) -> Weights:
     """A scale for each row, or for each block where a few large weights would coarsen whole rows."""
-    block = _INT8_BLOCK if matrix.shape[1] % _INT8_BLOCK == 0 else matrix.shape[1]
+    block = INT8_BLOCK if matrix.shape[1] % INT8_BLOCK == 0 else matrix.shape[1]
     blocks = (np.abs(matrix[rows]).reshape(-1, block).max(1) for rows in _chunks(matrix))
     peaks = np.concatenate(list(blocks)).reshape(len(matrix), -1).astype(np.float64)
     row_peaks = peaks.max(1, keepdims=True)
@@ -62,6 +63,19 @@ def to_int8(matrix: Array, *, prefers_blocks: bool = False) -> Weights:
     for rows in _chunks(matrix):
         steps = matrix[rows].reshape(*scales[rows].shape, -1) / scales[rows, :, None].astype(np.float32)
         values[rows] = np.rint(steps).reshape(-1, matrix.shape[1])
+    return Weights(values, scales)
+
+
+def to_int8_with_short_sums(matrix: Array) -> Weights:
+    """Each block is made small enough for `short_sums`, which leaves about the error of one scale for each row."""
+    scale_type = np.float16 if 0.1 < max(matrix.max(), -matrix.min()) < 1e5 else np.float32
+    values, scales = np.empty(matrix.shape, INT8), np.empty((len(matrix), matrix.shape[1] // INT8_BLOCK), scale_type)
+    for rows in _chunks(matrix):
+        blocks = matrix[rows].reshape(*scales[rows].shape, INT8_BLOCK)
+        peaks = np.maximum(np.abs(blocks).max(2), 1e-28)
+        excess = short_sums.excess(blocks / peaks[..., None], rounding=0.5).max(2)
+        scales[rows] = np.nextafter((peaks * np.maximum(excess, 1 / 127)).astype(scale_type), scale_type(np.inf))
+        values[rows] = np.rint(blocks / scales[rows, :, None].astype(np.float32)).reshape(-1, matrix.shape[1])
     return Weights(values, scales)
 
 

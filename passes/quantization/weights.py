@@ -23,6 +23,7 @@ from tosakit.passes.quantization.observing import Runner, observe, roles
 BITS = {"int8-dynamic": 8, "int4-dynamic": 4, "int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
 _DYNAMIC = ("int4-dynamic", "int8-dynamic")
 _FEWEST_WEIGHTS = 64
+_MOST_WIDENING = 8  # outputs for each input of a layer. With more, they are taken for a vocabulary
 # Shares of all the weights. A small table, such as one of positions, is read by every layer after it and saves little.
 _TABLE_IN_INT8, _TABLE_IN_INT4 = 0.01, 0.1
 
@@ -41,8 +42,8 @@ class _Use:
         array = (weights_of(x) if is_constant(x) else value_of(x)).transpose(self.axes)
         return array.reshape(int(np.prod(array.shape[: -self.depth_axes])), -1)
 
-    def replacement(self, weights: compact.Weights, factors: Array | None, op: Op, *, rounds: bool) -> Tensor:
-        """The activations take the `factors` that the columns gave up."""
+    def replacement(self, weights: compact.Weights, factors: Array | None, op: Op, block: int | None) -> Tensor:
+        """The activations take the `factors` that the columns gave up, and with a `block` they are rounded."""
         operands = op.operands
         old = operands[self.position]
         new = tosa.cast(weights.tensor(), old.dtype).reshape([old.shape[axis] for axis in self.axes])
@@ -50,7 +51,9 @@ class _Use:
         if op.name == "tosa.gather":
             return tosa.rebuild(op, operands) if factors is None else tosa.rebuild(op, operands) * factors
         x = operands[0] if factors is None else operands[0] * factors
-        return tosa.rebuild(op, [dynamic.rounded(x) if rounds and dynamic.can_round_input(op) else x, *operands[1:]])
+        return tosa.rebuild(
+            op, [dynamic.rounded(x, block) if block and dynamic.can_round_input(op) else x, *operands[1:]]
+        )
 
     @property
     def is_dense(self) -> bool:
@@ -70,6 +73,8 @@ class _Matrix:
     values: Array
     key: Hashable
     uses: list[_Use] = field(default_factory=list)
+    has_short_sums: bool = False  # if it becomes int8
+    input_block: int = dynamic.BLOCK
 
 
 class Rounder:
@@ -114,6 +119,8 @@ class Rounder:
         is_dense = all(use.is_dense for use in matrix.uses)
         factors = rounding.column_factors(values) if is_dense else None
         values = values if factors is None else values / factors
+        if bits == 8 and matrix.has_short_sums:
+            return rounding.to_int8_with_short_sums(values), factors
         if bits == 8 or not (block := rounding.int4_block(values.shape[1])):
             if is_dense:
                 return rounding.to_int8(values, prefers_blocks=not self._is_measured), factors
@@ -145,6 +152,8 @@ class WeightsPlan:
         self._knobs: dict[_Matrix, Knob] = {}
         matrices = _matrices((op for op in module.walk() if among is None or op in among), scheme)
         total = sum(matrix.values.size for matrix in matrices)
+        if scheme == "int8-dynamic":
+            _choose_short_sums(matrices)
         for matrix in matrices:
             is_asked = any(is_kept(use.op) for use in matrix.uses)
             verdict = KEPT if is_asked else _bits_for(matrix, BITS[scheme], total)
@@ -161,7 +170,9 @@ class WeightsPlan:
         def quantized(matrix: _Matrix, use: _Use, op: Op) -> Tensor:
             knob = self._knobs[matrix]
             form = self._choices.form(knob)
-            y = use.replacement(*self._rounder(matrix, BITS[form]), op, rounds=form in _DYNAMIC)
+            y = use.replacement(
+                *self._rounder(matrix, BITS[form]), op, matrix.input_block if form in _DYNAMIC else None
+            )
             return self._choices.result(knob, y, lambda: tosa.rebuild(op))
 
         @module_pass
@@ -171,6 +182,21 @@ class WeightsPlan:
                     rewrite(use.op, functools.partial(quantized, matrix, use))
 
         return quantize_weights
+
+
+def _choose_short_sums(matrices: Sequence[_Matrix]) -> None:
+    """They make a layer half again as fast where the CPU has no int8 dot product.
+
+    A language model, whose choice of a token shows small errors, has them only in the layers that widen its rows.
+    """
+    layers = [x for x in matrices if any(use.is_layer and use.is_dense for use in x.uses)]
+    widening = {matrix: len(matrix.values) / matrix.values.shape[1] for matrix in layers}
+    scores_tokens = max(widening.values(), default=0) > _MOST_WIDENING
+    for matrix in layers:
+        rounds = all(use.is_dense and dynamic.can_round_input(use.op) for use in matrix.uses)
+        if rounds and matrix.values.shape[1] % rounding.INT8_BLOCK == 0:
+            matrix.has_short_sums = not scores_tokens or 2 <= widening[matrix] <= _MOST_WIDENING
+            matrix.input_block = dynamic.BLOCK if scores_tokens else rounding.INT8_BLOCK
 
 
 def _forms(matrix: _Matrix, scheme: str, bits: int) -> tuple[str, ...]:

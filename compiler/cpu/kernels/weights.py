@@ -16,7 +16,7 @@ from tosakit.compiler.cpu.codegen.value import F16, F32, I8
 from tosakit.compiler.cpu.codegen.views import View
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.core.types import Array, DType
-from tosakit.compiler.tosa.patterns import compact
+from tosakit.compiler.tosa.patterns import compact, short_sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +150,11 @@ class Weights:
         """Of the whole numbers that a float layer scales."""
         half, zero_points = 1 << self.bits - 1, np.zeros(1) if self.zero_points is None else self.zero_points
         return -half - int(zero_points.max()), half - 1 - int(zero_points.min())
+
+    @property
+    def have_short_sums(self) -> bool:
+        """Of the whole numbers that a float layer scales."""
+        return self.bits == 8 and self.zero_points is None and short_sums.holds(self.stored.reshape(self.shape[0], -1))
 
     @cached_property
     def signed_sums(self) -> tuple[Array, Array]:

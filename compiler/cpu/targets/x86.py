@@ -130,13 +130,19 @@ def _pmaddwd(total: Value, inputs: Value, weights: Value) -> Value:
     return total + total.code.intrinsic(name, [inputs, weights], I32, total.lanes)
 
 
+def _pair_sums(inputs: Value, weights: Value) -> Value:
+    name = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}[inputs.lanes]
+    return inputs.code.intrinsic(name, [inputs, weights], I16, inputs.lanes // 2)
+
+
 def _pmaddubsw(total: Value, inputs: Value, weights: Value) -> Value:
-    name = {4: "x86.ssse3.pmadd.ub.sw.128", 8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}[total.lanes]
-    return (total.bitcast(I16) + total.code.intrinsic(name, [inputs, weights], I16, 2 * total.lanes)).bitcast(I32)
+    """The empty assembly keeps the sums in their order. LLVM's own takes more registers than there are."""
+    code, total = total.code, (total.bitcast(I16) + _pair_sums(inputs, weights)).bitcast(I32)
+    return Value(code, code.define(f'call {total.type} asm "", "=v,0"({total})', pure=False), I32, total.lanes)
 
 
 def _widened_pmaddubsw(total: Value, inputs: Value, weights: Value) -> Value:
-    pairs = _pmaddubsw(total.like(0), inputs, weights).bitcast(I16)
+    pairs = _pair_sums(inputs, weights)
     return _pmaddwd(total, pairs, pairs.like(1))
 
 
