@@ -260,10 +260,16 @@ class Attention(Stage):
         sums = frame.scratch(tiles * tile.rows * size, F32)
         for place in code.loop(0, tiles * tile.rows * size, lanes):
             (sums + place).store(code.constant(0, F32, lanes))
+
+        def real_tiles() -> Iterator[tuple[Index, Index]]:
+            for number, row in tile.starts(code, 0, tiles, self.rows):
+                with self._unless_padding(frame, head, first + row, tile.rows):
+                    yield number, row
+
         for block in code.loop(0, extent, _KEYS_PER_SUM):
             for panel in tile.panels(code, 0, panels, channels):
                 channel, count, vectors = panel.channel(), panel.count, panel.vectors
-                for number, row in tile.starts(code, 0, tiles, self.rows):
+                for number, row in real_tiles():
                     totals = [code.constant(0, F32, lanes)] * (tile.rows * vectors)
                     for key in code.loop(block, lesser(block + _KEYS_PER_SUM, extent), carrying=totals):
                         inputs = [weights + (row + p) * self.row_size + key for p in range(tile.rows)]
@@ -277,7 +283,7 @@ class Attention(Stage):
             Evaluator(frame, self.expression, self.domain, self.destination),
             self.operands.transposes_result,
         )
-        for number, row in tile.starts(code, 0, tiles, self.rows):
+        for number, row in real_tiles():
             for p in code.loop(0, tile.rows):
                 factor = (factors + row + p).load()
                 for channel, width in code.spans(channels, 1 if transposes else lanes):

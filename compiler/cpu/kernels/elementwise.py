@@ -12,7 +12,7 @@ from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div
 from tosakit.compiler.cpu.codegen.sums import SHORT_SUM, long_sum
 from tosakit.compiler.cpu.codegen.value import Index, Pointer, Value, lesser, share, unravel
 from tosakit.compiler.cpu.codegen.views import View
-from tosakit.compiler.cpu.kernels.padded import unless_padding
+from tosakit.compiler.cpu.kernels.padded import real_end, unless_padding
 from tosakit.compiler.cpu.kernels.stage import Options, Program, Stage
 from tosakit.compiler.tosa import Op, Tensor
 from tosakit.compiler.tosa.core.types import Shape
@@ -88,7 +88,10 @@ class Map(Stage):
         )
         if columns < width:
             width = 1 << (columns.bit_length() - 1) if columns >= 4 else columns
-        for row in code.loop(*share(row_block, grid[-2], domain[-2])):
+        first_row, stop = share(row_block, grid[-2], domain[-2])
+        if domain[-2] > grid[-2] and isinstance(end := real_end(frame, self.padded, domain, outer), Value):
+            stop = lesser(stop, end)
+        for row in code.loop(first_row, stop):
             count = domain[-1] if self.reductions else columns
             with unless_padding(frame, self.padded, domain, [*outer, row, first], count):
                 row_values = _RowValues(frame, evaluator, [*outer, row], domain[-1])
