@@ -8,6 +8,7 @@ from tosakit.compiler.tosa.patterns import compact, dynamic_range
 from tosakit.passes import Op, Tensor
 
 BLOCK = 32  # a few huge channels, as language models have, then coarsen only their own blocks
+LONG_BLOCK = 64
 
 
 def can_round_input(op: Op) -> bool:

@@ -9,11 +9,12 @@ from tosakit.compiler.tosa.patterns.compact import Weights
 from tosakit.passes.quantization.grids import INT8, Array
 
 _CHUNK = 60_000  # elements at a time, which stay in the cache. A power of two would collide in it
-INT8_BLOCK = 64
+_INT8_BLOCK = 64
 _GAIN_OF_BLOCKS = 2.5  # in the error's power. Normally distributed weights gain less
 _INT4_BLOCKS = (32, *range(33, 65), *range(31, 15, -1))
 # The steps from zero at which a block's largest weight is tried. It gets the negative side, which has eight.
 _PEAK_STEPS = (8.0, 7.0, 7.35, 7.7, 8.3, 8.6, 9.0)
+_LOOSER = np.linspace(1, 1.03, 6, dtype=np.float32)[:, None, None]  # one of these scales fits a block by luck
 _FEWEST_ROWS, _MANY_ROWS, _MOST_SPREAD = 4, 64, 8
 _DAMPING = 0.03
 
@@ -50,7 +51,7 @@ def to_float16(matrix: Array) -> Weights:
 
 def to_int8(matrix: Array, *, prefers_blocks: bool = False) -> Weights:
     """A scale for each row, or for each block where a few large weights would coarsen whole rows."""
-    block = INT8_BLOCK if matrix.shape[1] % INT8_BLOCK == 0 else matrix.shape[1]
+    block = _INT8_BLOCK if matrix.shape[1] % _INT8_BLOCK == 0 else matrix.shape[1]
     blocks = (np.abs(matrix[rows]).reshape(-1, block).max(1) for rows in _chunks(matrix))
     peaks = np.concatenate(list(blocks)).reshape(len(matrix), -1).astype(np.float64)
     row_peaks = peaks.max(1, keepdims=True)
@@ -66,17 +67,25 @@ def to_int8(matrix: Array, *, prefers_blocks: bool = False) -> Weights:
     return Weights(values, scales)
 
 
-def to_int8_with_short_sums(matrix: Array) -> Weights:
-    """Each block is made small enough for `short_sums`, which leaves about the error of one scale for each row."""
+def to_int8_with_short_sums(matrix: Array, block: int) -> Weights:
+    """Each block is made small enough for `short_sums`. Its errors are then about those of one scale for each row."""
     scale_type = np.float16 if 0.1 < max(matrix.max(), -matrix.min()) < 1e5 else np.float32
-    values, scales = np.empty(matrix.shape, INT8), np.empty((len(matrix), matrix.shape[1] // INT8_BLOCK), scale_type)
+    values, scales = np.empty(matrix.shape, INT8), np.empty((len(matrix), matrix.shape[1] // block), scale_type)
     for rows in _chunks(matrix):
-        blocks = matrix[rows].reshape(*scales[rows].shape, INT8_BLOCK)
+        blocks = matrix[rows].reshape(*scales[rows].shape, block)
         peaks = np.maximum(np.abs(blocks).max(2), 1e-28)
         excess = short_sums.excess(blocks / peaks[..., None], rounding=0.5).max(2)
-        scales[rows] = np.nextafter((peaks * np.maximum(excess, 1 / 127)).astype(scale_type), scale_type(np.inf))
+        least = peaks * np.maximum(excess, 1 / 127)
+        tried = np.nextafter((_LOOSER * least).astype(scale_type), scale_type(np.inf))
+        errors = [_squared_errors(blocks / each[..., None].astype(np.float32)) for each in tried]
+        scales[rows] = np.choose(np.argmin(errors * np.square(tried / least), 0), tried)
         values[rows] = np.rint(blocks / scales[rows, :, None].astype(np.float32)).reshape(-1, matrix.shape[1])
     return Weights(values, scales)
+
+
+def _squared_errors(steps: Array) -> Array:
+    steps -= np.rint(steps)
+    return np.asarray(np.einsum("...i,...i->...", steps, steps))
 
 
 def to_balanced_int8(matrix: Array) -> Weights:

@@ -73,8 +73,8 @@ class _Matrix:
     values: Array
     key: Hashable
     uses: list[_Use] = field(default_factory=list)
-    has_short_sums: bool = False  # if it becomes int8
-    input_block: int = dynamic.BLOCK
+    block: int = dynamic.BLOCK  # of inputs that are rounded
+    has_short_sums: bool = False  # in blocks of that size, if it becomes int8
 
 
 class Rounder:
@@ -120,7 +120,7 @@ class Rounder:
         factors = rounding.column_factors(values) if is_dense else None
         values = values if factors is None else values / factors
         if bits == 8 and matrix.has_short_sums:
-            return rounding.to_int8_with_short_sums(values), factors
+            return rounding.to_int8_with_short_sums(values, matrix.block), factors
         if bits == 8 or not (block := rounding.int4_block(values.shape[1])):
             if is_dense:
                 return rounding.to_int8(values, prefers_blocks=not self._is_measured), factors
@@ -170,9 +170,7 @@ class WeightsPlan:
         def quantized(matrix: _Matrix, use: _Use, op: Op) -> Tensor:
             knob = self._knobs[matrix]
             form = self._choices.form(knob)
-            y = use.replacement(
-                *self._rounder(matrix, BITS[form]), op, matrix.input_block if form in _DYNAMIC else None
-            )
+            y = use.replacement(*self._rounder(matrix, BITS[form]), op, matrix.block if form in _DYNAMIC else None)
             return self._choices.result(knob, y, lambda: tosa.rebuild(op))
 
         @module_pass
@@ -192,11 +190,12 @@ def _choose_short_sums(matrices: Sequence[_Matrix]) -> None:
     layers = [x for x in matrices if any(use.is_layer and use.is_dense for use in x.uses)]
     widening = {matrix: len(matrix.values) / matrix.values.shape[1] for matrix in layers}
     scores_tokens = max(widening.values(), default=0) > _MOST_WIDENING
+    block = dynamic.BLOCK if scores_tokens else dynamic.LONG_BLOCK
     for matrix in layers:
         rounds = all(use.is_dense and dynamic.can_round_input(use.op) for use in matrix.uses)
-        if rounds and matrix.values.shape[1] % rounding.INT8_BLOCK == 0:
-            matrix.has_short_sums = not scores_tokens or 2 <= widening[matrix] <= _MOST_WIDENING
-            matrix.input_block = dynamic.BLOCK if scores_tokens else rounding.INT8_BLOCK
+        suits = not scores_tokens or 2 <= widening[matrix] <= _MOST_WIDENING
+        if rounds and suits and matrix.values.shape[1] % block == 0:
+            matrix.block, matrix.has_short_sums = block, True
 
 
 def _forms(matrix: _Matrix, scheme: str, bits: int) -> tuple[str, ...]:

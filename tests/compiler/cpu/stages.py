@@ -2,6 +2,11 @@
 
 from tosakit.compiler.backend import BuildOptions
 from tosakit.compiler.backend.planning import plan_in_place
+from tosakit.runtime.base import host
+
+
+def runs_here(record):
+    return record.architecture == host.architecture() and all(map(host.features().get, record.features))
 
 
 def plan_of(module, **options):

@@ -14,8 +14,7 @@ from tests.compiler.cpu.kernels import test_dynamic as dynamic
 from tests.compiler.cpu.kernels.test_weights import assert_close, convolved, normal, stored
 from tests.compiler.cpu.networks import Network
 from tests.compiler.cpu.products import Products
-from tests.compiler.cpu.stages import plan_of
-from tests.compiler.cpu.test_targets import runs_here
+from tests.compiler.cpu.stages import plan_of, runs_here
 from tests.environment import require_tool
 from tosakit.compiler import cpu, tosa
 from tosakit.compiler.cpu.targets import amx

@@ -13,11 +13,10 @@ from tests.building import build
 from tests.compiler.cpu.kernels.test_weights import normal
 from tests.compiler.cpu.networks import deep, single_layers
 from tests.compiler.cpu.products import Products
-from tests.compiler.cpu.stages import plan_of
+from tests.compiler.cpu.stages import plan_of, runs_here
 from tests.environment import require_tool, unavailable
 from tosakit.compiler import cpu, tosa
 from tosakit.compiler.backend import compile_module
-from tosakit.runtime.base import host
 from tosakit.runtime.base.errors import UsageError
 
 
@@ -34,10 +33,6 @@ def check_on_this_cpu(network, monkeypatch, **facts):
         ),
     )
     network.check(network.run(target="other"))
-
-
-def runs_here(record):
-    return record.architecture == host.architecture() and all(map(host.features().get, record.features))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.passes.interpreter import interpret
 from tests.passes.quantization.quantizing import decibels, quantized
 from tosakit.compiler import tosa
 from tosakit.compiler.tosa.core.module import Module
-from tosakit.compiler.tosa.patterns import compact
+from tosakit.compiler.tosa.patterns import compact, dynamic_range, short_sums
 from tosakit.passes.quantization.pairs import rounds_computed_floats
 from tosakit.runtime.abi.signature import TensorSpec
 
@@ -66,6 +66,16 @@ def test_dynamic_schemes_round_each_block_of_the_input_by_its_own_range(scheme, 
     uneven = X * np.float32([[1], [1e3], [1e6], [0]])
     pairs = zip(tosakit.compile(module, threads=1)(uneven), interpret(original, uneven)[0], strict=True)
     assert min(decibels(*rows) for rows in pairs) > floor - 3
+
+
+@pytest.mark.parametrize(("outputs", "bounded", "block"), [(10, [True] * 3, 64), (1000, [True, False, False], 32)])
+def test_int8_dynamic_bounds_every_layer_but_in_a_language_model_only_those_that_widen(outputs, bounded, block):
+    layers = floats(64, 256), floats(256, 64), floats(64, outputs)
+    original = build(lambda x: tosa.tanh(tosa.tanh(x @ layers[0] / 8) @ layers[1] / 16) @ layers[2], X)
+    module = tosakit.quantize(original, "int8-dynamic")
+    assert [short_sums.holds(compact.match(op.operands[1]).values[0].T) for op in products(module)] == bounded
+    assert {dynamic_range.match(op.operands[0]).values.shape[-1] for op in products(module)} == {block}
+    assert decibels(tosakit.compile(module)(X), interpret(original, X)[0]) > 32
 
 
 def test_int4_gains_from_calibration():

@@ -8,8 +8,8 @@ import pytest
 import tosakit
 from tests.building import build, run
 from tests.compiler.cpu.kernels.test_weights import assert_close, normal, stored
-from tests.compiler.cpu.stages import plan_of, stage_names
-from tosakit.compiler import tosa
+from tests.compiler.cpu.stages import plan_of, runs_here, stage_names
+from tosakit.compiler import cpu, tosa
 from tosakit.compiler.tosa.core import sizes
 from tosakit.compiler.tosa.patterns import compact, dynamic_range
 from tosakit.runtime.abi.signature import TensorSpec
@@ -58,6 +58,40 @@ def test_the_largest_products_do_not_saturate_and_a_nan_stays_in_its_row(bits):
     weights = compact.Weights(values, np.ones((2, 2), np.float32) / 2, bits=bits)
     [y] = run(build(lambda x: rounded(x, 64) @ weights.tensor().transpose(1, 0), x), x)
     np.testing.assert_allclose(y, x @ values.T / 2, rtol=1e-6)
+
+
+# A run of weights, and whether its sums fit 16 bits. Each is at a limit, or one past it.
+RUNS = [
+    ([64, 64, -64, -64, 0, 0, 0, 0, 127, 0, 0, -127, 0, 0, 0, 0], True),
+    ([32, 32, -128, 127, 32, 32, 0, 0, 32, 32, 0, 0, 32, 31, 0, 0], True),
+    ([65, 64, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], False),
+    ([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, -65, -64], False),
+    ([0, 0, -32, -32, 0, 0, -32, -32, 0, 0, -32, -32, 0, 0, -32, -32], False),
+]
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3"])
+def test_bounded_weights_are_summed_in_16_bits_and_no_others(target):
+    if not runs_here(cpu.TARGETS[target]):
+        pytest.skip("this CPU lacks it")
+    matrices = [np.zeros((70, 128), np.int8) for _ in RUNS]
+    for matrix, (weights, _) in zip(matrices, RUNS, strict=True):
+        matrix[69, 48:] = weights * 5
+    extremes = [np.where(sign * matrix[69] > 0, 127, -128) for matrix in matrices for sign in (1, -1)]
+    x = np.array([*extremes, np.full(128, 127), np.full(128, -128)], np.int8)
+    feeds = x, x[:1], np.ones((len(x), 1), np.float32)
+
+    def model(many, one, scales):
+        rows = [dynamic_range.Rows(each, scales[: each.shape[0]]).tensor() for each in (many, one)]
+        records = [compact.Weights(matrix, np.full((70, 2), 0.5, np.float32)) for matrix in matrices]
+        return [each @ record.tensor().transpose(1, 0) for record in records for each in rows]
+
+    module = build(model, *feeds)
+    labels = [program.label for phase in plan_of(module, target=target).phases for program in phase.programs]
+    assert sum("pmaddubsw" in label for label in labels) == 2 * sum(fits for _, fits in RUNS)
+    right = [each.astype(int) @ matrix.T / 2 for matrix in matrices for each in feeds[:2]]
+    for got, wanted in zip(run(module, *feeds, target=target), right, strict=True):
+        np.testing.assert_array_equal(got, wanted)
 
 
 def test_the_rounding_stays_in_the_kernel_when_passes_move_its_reshape():
