@@ -69,7 +69,9 @@ def to_int8(matrix: Array, *, prefers_blocks: bool = False) -> Weights:
 
 def to_int8_with_short_sums(matrix: Array, block: int) -> Weights:
     """Each block is made small enough for `short_sums`. Its errors are then about those of one scale for each row."""
-    scale_type = np.float16 if 0.1 < max(matrix.max(), -matrix.min()) < 1e5 else np.float32
+    row_peaks = np.maximum(matrix.max(1), -matrix.min(1))
+    fit_float16 = ((row_peaks == 0) | ((row_peaks > 1e-4) & (row_peaks < 1e5))).all()
+    scale_type = np.float16 if fit_float16 else np.float32
     values, scales = np.empty(matrix.shape, INT8), np.empty((len(matrix), matrix.shape[1] // block), scale_type)
     for rows in _chunks(matrix):
         blocks = matrix[rows].reshape(*scales[rows].shape, block)
@@ -78,7 +80,7 @@ def to_int8_with_short_sums(matrix: Array, block: int) -> Weights:
         least = peaks * np.maximum(excess, 1 / 127)
         tried = np.nextafter((_LOOSER * least).astype(scale_type), scale_type(np.inf))
         errors = [_squared_errors(blocks / each[..., None].astype(np.float32)) for each in tried]
-        scales[rows] = np.choose(np.argmin(errors * np.square(tried / least), 0), tried)
+        scales[rows] = np.choose(np.argmin(errors * np.square(tried / tried[0].astype(np.float32)), 0), tried)
         values[rows] = np.rint(blocks / scales[rows, :, None].astype(np.float32)).reshape(-1, matrix.shape[1])
     return Weights(values, scales)
 

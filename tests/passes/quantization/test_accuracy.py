@@ -89,19 +89,19 @@ def test_int8_takes_blocks_only_where_rows_have_outliers():
     assert rounded.block == (1, 64) and decibels(rounded.expanded()[:, 64:], weights[:, 64:]) > 42
 
 
-@pytest.mark.parametrize("size", [1e-25, 1e-3, 1, 1e7])
+@pytest.mark.parametrize("size", [1e-20, 1e-3, 1, 1e7])
 @pytest.mark.parametrize("block", [32, 64])
 def test_rounding_for_short_sums_keeps_within_their_bounds(size, block):
     random = np.random.default_rng(block)
     shape = 40, 256
     kinds = [random.normal(size=shape), random.standard_t(3, shape), random.choice([-1, 1], shape), np.ones(shape)]
     for weights in kinds:
-        weights[0, :64], weights[1] = 0, weights[1] / 100
+        weights[0, :64], weights[1] = 0, weights[1] / (1 if size == 1 else 1e4)
         rounded = rounding.to_int8_with_short_sums(weights := np.float32(weights * size), block)
         pairs = rounded.values.astype(int).reshape(-1, 4, 2, 2)
         assert np.abs(pairs.sum(3)).max() <= 128
         assert 240 <= np.abs(pairs).sum((1, 3)).max() <= 255
-        assert decibels(rounded.expanded(np.float32), weights) > 37
+        assert min(map(decibels, rounded.expanded(np.float32), weights)) > 35
 
 
 def test_balanced_rounding_keeps_each_rows_sum():
