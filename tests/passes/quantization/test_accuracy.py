@@ -94,7 +94,7 @@ def test_int8_takes_blocks_only_where_rows_have_outliers():
 def test_rounding_for_short_sums_keeps_within_their_bounds(size, block):
     random = np.random.default_rng(block)
     shape = 40, 256
-    kinds = [random.normal(size=shape), random.standard_t(3, shape), random.choice([-1, 1], shape), np.ones(shape)]
+    kinds = [random.normal(size=shape), random.standard_t(3, shape), random.choice([-1.0, 1.0], shape), np.ones(shape)]
     for weights in kinds:
         weights[0, :64], weights[1] = 0, weights[1] / (1 if size == 1 else 1e4)
         rounded = rounding.to_int8_with_short_sums(weights := np.float32(weights * size), block)
