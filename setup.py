@@ -10,4 +10,4 @@ small_calls = Extension(
     py_limited_api=True,
     optional=True,  # it only saves time, so an install without a C compiler goes on
 )
-setup(ext_modules=[small_calls], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[small_calls])
