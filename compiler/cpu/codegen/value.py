@@ -6,7 +6,7 @@ An index that is known at compile time is a Python int, and the same arithmetic 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -81,7 +81,7 @@ class Value:
 
     def _is_index(self, other: Operand) -> bool:
         kind = _ELEMENTS[self.code.index_type]
-        return all(x.type == kind if isinstance(x, Value) else isinstance(x, int) for x in (self, other))
+        return self.type == kind and (other.type == kind if isinstance(other, Value) else isinstance(other, int))
 
     def __add__(self, other: Operand) -> Value:
         if not self._is_index(other):
@@ -92,8 +92,8 @@ class Value:
 
     def __mul__(self, other: Operand) -> Value:
         if isinstance(other, int) and self._is_index(other):
-            product = self if other == 1 else self.variable_part._arithmetic("mul", other)
-            return product._with_term(self.term * other)
+            name = self._name if other == 1 else self.code.define(f"mul {self.type} {self._name}, {other:d}")
+            return Value(self.code, name, self.dtype, 1, self.term * other)
         return self._arithmetic("mul", other)
 
     __radd__ = __add__
@@ -297,14 +297,14 @@ class Pointer:
     def __add__(self, count: Index) -> Pointer:
         if not isinstance(count, Value):
             return Pointer(self.code, self.base, self.dtype, self.offset + count * self.dtype.itemsize)
-        text = f"getelementptr i{8 * self.dtype.itemsize}, ptr {self.base}, {count.variable_part}"
+        text = f"getelementptr i{8 * self.dtype.itemsize}, ptr {self.base}, {count.type} {count._name}"
         return Pointer(self.code, self.code.define(text), self.dtype, self.offset + count.term * self.dtype.itemsize)
 
     def __str__(self) -> str:
         return f"ptr {self.code.moved(self.base, self.offset) if self.offset else self.base}"
 
     def cast(self, dtype: DType) -> Pointer:
-        return replace(self, dtype=dtype)
+        return Pointer(self.code, self.base, dtype, self.offset)
 
     def where(self, condition: Value, otherwise: Pointer) -> Pointer:
         return Pointer(self.code, self.code.define(f"select {condition}, {self}, {otherwise}"), self.dtype)

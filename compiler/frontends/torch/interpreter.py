@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 import tosakit.compiler.frontends.torch.ops  # noqa: F401  (fills the registry)
 from tosakit.compiler import tosa
+from tosakit.compiler.frameworks.torch.nested import leaves_of, mapped
 from tosakit.compiler.frameworks.torch.program import first_line
 from tosakit.compiler.frontends.torch import masked
 from tosakit.compiler.frontends.torch.control import CONTROL_FLOW
@@ -137,7 +138,7 @@ class Interpreter:
         return list(results) if isinstance(results, tuple | list) else [results]
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        leaves = pytree.tree_leaves((args, kwargs))
+        leaves = leaves_of((args, kwargs))
         is_aten = isinstance(op, torch._ops.OpOverload)
         if any(isinstance(leaf, Unknown) for leaf in leaves):
             if is_aten and not (lowering_for(op) or decompositions_of(op) or op.overloadpacket in _READ_ONLY_THE_SHAPE):
@@ -160,7 +161,7 @@ class Interpreter:
         varies = _varies(leaves)
         is_constant = not random and not varies and not any(type(leaf) is Traced for leaf in leaves)
         if is_constant and not _stays_compact(op, args, kwargs):
-            return _evaluate(op, *pytree.tree_map_only(Compact, Compact.evaluated, (args, kwargs)))
+            return _evaluate(op, *mapped(Compact, Compact.evaluated, (args, kwargs)))
         if op.overloadpacket in _READ_ONLY_THE_SHAPE and not varies:
             return _evaluate(op, [torch.zeros(args[0].fake.shape, dtype=args[0].fake.dtype), *args[1:]], kwargs)
 
@@ -203,7 +204,7 @@ class Interpreter:
         """Run the op on fake tensors, whose symbols are our own and not the graph's."""
         if (key := (op, _kinds([args, *kwargs.items()]))) in self._inferred:  # layers repeat
             return self._inferred[key]
-        args, kwargs = pytree.tree_map(torch_view, (args, kwargs))
+        args, kwargs = mapped(object, torch_view, (args, kwargs))
         if op.overloadpacket is not aten.arange:
             args, kwargs = _with_scalars(op, args, kwargs, _of_its_kind)
         try:
@@ -229,20 +230,20 @@ class Interpreter:
         return self._decompose(op, args, kwargs) if tensors is NotImplemented else list(tensors)
 
     def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], fakes: list[Any]) -> Any:
-        on_complex = any(map(is_complex, pytree.tree_leaves((args, kwargs, fakes))))
+        on_complex = any(map(is_complex, leaves_of((args, kwargs, fakes))))
         if on_complex and op.overloadpacket in _LINEAR:
             return self._lower_each_part(op, args, kwargs, fakes)
-        special = varying_lowering_for(op) if not on_complex and _varies(pytree.tree_leaves((args, kwargs))) else None
+        special = varying_lowering_for(op) if not on_complex and _varies(leaves_of((args, kwargs))) else None
         if not (lowerings := list(filter(None, [special, lowering_for(op, on_complex)]))):
             return NotImplemented
         args, kwargs = _with_defaults(op, args, kwargs)
-        operands = _with_scalars(op, pytree.tree_map(torch_view, args), {}, _of_its_kind)[0]
+        operands = _with_scalars(op, mapped(object, torch_view, args), {}, _of_its_kind)[0]
         shapes = [self._symbols.shape(fake) or () for fake in fakes]
         call = Call(operands, fakes, args, shapes, self._is_rounded_next, self._bound)
         operand = stored if op.is_view and not on_complex else widened
-        args, kwargs = pytree.tree_map_only((Traced, torch.Tensor), operand, (args, kwargs))
+        args, kwargs = mapped((Traced, torch.Tensor), operand, (args, kwargs))
         args, kwargs = _with_scalars(op, args, kwargs, self._symbols.tensor)
-        args, kwargs = pytree.tree_map_only(SYMBOLIC, self._symbols.size, (args, kwargs))
+        args, kwargs = mapped(SYMBOLIC, self._symbols.size, (args, kwargs))
         attempts = (lowering(call, *args, **kwargs) for lowering in lowerings)
         results = next((each for each in attempts if each is not NotImplemented), NotImplemented)
         return [results] if isinstance(results, tosa.Tensor | Complex) else results
@@ -277,13 +278,13 @@ class Interpreter:
 
         if kwargs.get("dtype") or (op.overloadpacket is aten.constant_pad_nd and any(args[2:])):
             return NotImplemented
-        parts = [pytree.tree_map_only((Traced, torch.Tensor), partial(part, which), args) for which in (0, 1)]
-        reals, imaginaries = (pytree.tree_leaves(self.apply(op, operands, kwargs)) for operands in parts)
+        parts = [mapped((Traced, torch.Tensor), partial(part, which), args) for which in (0, 1)]
+        reals, imaginaries = (leaves_of(self.apply(op, operands, kwargs)) for operands in parts)
         return [Complex(stored(x), stored(y)) for x, y in zip(reals, imaginaries, strict=True)]
 
     def _decompose(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        operands = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, (Traced, *OPERANDS))]
-        fakes = pytree.tree_map_only((Traced, torch.Tensor), self._as_fake, (args, kwargs))
+        operands = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, (Traced, *OPERANDS))]
+        fakes = mapped((Traced, torch.Tensor), self._as_fake, (args, kwargs))
         failures: list[UnsupportedError] = []
         for position, function in enumerate(decompositions_of(op)):
             key = (op, position, _kinds([args, *kwargs.items()]))

@@ -171,7 +171,7 @@ class Rewriter:
             if address_of(op.mlir) in self._replaced and not any(result.users for result in op.results):
                 op.mlir.erase()
         if self._replaced and self.module.variables:
-            used = {op.attrs["name"] for op in self.module.walk() if op.name in ACCESSES}
+            used = {Op(op).attrs["name"] for op in _within(self.module.mlir.operation, ACCESSES)}
             for op in Block(self.module.mlir.body).ops:
                 if op.name == "tosa.variable" and op.attrs["sym_name"] not in used:
                     op.mlir.erase()

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch.fx import traceback as fx_traceback
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tosakit.compiler.frameworks.torch.nested import leaves_of, mapped
 from tosakit.compiler.frameworks.torch.places import functional_graph, portable_kernels, writes_in_place
 
 aten = torch.ops.aten
@@ -47,13 +47,13 @@ class _Recorder(TorchDispatchMode):
 
     def require_constant(self, operands: Any) -> None:
         """Python would see this call's values, and the graph would hold for no others."""
-        tensors = (x for x in pytree.tree_leaves(operands) if isinstance(x, torch.Tensor))
+        tensors = (x for x in leaves_of(operands) if isinstance(x, torch.Tensor))
         if any(self._nodes.get(x) in self._varying for x in tensors):
             raise RuntimeError("data-dependent")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = [x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, torch.Tensor)]
+        tensors = [x for x in leaves_of((args, kwargs)) if isinstance(x, torch.Tensor)]
         if any(map(is_traceable_wrapper_subclass, tensors)):
             return NotImplemented  # it comes back as ops on its parts
         op = aten.lift_fresh_copy.default if op is aten.lift_fresh.default else op
@@ -61,7 +61,7 @@ class _Recorder(TorchDispatchMode):
             self.require_constant([x for x in args[1] if x is not None and x.dtype == torch.bool])
         elif _VALUE_TAGS.intersection(op.tags):
             self.require_constant(tensors)
-        operands = pytree.tree_map_only(torch.Tensor, self.node_of, (args, kwargs))
+        operands = mapped(torch.Tensor, self.node_of, (args, kwargs))
         result = op(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             self._nodes[result] = self._add(op, *operands)
