@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from tosakit.building import cache
 from tosakit.building.callbacks import Callbacks, chain
+from tosakit.building.garbage import no_full_collections
 from tosakit.compiler.backend import BuildOptions, stage
 from tosakit.compiler.backend.iree import invocation
 from tosakit.compiler.backend.planning import Dump
@@ -94,6 +95,7 @@ class Recipe:
         as_it_is = plain and not source.options.input_shapes and not source.sizes and not self.callbacks
         return open_entry(source.model, source.options.signature, options.threads, options.target, as_it_is=as_it_is)
 
+    @no_full_collections()
     def build(self, source: Source) -> Executable:
         if self.callbacks:  # a chain is called as an executable is, but cannot be saved
             between = replace(self, callbacks=None)

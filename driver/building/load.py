@@ -7,6 +7,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+from tosakit.building.garbage import no_full_collections
 from tosakit.compiler.tosa.core.module import Module
 from tosakit.inputs.models.axes import Dims
 from tosakit.inputs.models.sources import Source
@@ -47,4 +48,5 @@ def load(
     if context is not None:
         options = replace(model.options, sequences=int(sequences), logits_to_keep=int(logits_to_keep))
         model = replace(model, options=options)
-    return model.load()
+    with no_full_collections():
+        return model.load()
