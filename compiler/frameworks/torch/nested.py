@@ -1,4 +1,4 @@
-"""The operands of an ATen op, in their lists and dicts. Torch's pytrees take ten times as long, for each of many ops."""
+"""The operands of an ATen op, in their lists and dicts. Torch's pytrees take ten times as long."""
 
 from __future__ import annotations
 
