@@ -134,7 +134,9 @@ def _step(launch: Launch, owned: Mapping[Op, int], tied: Sequence[Op], times: in
     main = max(flops, key=flops.__getitem__, default=None)
     is_integer = main is not None and bool(main.operands) and main.operands[0].dtype.kind != "f"
     traffic = launch.traffic
-    if launch.work:  # packing may widen the weights, and leaves out the biases and tables
+    if launch.work:
+        is_integer |= launch.work.rounds_inputs
+        # Packing may widen the weights, and leaves out the biases and tables.
         traffic = replace(
             traffic, weights_read=max(traffic.weights_read, traffic_of([*owned], Precision()).weights_read)
         )

@@ -1,4 +1,4 @@
-"""The memory that a phase reads and writes, for the cost model."""
+"""What a phase reads, writes and multiplies, for the cost model."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tosakit.compiler.cpu.codegen.views import View
+from tosakit.compiler.cpu.kernels.dynamic import DynamicDense
 from tosakit.compiler.cpu.kernels.gather import Gather
 from tosakit.compiler.cpu.kernels.stage import Stage
 from tosakit.compiler.cpu.plan.schedule import Phase
@@ -26,6 +27,7 @@ class Work:
     bytes_read: int
     bytes_written: int
     copies: tuple[tuple[int, int], ...]
+    rounds_inputs: bool  # and so multiplies integers, though its ops are float
 
 
 def work_of(phase: Phase) -> Work:
@@ -45,6 +47,7 @@ def work_of(phase: Phase) -> Work:
         bytes_read=sum(min(count, x.size) * x.dtype.itemsize for x, count in fetched.items()),
         bytes_written=sum(map(_bytes_stored, stored)),
         copies=tuple((op.origin.index, _bytes_stored(stage)) for op, stage in copies if op),
+        rounds_inputs=any(isinstance(stage, DynamicDense) for stage in stages),
     )
 
 

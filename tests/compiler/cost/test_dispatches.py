@@ -106,3 +106,10 @@ def test_launches_of_one_export_are_told_apart_by_order_and_copies_share_the_gap
     steps = [step("a"), step("copy", 100), step("copy", 300), step("a"), step("b")]
     durations, waits = {"a": [1, 4, 1, 6, 1, 5], "b": [2, 2, 2]}, {"a": [0, 8] * 3}
     assert seconds_by_step(steps, 3, durations, waits, "") == [1, 2, 6, 5, 2]
+
+
+@pytest.mark.parametrize(("scheme", "is_integer"), [("int8-dynamic", True), ("int8-weights", False)])
+def test_a_layer_that_rounds_its_inputs_is_held_to_the_integer_peak(scheme, is_integer):
+    module = tosakit.quantize(build(lambda x: x @ (floats(64, 48) - 1.5), floats(8, 64)), scheme)
+    steps = compiled_program(tosakit.optimize(module), BuildOptions(threads=1)).steps
+    assert [step.is_integer for step in steps if step.row.multiply_adds] == [is_integer]
