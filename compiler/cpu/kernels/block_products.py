@@ -11,7 +11,7 @@ import numpy as np
 from tosakit.compiler.cpu.codegen.frame import Frame, ceil_div, round_up
 from tosakit.compiler.cpu.codegen.target import Dot
 from tosakit.compiler.cpu.codegen.value import F32, I8, I16, I32, Index, Value
-from tosakit.compiler.cpu.kernels.gemm import Columns, Panel, Prefetch, Tile
+from tosakit.compiler.cpu.kernels.gemm import Columns, Panel, Prefetch, SharedPrefetch, Tile
 from tosakit.compiler.cpu.kernels.matrix_tile import MatrixTile
 from tosakit.compiler.cpu.kernels.rounded_rows import RoundedRows
 from tosakit.compiler.cpu.kernels.stage import Options
@@ -21,7 +21,6 @@ from tosakit.compiler.tosa.patterns import short_sums
 
 _TILE_ROWS = 4
 _STEPS_PER_PREFETCH = 16
-_PREFETCHING_TILES = 4
 _BLOCKS_AT_ONCE = 6
 
 
@@ -76,7 +75,7 @@ class Product:
         stored = Columns(lambda v, step: reader.plus(offset, panel.strip(v), step, self.lanes), strips.steps_per_load)
         if strips.is_plain and not (offset or self.always_expands):
             return replace(stored, place=lambda vector, step: reader.place(panel.strip(vector), step))
-        if self._tiles == 1 and not (self.always_expands or isinstance(self.tile, MatrixTile)):
+        if (self._tiles == 1 or strips.is_unsigned) and not (self.always_expands or isinstance(self.tile, MatrixTile)):
             return stored
         size, vectors = self.lanes * strips.dot.group, panel.vectors
         expanded = self.frame.scratch(strips.steps * vectors * size, strips.dot.dtype)
@@ -89,15 +88,17 @@ class Product:
     def _arranged(self, steps: Sequence[Value]) -> Sequence[Value]:
         return steps
 
-    def multiply(self, slot: Index) -> None:
-        """Fill `totals` for the tile that starts at this slot."""
+    def multiply(self, slot: Index, slots: Index) -> None:
+        """Fill `totals` for the tile that starts at this slot. The tiles of all `slots` take turns to prefetch."""
         strips, vectors = self.reader.strips, self.panel.vectors
         for p, vector in product(range(self.tile.rows), range(vectors)):
             (self.totals + p * self.tile.panel + vector * self.lanes).store(self.code.constant(0, F32, self.lanes))
-        turns = min(self._tiles, _PREFETCHING_TILES)
-        pace = vectors * strips.stride / strips.steps / turns if self._tiles > 1 else 0
+        pace = vectors * strips.stride / strips.steps if self._tiles > 1 else 0
         next_panel = Prefetch(self.reader.address(self.panel.strip(vectors)), pace)
-        self._add_blocks(slot, next_panel.after(slot // self.tile.rows % turns * strips.steps))
+        if pace:
+            tiles = self.code.index((slots + (self.tile.rows - 1)) // self.tile.rows)
+            next_panel = SharedPrefetch.among(next_panel, tiles).after(slot // self.tile.rows * strips.steps)
+        self._add_blocks(slot, next_panel)
 
     def _add_blocks(self, slot: Index, ahead: Prefetch) -> None:
         vectors = self.panel.vectors

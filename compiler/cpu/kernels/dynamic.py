@@ -64,7 +64,9 @@ class DynamicDense(Stage):
         self.block = math.gcd(self.source.block, weights.block)
         self.method = Method.fastest(options, weights, self.block, self.count)
         self.tile, self.dot = self.method.tile, self.method.tile.dot
-        self.strips = Strips(weights, self.target.lanes, self.dot)
+        # Where a matrix unit serves other sizes of this layer, they all share its signed weights.
+        is_unsigned = self.method.offset == 128 and weights.zero_points is None and not self.target.matrix_unit
+        self.strips = Strips(weights, self.target.lanes, self.dot, is_unsigned=is_unsigned)
         self.weight_bytes = self.strips.nbytes
 
     def sources(self) -> list[tuple[View, Rows | None]]:
@@ -129,7 +131,7 @@ class _Item:
             for panel in tile.panels(code, *self.panels, stage.channels, apart=streams):
                 product = self.method.product(self.frame, self.method, self.rows, self.reader, panel, self.tiles)
                 for slot in code.loop(0, slots, tile.rows) if self.tiles > 1 else [0]:
-                    product.multiply(slot)
+                    product.multiply(slot, slots)
                     for p in code.loop(0, lesser(slots - slot, tile.rows)):
                         self._finish(
                             code.index((self.row_numbers + slot + p).load()), product.totals + p * tile.panel, panel

@@ -88,4 +88,4 @@ def tie_embeddings(stages: Sequence[Stage]) -> None:
                 and isinstance(stage, WeightedStage | DynamicDense)
                 and stage.weights.can_serve(gather.weights)
             ):
-                gather.strips, gather.weight_bytes = Strips(stage.weights, stage.target.lanes, stage.dot), 0
+                gather.strips, gather.weight_bytes = stage.strips, 0

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from tosakit.compiler.cpu.codegen.code import Code
@@ -89,6 +89,25 @@ class Prefetch:
     def emit(self, first: Index, count: int) -> None:
         start = self.after(first).start
         for offset in range(0, math.ceil(count * self.pace), CACHE_LINE):
+            (start + offset).prefetch()
+
+
+@dataclass(frozen=True)
+class SharedPrefetch(Prefetch):
+    """For tiles that take turns, and whose number is known only at run time. `share` is one's pace, in fixed point."""
+
+    share: Value
+
+    @classmethod
+    def among(cls, whole: Prefetch, tiles: Value) -> SharedPrefetch:
+        return cls(whole.start.cast(I8), whole.pace, (tiles + (math.ceil(whole.pace * (1 << _PACE_BITS)) - 1)) // tiles)
+
+    def after(self, steps: Index) -> SharedPrefetch:
+        return replace(self, start=self.start + (self.share * steps >> _PACE_BITS))
+
+    def emit(self, first: Index, count: int) -> None:
+        start = self.after(first).start
+        for offset in start.code.loop(0, self.share * count >> _PACE_BITS, CACHE_LINE) if start.code.prefetches else ():
             (start + offset).prefetch()
 
 

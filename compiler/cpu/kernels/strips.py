@@ -27,6 +27,7 @@ from tosakit.compiler.tosa.patterns import compact
 
 _NIBBLES = 8  # in the 32 bits of a lane
 _RAISING = 1 << 28
+_TOP_BIT = -128
 _ALIASING_BYTES = 4096  # strips a multiple of this apart would compete for the same sets of the cache
 _PACKED_AT_ONCE = 1 << 20
 
@@ -44,12 +45,16 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Strips:
-    """A step is `dot.group` weights of each of `width` channels. A channel's `runs` are padded to whole steps."""
+    """A step is `dot.group` weights of each of `width` channels. A channel's `runs` are padded to whole steps.
+
+    With `is_unsigned`, int8 weights are stored plus 128, for instructions that take them so.
+    """
 
     weights: Weights
     width: int
     dot: Dot
     runs: int = 1
+    is_unsigned: bool = False
 
     @property
     def count(self) -> int:
@@ -75,7 +80,7 @@ class Strips:
     @property
     def is_plain(self) -> bool:
         """Whether the stored weights are what the instructions take."""
-        return self.weights.bits == 8 * self.dot.dtype.itemsize and not self.weights.weight_zp
+        return self.weights.bits == 8 * self.dot.dtype.itemsize and not (self.weights.weight_zp or self.is_unsigned)
 
     @property
     def block(self) -> int:
@@ -114,7 +119,7 @@ class Strips:
         for part in (weights.scales, weights.zero_points):
             digest.update(b"none" if part is None else np.ascontiguousarray(part).data)
         runs = self.runs if weights.depth // self.runs % self.dot.group else 1
-        numbers = weights.bits, weights.is_paired, weights.weight_zp, digest.hexdigest()[:16]
+        numbers = weights.bits, weights.is_paired, weights.weight_zp, self.is_unsigned, digest.hexdigest()[:16]
         layout = "strips", self.width, self.dot.group, runs, *numbers
         return Packing(weights.stored, layout, self.nbytes, I8, self._pack)
 
@@ -138,7 +143,7 @@ class Strips:
         runs = _padded(ohwi.reshape(len(ohwi), self.runs, -1), 2, group, self.weights.weight_zp)
         steps = runs.reshape(len(ohwi), -1, group)
         if per_load == 1:
-            return steps
+            return steps ^ _TOP_BIT if self.is_unsigned else steps
         # Each weight of a group has its own part of the lane, and the steps lie in it from the low bits up.
         nibbles = _padded(steps, 1, per_load).reshape(len(ohwi), -1, per_load, group).swapaxes(2, 3)
         return compact.paired(nibbles).reshape(len(ohwi), -1, _NIBBLES // 2)
@@ -210,6 +215,8 @@ class Reader:
 
     def plus(self, offset: int, strip: Index, step: Index, lanes: int) -> Value:
         """`unscaled` with an offset. For an int4 one of 8 is a flip of its top bit, which leaves no sign to extend."""
+        if self.strips.is_unsigned and offset == -_TOP_BIT:
+            return self.place(strip, step).load(lanes * self.strips.dot.group)
         if (offset, self.strips.steps_per_load) != (8, 2) or self.strips.weights.zero_points is not None:
             return self.unscaled(strip, step, lanes) + offset
         pairs = self._load(strip, step, lanes, 0).bitcast(I32) ^ ~0x77777777
@@ -226,6 +233,8 @@ class Reader:
         return self._widened(self.place(strip, step, first_lane).load(lanes * self.strips.dot.group))
 
     def _widened(self, loaded: Value) -> Value:
+        if self.strips.is_unsigned:
+            return loaded ^ _TOP_BIT
         return loaded if self.strips.weights.half is None else halves.widened(loaded)
 
     def _nibble_of(self, step: Index, loaded: Value) -> Value:
@@ -247,7 +256,7 @@ class Reader:
             value = self._widened((values.cast(strips.weights.packed_type) + (first * width + lane)).load(count, width))
         else:
             positions = (((first + i) // group * width + lane) * group + (first + i) % group for i in range(count))
-            value = code.vector([(values + position).load() for position in positions])
+            value = self._widened(code.vector([(values + position).load() for position in positions]))
         value, step = value.convert(F32), first // group
         zero_points = self.address(strip) + self.sizes.zero_points
         if zero_point := self._of_block(strips.weights.zero_points, zero_points, step, lane, 1):

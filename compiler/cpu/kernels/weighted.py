@@ -41,7 +41,7 @@ class WeightedStage(Stage):
         else:
             self.y, self.x = window_axes(op, weights.shape[1:3])
         self.dot = self._dot()
-        strips = Strips(weights, self.target.lanes, self.dot)
+        self.strips = strips = Strips(weights, self.target.lanes, self.dot)
         self.expansion = self._expansion(strips)
         if self.expansion == Expansion.IN_REGISTERS and not strips.is_plain:
             held = (weights.bits == 4) + (weights.zero_points is not None)

@@ -17,6 +17,7 @@ from tests.compiler.cpu.products import Products
 from tests.compiler.cpu.stages import plan_of, runs_here
 from tests.environment import require_tool
 from tosakit.compiler import cpu, tosa
+from tosakit.compiler.backend import compile_module
 from tosakit.compiler.cpu.targets import amx
 from tosakit.compiler.tosa.patterns import compact
 from tosakit.runtime.base import host
@@ -60,8 +61,9 @@ def avx_vnni(emulator, monkeypatch):
 
 @pytest.fixture
 def with_amx(emulator, monkeypatch):
-    """Around AMX's own instructions, AVX-512's vectors are made of AVX2's."""
-    if not runs_here(record := cpu.TARGETS[AMX]):
+    """Around AMX's own instructions, AVX-512's vectors are made of AVX2's if need be."""
+    if not runs_here(cpu.TARGETS["x86-64-v4+vnni"]):
+        record = cpu.TARGETS[AMX]
         dots = tuple(dataclasses.replace(dot, rule=None) for dot in record.dots)
         features = cpu.TARGETS["x86-64-v3"].features | amx.FEATURES
         monkeypatch.setitem(
@@ -78,6 +80,28 @@ def assert_all_on_amx(module, count):
 def test_avx_vnni(avx_vnni):
     network = Products()
     network.check(network.run(target="x86-64-v3+vnni"))
+
+
+def assert_one_copy_serves_an_embedding_and_any_rows(target):
+    record, real = stored("int8 blocks", (1001, 512))
+    feeds = np.array([[3, 1000, 500]], np.int32), *(normal(rows, 512) for rows in (1, 7, 40))
+
+    def model(at, *xs):
+        products = (dynamic.rounded(x, 32) @ record.tensor().transpose(1, 0) for x in xs)
+        return [tosa.take(record.tensor(), at, 0), *products]
+
+    module = build(model, *feeds)
+    assert len(compile_module(module, target=target)) < 1.5 * real.size
+    right = [real[feeds[0]], *(dynamic.expected(x, 32, real) for x in feeds[1:])]
+    assert_close(run(module, *feeds, target=target), right)
+
+
+def test_an_embedding_reads_the_unsigned_weights_of_vnni(avx_vnni):
+    assert_one_copy_serves_an_embedding_and_any_rows("x86-64-v3+vnni")
+
+
+def test_amx_shares_its_signed_weights_with_layers_of_few_rows(with_amx):
+    assert_one_copy_serves_an_embedding_and_any_rows(AMX)
 
 
 def test_amx_gives_litert_s_int8_layers(with_amx):
