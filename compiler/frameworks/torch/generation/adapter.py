@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 from collections import deque
 from contextlib import suppress
@@ -17,7 +18,7 @@ import transformers
 from numpy.typing import NDArray
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
 
-from tosakit.compiler.frameworks.torch.generation.calls import with_mixins
+from tosakit.compiler.frameworks.torch.generation.calls import hears_whole_windows, with_mixins
 from tosakit.runtime.base.errors import UsageError
 from tosakit.runtime.executable import Executable
 
@@ -79,18 +80,18 @@ class _Reader:
 
 
 class _Encoder(torch.nn.Module):
-    def __init__(self, reader: _Reader, main_input_name: str) -> None:
+    def __init__(self, reader: _Reader, main_input_name: str, *, reads_mask: bool) -> None:
         super().__init__()
-        self._reader, self.main_input_name = reader, main_input_name
+        self._reader, self.main_input_name, self._reads_mask = reader, main_input_name, reads_mask
 
-    def forward(self, *args: Any, **options: Any) -> BaseModelOutput:
+    def forward(self, *args: Any, attention_mask: torch.Tensor | None = None, **options: Any) -> BaseModelOutput:
+        """`generate` passes only the arguments that are named here, and the source."""
         source = args[0] if args else options[self.main_input_name]
         if len(source) > 1:
             raise UsageError(f"a compiled model reads one source at a time, not {len(source)}")
-        if source.is_floating_point():
-            return BaseModelOutput(self._reader.encode(source.float().numpy()))
-        _refuse_padding(options.get("attention_mask"))
-        return BaseModelOutput(self._reader.encode(source.numpy()))
+        if self._reads_mask:
+            _refuse_padding(attention_mask)
+        return BaseModelOutput(self._reader.encode((source.float() if source.is_floating_point() else source).numpy()))
 
 
 class _Compiled:
@@ -106,13 +107,21 @@ class _Compiled:
         return False
 
     def get_encoder(self, *args: Any, **options: Any) -> _Encoder:
-        return _Encoder(self._reader, self.main_input_name)
+        return _Encoder(self._reader, self.main_input_name, reads_mask=not hears_whole_windows(self.config))
 
     def generate(self, *args: Any, **options: Any) -> Any:
+        known = inspect.signature(super().forward).parameters  # type: ignore[misc]
+        self._refuse_other_inputs({name: x for name, x in options.items() if name in known})
         try:
             return super().generate(*args, **options)  # type: ignore[misc]
         finally:
             self._reader.hand_back()
+
+    def _refuse_other_inputs(self, options: dict[str, Any]) -> None:
+        usable = {self.main_input_name, *inspect.signature(self.forward).parameters}
+        for name, x in options.items():
+            if isinstance(x, torch.Tensor | transformers.Cache) and name not in usable:
+                raise UsageError(f"a compiled model takes no {name}; it needs only the whole text, and any source")
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
         """`generate` accepts the arguments of `forward` only if it finds the name `kwargs` here."""
@@ -136,17 +145,16 @@ class _Compiled:
     ) -> Any:
         """The tokens whose logits are kept are read one by one. Between the steps of `generate`, the state is ours."""
         reader, has_encoder = self._reader, self.config.is_encoder_decoder
-        if unusable := [
-            name for name, x in options.items() if isinstance(x, torch.Tensor) and name != self.main_input_name
-        ]:
-            raise UsageError(f"a compiled model takes no {unusable[0]}")
+        self._refuse_other_inputs(options)
         if has_encoder and encoder_outputs is None:
             source = options.get(self.main_input_name, input_ids if input_features is None else input_features)
             self.get_encoder()(source, attention_mask=attention_mask)
         elif has_encoder and (reader.encoded is None or not torch.equal(encoder_outputs[0][-1:], reader.encoded)):
             raise UsageError("encoder_outputs must be what this model's get_encoder() returned last")
         text = (decoder_input_ids if has_encoder else input_ids).numpy().astype(np.int64)
-        _refuse_padding(decoder_attention_mask if has_encoder else attention_mask)
+        _refuse_padding(mask := decoder_attention_mask if has_encoder else attention_mask)
+        if mask is not None and mask.shape[-1] > text.shape[1]:
+            raise UsageError("a compiled model takes the whole text, and returns no cache; pass use_cache=False")
         if len(text) > reader.sequences:
             raise UsageError(f"this needs {len(text)} sequences at once; load the model with sequences={len(text)}")
         try:
@@ -160,7 +168,9 @@ class _Compiled:
 
 def _refuse_padding(mask: torch.Tensor | None) -> None:
     if mask is not None and not mask.all():
-        raise UsageError("a compiled model has no padding tokens; give texts of one length, or one at a time")
+        raise UsageError(
+            "a compiled model has no padding tokens or frames; give inputs of one length, or one at a time"
+        )
 
 
 def adapted(executable: Executable, model: Any) -> Any:

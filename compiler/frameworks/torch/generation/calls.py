@@ -44,6 +44,17 @@ def keywords(model: Any, tokens: torch.Tensor, cache: Any, positions: torch.Tens
     return given
 
 
+def blank_like(encoded: Any, *sizes: int) -> Any:
+    """An encoder's result with other leading sizes. It keeps its class, whose other fields a model may look for."""
+    hidden = encoded[0]
+    return type(encoded)(torch.zeros((), dtype=hidden.dtype).expand(*sizes, *hidden.shape[len(sizes) :]))
+
+
+def hears_whole_windows(config: Any) -> bool:
+    """As Whisper does, whose features are filled up with silence, and whose encoder reads no mask."""
+    return hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
+
+
 def cache_in(result: Any) -> Any:
     for value in result.values():
         if isinstance(value, Cache):

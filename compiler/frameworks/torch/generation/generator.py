@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
-from transformers.modeling_outputs import BaseModelOutput
 
 from tosakit.compiler.frameworks.torch import examples, operators
 from tosakit.compiler.frameworks.torch.generation import agreement, calls
@@ -61,7 +60,7 @@ class Generator:
         if (length := text["tokens"].shape[1]) > self.context:
             raise ValueError(operators.past_the_context(self.context))
         if self.has_encoder and text["source"] is None:
-            text["source"] = self.model.get_encoder()(self.source)
+            text["source"] = self.model.get_encoder()(self.source, return_dict=True)
         if any(x.rereads and seen <= x.limit < length for x in self.frequencies):
             new, text["cache"] = text["tokens"], None
         # Given several tokens, a recurrent layer may forget those before.
@@ -120,15 +119,14 @@ class Programs:
         self._source = generator.source
         if generator.has_encoder and generator.reads_text:
             self._source = agreement.some_tokens(generator.model, min(_SHORT_SOURCE, generator.source.shape[1]))
-        result, windows = self._probe()
+        result, encoded, windows = self._probe()
         most = max(most, self._block) if padded else most
-        cache, encoded = calls.cache_in(result), result.get("encoder_last_hidden_state")
-        self.layout = Layout.of(cache, sequences, generator.context, most, windows, padded=padded)
+        self.layout = Layout.of(calls.cache_in(result), sequences, generator.context, most, windows, padded=padded)
         self.logits: int = result.logits.shape[-1]
-        self._encoded = {} if encoded is None else {"encoder_outputs": BaseModelOutput(encoded)}
+        self._encoded = {} if encoded is None else {"encoder_outputs": encoded}
         if encoded is not None and generator.reads_text:
             self.layout.resize_source(slots := generator.source.shape[1])
-            encoded = torch.zeros((), dtype=encoded.dtype).expand(1, slots, encoded.shape[2])
+            encoded = calls.blank_like(encoded, 1, slots)
         self._tracer = Tracer(
             generator.traced, self.layout, generator.frequencies, encoded, generator.reads_text, weightless
         )
@@ -183,14 +181,16 @@ class Programs:
     def _ids(self, tokens: int) -> torch.Tensor:
         return torch.zeros(self.layout.sequences, tokens, dtype=self._generator.tokens.dtype)
 
-    def _probe(self) -> tuple[Any, dict[int, int]]:
-        """The result of an eager call, and the windows of its layers."""
+    def _probe(self) -> tuple[Any, Any, dict[int, int]]:
+        """The results of an eager call and of its encoder, and the windows of its layers."""
         generator = self._generator
         given = calls.keywords(generator.model, torch.zeros(1, 1, dtype=torch.int64), None)
-        given |= {generator.source_name: self._source} if generator.has_encoder else {}
         shapes_only = FakeTensorMode(allow_non_fake_inputs=True) if self._weightless else nullcontext()
-        with tracing("run"), torch.inference_mode(False), torch.no_grad(), windows_noted() as windows, shapes_only:
-            return generator.traced(**given), windows
+        with tracing("run"), torch.inference_mode(False), torch.no_grad(), shapes_only:
+            if generator.has_encoder:
+                given["encoder_outputs"] = generator.traced.get_encoder()(self._source, return_dict=True)
+            with windows_noted() as windows:
+                return generator.traced(**given), given.get("encoder_outputs"), windows
 
     @cached_property
     def _start(self) -> Tensors:
@@ -229,7 +229,7 @@ def _usual_source(model: Any, context: int, shape: Sequence[int] | None) -> torc
     config = model.config
     if model.main_input_name == "input_ids":
         return agreement.some_tokens(model, context)
-    if shape is None and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+    if shape is None and calls.hears_whole_windows(config):
         shape = 1, config.num_mel_bins, 2 * config.max_source_positions  # Whisper's convolutions halve the frames
     if shape is None:
         raise UsageError(f"give an example of the model's {model.main_input_name}, which sets their shape")

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch._export.utils import _compiling_state_context
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from transformers.modeling_outputs import BaseModelOutput
 
 from tosakit.compiler.frameworks.torch import operators
 from tosakit.compiler.frameworks.torch.generation import calls
 from tosakit.compiler.frameworks.torch.generation.attention import Attention, attending, attention_through
 from tosakit.compiler.frameworks.torch.generation.cache import Step
 from tosakit.compiler.frameworks.torch.generation.layout import PARTS, POSITION, SOURCE_LENGTH, Layout
+from tosakit.compiler.frameworks.torch.generation.positions import PositionLookups
 from tosakit.compiler.frameworks.torch.generation.recording import recorded
 from tosakit.compiler.frameworks.torch.generation.rotary import Frequencies
 from tosakit.compiler.frameworks.torch.models import Tensors
@@ -35,7 +35,7 @@ class Tracer:
     model: Any
     layout: Layout
     frequencies: Sequence[Frequencies]
-    encoded: torch.Tensor | None = None
+    encoded: Any = None
     masks_source: bool = False
     weightless: bool = False
 
@@ -57,7 +57,7 @@ class Tracer:
                     return x
                 return x[:, -kept:] if step.count is None else step.real(x, 1).index_select(1, step.count - 1)
 
-            with attending(step), _before_the_head(self.model, last), _ClampedLookups() if padded else nullcontext():
+            with attending(step), _before_the_head(self.model, last), PositionLookups(step):
                 result = torch.func.functional_call(self.model, weights, (), given | self._source(state) | more)
             step.keep(cache)
             logits = last(result.logits).float()
@@ -106,14 +106,13 @@ class Tracer:
         """The decoder has the source's keys and values in its cache, and only looks at this for its shape."""
         if self.encoded is None:
             return {}
-        shape = self.layout.sequences, *self.encoded.shape[1:]
-        unread = BaseModelOutput(torch.zeros((), dtype=self.encoded.dtype).expand(shape))
+        unread = calls.blank_like(self.encoded, self.layout.sequences)
         return {"encoder_outputs": unread} | self._mask(state, self.layout.sequences)
 
     def _mask(self, state: Tensors, sequences: int) -> dict[str, Any]:
         if self.encoded is None or not self.masks_source:
             return {}
-        is_real = state[SOURCE_LENGTH] > torch.arange(self.encoded.shape[1], dtype=torch.int32)
+        is_real = state[SOURCE_LENGTH] > torch.arange(self.encoded[0].shape[1], dtype=torch.int32)
         return {"attention_mask": is_real.expand(sequences, -1)}
 
     def _trace(
@@ -142,15 +141,6 @@ def _before_the_head(model: Any, choose: Callable[[torch.Tensor], torch.Tensor])
     is_layer = isinstance(head, torch.nn.Module)
     with head.register_forward_pre_hook(lambda _, args: (choose(args[0]), *args[1:])) if is_layer else nullcontext():
         yield
-
-
-class _ClampedLookups(torch.overrides.TorchFunctionMode):
-    """The tokens that fill up a block may lie beyond the last position's embedding. The real ones are checked apart."""
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.embedding:
-            args = args[0].clamp(0, len(args[1]) - 1), *args[1:]
-        return function(*args, **(kwargs or {}))
 
 
 def _parts(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:

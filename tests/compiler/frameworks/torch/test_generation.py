@@ -24,6 +24,9 @@ FAMILIES = {
     "phi3": GROUPED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 72},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "mamba": {"state_size": 4},
+    # These two take a range and a slice from the cache's length.
+    "trocr": {"decoder_ffn_dim": 24, "init_std": 0.3},
+    "bert": {"intermediate_size": 24, "is_decoder": True},
 }
 BART = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
 BART |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "init_std": 0.3, "decoder_start_token_id": 1}
@@ -114,12 +117,30 @@ def test_an_encoder_decoder_reads_each_source_once(family):
     if family == "whisper":  # a recording of several windows, which `generate` cuts at the timestamps
         model.generation_config = hf.GenerationConfig(no_timestamps_token_id=30, decoder_start_token_id=1, **TOKENS)
         recording, options = floats(1, 8, 100), {"return_timestamps": True, "max_new_tokens": 8}
+        options["attention_mask"] = (torch.arange(100) < 65)[None].long()
         generated = tosakit.as_transformers(exe, model).generate(recording, **options)
         assert torch.equal(generated, model.generate(recording, **options))
     if family == "t5":
         tokenized = {"input_ids": TEXT, "attention_mask": torch.ones_like(TEXT)}
         generated = tosakit.as_transformers(exe, model).generate(**tokenized, min_new_tokens=6, max_new_tokens=6)
         assert torch.equal(generated, model.generate(TEXT, min_new_tokens=6, max_new_tokens=6))
+        with pytest.raises(tosakit.Error, match="no padding tokens"):
+            tosakit.as_transformers(exe, model).generate(TEXT, attention_mask=(torch.arange(8) < 5)[None])
+
+
+@pytest.mark.slow
+def test_an_encoder_with_a_result_of_its_own_kind_and_a_mask():
+    torch.manual_seed(0)
+    sizes = {
+        f"{side}_num_{part}": 2 for side in ("encoder", "decoder") for part in ("hidden_layers", "attention_heads")
+    }
+    config = hf.MoonshineConfig(hidden_size=32, intermediate_size=24, initializer_range=0.3, **sizes, **TOKENS)
+    model, samples = hf.MoonshineForConditionalGeneration(config).eval(), floats(1, 8000)
+    compiled = tosakit.as_transformers(tosakit.compile(tosakit.load(model, samples, context=24), threads=1), model)
+    options = {"min_new_tokens": 6, "max_new_tokens": 6}
+    assert torch.equal(compiled.generate(samples, **options), model.generate(samples, **options))
+    with pytest.raises(tosakit.Error, match="no padding tokens or frames"):
+        compiled.generate(samples, attention_mask=(torch.arange(8000) < 5000)[None].long(), **options)
 
 
 @pytest.mark.slow
@@ -182,6 +203,16 @@ def test_the_adapter_scores_a_text_and_refuses_what_it_cannot_give(llama, three_
         compiled.generate(TEXT, attention_mask=(torch.arange(8) > 0)[None], max_new_tokens=1)
 
 
+def test_generate_drops_no_input_and_loses_no_text(llama, three_texts):
+    compiled, guided = tosakit.as_transformers(three_texts, llama), {"guidance_scale": 2.0, "max_new_tokens": 6}
+    for name, value in {"position_ids": TEXT, "inputs_embeds": floats(1, 8, 32)}.items():
+        with pytest.raises(tosakit.Error, match=f"takes no {name}"):
+            compiled.generate(TEXT, max_new_tokens=1, **{name: value})
+    with pytest.raises(tosakit.Error, match="use_cache=False"):
+        compiled.generate(TEXT, **guided)
+    assert torch.equal(compiled.generate(TEXT, use_cache=False, **guided), llama.generate(TEXT, **guided))
+
+
 def test_a_quantized_model_keeps_its_cache_in_float16(llama):
     module = tosakit.quantize(tosakit.load(llama, context=160), "float16-weights")
     assert {x.dtype.name for x in module.variables.values()} == {"float16", "int32"}
@@ -239,7 +270,7 @@ def with_a_running_mean(model):
         (lambda: tiny("gpt2"), 161, "embeddings for 160 positions"),
         (lambda: tiny("gpt2").train(), 8, r"model\.eval\(\)"),
         (lambda: tiny("llama").model, 8, "AutoModelForCausalLM"),
-        (lambda: tiny("bert"), 8, "later ones|none of transformers' caches"),
+        (lambda: tiny("bert", is_decoder=False), 8, "later ones|none of transformers' caches"),
         (lambda: with_a_running_mean(tiny("llama")), 8, "keeps more than its cache tells"),
         (lambda: torch.nn.Linear(2, 2), 8, "needs a causal language model"),
     ],
