@@ -129,7 +129,8 @@ class _Compiled:
             raise UsageError("a compiled model gives logits alone, and no attention weights or hidden states")
         prefix = "decoder_" * self.config.is_encoder_decoder
         given = {name: kwargs.get(name) for name in ("encoder_outputs", f"{prefix}attention_mask")}
-        return given | {f"{prefix}input_ids": input_ids, "logits_to_keep": 1, "is_a_step": True}
+        kept = kwargs.get("logits_to_keep", 0)  # Whisper's detector of silence wants them all
+        return given | {f"{prefix}input_ids": input_ids, "logits_to_keep": kept, "is_a_step": True}
 
     def forward(
         self,

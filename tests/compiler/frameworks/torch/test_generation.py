@@ -120,6 +120,10 @@ def test_an_encoder_decoder_reads_each_source_once(family):
         options["attention_mask"] = (torch.arange(100) < 65)[None].long()
         generated = tosakit.as_transformers(exe, model).generate(recording, **options)
         assert torch.equal(generated, model.generate(recording, **options))
+        # Its detector of silence reads the logits of the prompt's first token.
+        compiled = tosakit.as_transformers(exe, model)
+        logits = compiled(**compiled.prepare_inputs_for_generation(TEXT), input_features=source).logits
+        assert_agree(logits.numpy(), model(source, decoder_input_ids=TEXT).logits.detach(), 1e-4)
     if family == "t5":
         tokenized = {"input_ids": TEXT, "attention_mask": torch.ones_like(TEXT)}
         generated = tosakit.as_transformers(exe, model).generate(**tokenized, min_new_tokens=6, max_new_tokens=6)
