@@ -13,6 +13,7 @@ from tosakit.runtime.abi.signature import TensorSpec
 
 FLOAT = "float"
 EQUALIZED = "int8-equalized"
+DYNAMIC = "int8-dynamic"
 
 
 @dataclass(frozen=True)

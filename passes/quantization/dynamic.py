@@ -9,6 +9,7 @@ from tosakit.passes import Op, Tensor
 
 BLOCK = 32  # a few huge channels, as language models have, then coarsen only their own blocks
 LONG_BLOCK = 64
+_LEAST_SIDE = 128  # of a matrix whose product takes much longer than rounding its input
 
 
 def can_round_input(op: Op) -> bool:
@@ -21,6 +22,14 @@ def can_round_input(op: Op) -> bool:
     if op.name == "tosa.matmul":
         return weights.shape[0] == 1
     return weights.shape[1:3] == op.attrs["stride"] == (1, 1) and not any(op.attrs["pad"])
+
+
+def gains_speed(op: Op) -> bool:
+    """Whether a layer whose weights are still to be rounded is faster so than in floats."""
+    if not can_round_input(op) or ((stored := compact.match(op.operands[1])) and stored.bits <= 8):
+        return False
+    depth = op.operands[0].shape[-1]
+    return depth % BLOCK == 0 and min(depth, op.result.shape[-1]) >= _LEAST_SIDE
 
 
 def rounded(x: Tensor, block: int = BLOCK) -> Tensor:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 
 from tosakit.compiler.cost.arithmetic import multiply_adds
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass, tosa
-from tosakit.passes.quantization import equalization, interface, objections, pairs
+from tosakit.passes.quantization import dynamic, equalization, interface, objections, pairs
 from tosakit.passes.quantization.arithmetic import Add, Affine, Mul
 from tosakit.passes.quantization.assignment import Assignment
 from tosakit.passes.quantization.calibration import Calibration
-from tosakit.passes.quantization.choices import EQUALIZED, FLOAT, Choices, Knob, Switchboard
+from tosakit.passes.quantization.choices import DYNAMIC, EQUALIZED, FLOAT, Choices, Knob, Switchboard
 from tosakit.passes.quantization.division import Divide
 from tosakit.passes.quantization.grids import INT8, INT16, DType, Grid
 from tosakit.passes.quantization.layer import Layer, is_float
@@ -64,7 +64,8 @@ class StaticPlan:
         for layer, table in self._tables.items():
             if EQUALIZED in self._knobs[layer].forms and forms[layer] != INT8.name and forms[table] == INT8.name:
                 forms[table] = self._knobs[table].forms[1]
-        network.leave_float({layer: TOO_LOSSY for layer, form in forms.items() if form == FLOAT})
+        network.leave_float({layer: TOO_LOSSY for layer, form in forms.items() if form in (DYNAMIC, FLOAT)})
+        self.rounding_inputs = {layer.ops[0] for layer, form in forms.items() if form == DYNAMIC}
         self._settle_stores()
         self._ports = dict(self._port_knobs()) if integer_io else {}
         widths = {x: INT16 if choices.form(knob) == INT16.name else INT8 for x, knob in self._ports.items()}
@@ -145,7 +146,10 @@ class StaticPlan:
         origin = layer.ops[0 if layer.is_product else -1].origin
         if widths[0] == INT8.name and layer in self._tables:
             widths.insert(1, EQUALIZED)
-        return Knob(self._role_of[layer.output], origin, (*widths, FLOAT), work)
+        # From its last form on, the knob of its weights takes over.
+        may_round = self._dtype == INT8 and not self._integer_io and isinstance(layer, Weighted)
+        last = DYNAMIC if may_round and dynamic.gains_speed(layer.ops[0]) else FLOAT
+        return Knob(self._role_of[layer.output], origin, (*widths, last), work)
 
     def _hinders_gains(self, layer: Layer) -> Layer | None:
         """The table before a layer whose input has a few loud channels. Only with more bits can it even them out."""

@@ -14,14 +14,14 @@ from tosakit.compiler.tosa.patterns import compact
 from tosakit.passes import Module, Op, Pass, Tensor, module_pass, rewrite, tosa
 from tosakit.passes.matching import is_constant, weights_of
 from tosakit.passes.quantization import dynamic, rounding
-from tosakit.passes.quantization.choices import FLOAT, Choices, Knob
+from tosakit.passes.quantization.choices import DYNAMIC, FLOAT, Choices, Knob
 from tosakit.passes.quantization.grids import Array
 from tosakit.passes.quantization.layer import is_float, value_of
 from tosakit.passes.quantization.network import KEPT, TOO_LOSSY
 from tosakit.passes.quantization.observing import Runner, observe, roles
 
 BITS = {"int8-dynamic": 8, "int4-dynamic": 4, "int8-weights": 8, "int4-weights": 4, "float16-weights": 16}
-_DYNAMIC = ("int4-dynamic", "int8-dynamic")
+_DYNAMIC = ("int4-dynamic", DYNAMIC)
 _FEWEST_WEIGHTS = 64
 _MOST_WIDENING = 8  # outputs for each input of a layer. With more, they are taken for a vocabulary
 # Shares of all the weights. A small table, such as one of positions, is read by every layer after it and saves little.
@@ -136,7 +136,10 @@ class Rounder:
 
 
 class WeightsPlan:
-    """How the weights of `module`, or those of the ops `among` it, come to take the form of `scheme`."""
+    """How the weights of `module`, or those of the ops `among` it, come to take the form of `scheme`.
+
+    The layers in `rounding_inputs` start as `int8-dynamic`.
+    """
 
     def __init__(
         self,
@@ -146,19 +149,21 @@ class WeightsPlan:
         is_kept: Callable[[Op], bool],
         choices: Choices,
         among: Container[Op] | None = None,
+        rounding_inputs: Container[Op] = (),
     ) -> None:
         self._rounder, self._choices = rounder, choices
         self.floats: dict[Op, str] = {}
         self._knobs: dict[_Matrix, Knob] = {}
         matrices = _matrices((op for op in module.walk() if among is None or op in among), scheme)
         total = sum(matrix.values.size for matrix in matrices)
-        if scheme == "int8-dynamic":
+        if scheme == DYNAMIC:
             _choose_short_sums(matrices)
         for matrix in matrices:
             is_asked = any(is_kept(use.op) for use in matrix.uses)
             verdict = KEPT if is_asked else _bits_for(matrix, BITS[scheme], total)
             if isinstance(verdict, int):
-                knob = Knob(matrix.key, matrix.uses[0].op.origin, _forms(matrix, scheme, verdict), matrix.values.size)
+                first = DYNAMIC if all(use.op in rounding_inputs for use in matrix.uses) else scheme
+                knob = Knob(matrix.key, matrix.uses[0].op.origin, _forms(matrix, first, verdict), matrix.values.size)
                 if (form := choices.form(knob)) != FLOAT:
                     self._knobs[matrix] = replace(knob, cost=knob.cost * BITS[form])  # the next has twice the bits
                     continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from tosakit.building.quantization.calls import Calls
 from tosakit.building.quantization.search import Standard
@@ -93,12 +93,14 @@ class Quantizer:
         plan = StaticPlan(module, dtype, self._calibration, self._is_kept, choices, integer_io=self._integer_io)
         reasons = _listed(module, plan.floats)
         _apply(plan.as_pass(), module)
-        self._weights(module, "int8-weights", choices, set(plan.floats))
+        self._weights(module, "int8-weights", choices, set(plan.floats), plan.rounding_inputs)
         conforming = [narrow_int64] * self._integer_io + [split_int16_state]
         return optimize(module, [*conforming, "default"]) if is_real else module, reasons
 
-    def _weights(self, module: Module, scheme: str, choices: Choices, among: set[Op] | None) -> Reasons:
-        plan = WeightsPlan(module, scheme, self._rounder, self._is_kept, choices, among)
+    def _weights(
+        self, module: Module, scheme: str, choices: Choices, among: set[Op] | None, rounding_inputs: Container[Op] = ()
+    ) -> Reasons:
+        plan = WeightsPlan(module, scheme, self._rounder, self._is_kept, choices, among, rounding_inputs)
         reasons = _listed(module, plan.floats)
         _apply(plan.as_pass(), module)
         return reasons

@@ -8,6 +8,7 @@ import pytest
 import tosakit
 from tests import commands
 from tests.building import build
+from tests.compiler.cpu.stages import stage_names
 from tests.passes.harness import floats
 from tests.passes.interpreter import interpret
 from tests.passes.quantization.quantizing import decibels, has_floats
@@ -109,6 +110,17 @@ def test_a_few_loud_neurons_are_evened_out_and_both_layers_stay_int8(integer_io)
     assert has_floats(module) != integer_io
     unrepaired = tosakit.quantize(original, "int8", NOISE[:16], integer_io=integer_io, min_snr_db=-100)
     assert fidelity(module, original, NOISE[16:]) > fidelity(unrepaired, original, NOISE[16:]) + 6
+
+
+@pytest.mark.parametrize(("least_db", "form"), [(35, "int8-dynamic"), (55, "float16-weights")])
+def test_a_large_layer_that_no_fixed_range_suits_rounds_its_input_as_it_runs(least_db, form):
+    loudness = np.float32([[300]] + [[1]] * 7)
+    items = [floats(8, 128, seed=seed) * loudness for seed in range(20)]
+    original = build(lambda x: dense("wide", x, floats(128, 128)) / loudness, items[0])
+    with pytest.warns(UserWarning, match=f"'wide': now {form}"):
+        module = tosakit.quantize(original, "int8", items[:16], min_snr_db=least_db)
+    assert (("dynamic_dense",) in stage_names(module)) == (form == "int8-dynamic")
+    assert fidelity(module, original, items[16:]) > least_db
 
 
 def test_a_wide_int16_gelu_keeps_its_bend():
