@@ -55,11 +55,21 @@ def _narrowed(x: Tensor) -> Tensor:
     """A value beyond float16's range saturates, where an infinity would make every later result NaN."""
     if (cast := made_by(x, "tosa.cast")) and cast.operands[0].dtype == _HALF:
         return cast.operands[0]
+    if _was_narrow(x) and (move := x.producer):
+        with move.mlir.location, ir.InsertionPoint(move.mlir):
+            return _replace(move, tosa.rebuild(move, [_narrowed(move.operands[0]), *move.operands[1:]]))
     if scatter := made_by(x, "tosa.scatter"):
         cache, slots, rows = scatter.operands
         with scatter.mlir.location, ir.InsertionPoint(scatter.mlir):
             return _replace(scatter, tosa.scatter(_narrowed(cache), slots, _narrowed(rows)))
     return tosa.clamp(x, -_LARGEST, _LARGEST).astype(_HALF)
+
+
+def _was_narrow(x: Tensor) -> bool:
+    """Whether it only holds widened values, as rows that move within a cache do."""
+    while move := made_by(x, "tosa.gather", "tosa.reshape"):
+        x = move.operands[0]
+    return bool((cast := made_by(x, "tosa.cast")) and cast.operands[0].dtype == _HALF)
 
 
 def _replace(op: Op, narrow: Tensor) -> Tensor:

@@ -18,5 +18,5 @@ def tidy(block: Block) -> None:
                 value.replace_all_uses_with(shared)
     for op in reversed(block.ops):
         is_unused = len(op.mlir.results) and not any(True for result in op.mlir.results for _ in result.uses)
-        if is_unused and not any(map(is_check, ops_within(op))):
+        if is_unused and not any(is_check(x) or x.name == "tosa.variable_write" for x in ops_within(op)):
             op.mlir.erase()

@@ -5,6 +5,8 @@ A call of any length is a loop over blocks of tokens, so its time and memory fol
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +19,7 @@ from iree.compiler import ir
 from tosakit.compiler import tosa
 from tosakit.compiler.frameworks.torch.generation import Generator, Programs, calls
 from tosakit.compiler.frameworks.torch.generation.attention import is_attention
-from tosakit.compiler.frameworks.torch.generation.layout import POSITION, SOURCE_LENGTH
+from tosakit.compiler.frameworks.torch.generation.layout import POSITION, SLOTS_AT_ONCE, SOURCE_LENGTH
 from tosakit.compiler.frameworks.torch.generation.programs import AHEAD
 from tosakit.compiler.frameworks.torch.models import Shapes
 from tosakit.compiler.frameworks.torch.operators import past_the_context
@@ -26,7 +28,7 @@ from tosakit.compiler.frontends.options import ImportOptions
 from tosakit.compiler.frontends.tidying import tidy
 from tosakit.compiler.frontends.torch.importer import Steps
 from tosakit.compiler.frontends.torch.values import spec_of, stored
-from tosakit.compiler.tosa import Block, Origin, Tensor, lengths
+from tosakit.compiler.tosa import Block, Origin, Tensor, Variable, lengths
 from tosakit.compiler.tosa.core import merge, sizes
 from tosakit.compiler.tosa.core.filled import Filled, declare_filled
 from tosakit.compiler.tosa.core.module import Function, Module
@@ -117,14 +119,20 @@ class _Builder:
 
     def add_reorder(self) -> None:
         """Sequence i becomes a copy of sequence `order[i]`."""
-        sequences = self._layout.sequences
+        sequences, caches = self._layout.sequences, defaultdict[int, list[Variable]](list)
         spec = TensorSpec("order", (sequences,), np.dtype(np.int64))
         with self._function("reorder", spec, spec.shape) as function, Origin("", "reorder", 0).location():
             order = checks.positions(function.arguments[0], sequences)
             for name in (*self._layout.of_text, *[_TEXT] * bool(self._limits)):
-                old = self._variables[name].read()
-                self._variables[name].write(tosa.take(old.reshape(sequences, -1), order).reshape(old.shape))
-            function.returns([self._variables[POSITION].read()], [TensorSpec("length", (1,), np.dtype(np.int32))])
+                variable = self._variables[name]
+                if name in self._layout.counters:
+                    caches[variable.shape[1]].append(variable)
+                else:
+                    variable.write(_in_order(variable.read(), order))
+            length = self._variables[POSITION].read()
+            for slots, variables in caches.items():
+                _reorder_slots(variables, order, tosa.minimum(length, slots))
+            function.returns([length], [TensorSpec("length", (1,), np.dtype(np.int32))])
 
     @contextmanager
     def _function(self, name: str, spec: TensorSpec, shape: tuple[int, ...]) -> Iterator[Function]:
@@ -202,6 +210,23 @@ class _Builder:
     @staticmethod
     def _tokens_of(program: Program) -> int:
         return int(program.arguments[0].value.shape[1])
+
+
+def _in_order(x: Tensor, order: Tensor) -> Tensor:
+    return tosa.take(x.reshape(order.size, -1), order).reshape(x.shape)
+
+
+def _reorder_slots(caches: Sequence[Variable], order: Tensor, filled: Tensor) -> None:
+    """A few at a time, in place. The caches have equally many, and none may be moved twice."""
+    step = math.gcd(caches[0].shape[1], SLOTS_AT_ONCE)
+
+    def body(start: Tensor, end: Tensor, order: Tensor) -> list[Tensor]:
+        for cache in caches:
+            old, slots = cache.read(), tosa.broadcast_to(start + np.arange(step), (cache.shape[0], step))
+            cache.write(tosa.scatter(old, slots, _in_order(tosa.gather(old, slots), order)))
+        return [start + step, end, order]
+
+    tosa.while_loop(lambda start, end, order: start < end, body, [filled - filled, filled, order])
 
 
 def _join_attention(program: Program) -> None:

@@ -10,7 +10,7 @@ import inspect
 import os
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -111,11 +111,17 @@ class _Compiled:
 
     def generate(self, *args: Any, **options: Any) -> Any:
         known = inspect.signature(super().forward).parameters  # type: ignore[misc]
-        self._refuse_other_inputs({name: x for name, x in options.items() if name in known})
+        self._refuse_other_inputs({k: x for k, x in options.items() if k in known or isinstance(x, transformers.Cache)})
         try:
             return super().generate(*args, **options)  # type: ignore[misc]
         finally:
             self._reader.hand_back()
+
+    def _assisted_decoding(self, *args: Any, **options: Any) -> NoReturn:
+        raise UsageError(
+            "assisted generation crops a cache, and a compiled model returns none; leave out assistant_model and "
+            "prompt_lookup_num_tokens, or check drafts yourself, with logits_to_keep= and restore()"
+        )
 
     def _refuse_other_inputs(self, options: dict[str, Any]) -> None:
         usable = {self.main_input_name, *inspect.signature(self.forward).parameters}

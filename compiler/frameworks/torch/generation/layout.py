@@ -17,7 +17,7 @@ _KNOWN_LAYERS = {
     *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "DummyLayer"),
     *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
 }
-_SLOTS_AT_ONCE = 16  # that the attention kernel reads
+SLOTS_AT_ONCE = 16  # that the attention kernel reads
 
 
 @dataclass
@@ -100,4 +100,4 @@ def _zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 def _rounded_up(slots: int) -> int:
-    return -(-slots // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
+    return -(-slots // SLOTS_AT_ONCE) * SLOTS_AT_ONCE

@@ -173,6 +173,36 @@ def test_several_sequences_give_the_logits_of_their_last_tokens_and_can_be_reord
     assert_agree(three_texts(texts[order, 139:]), expected[order, 139:], 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "scheme", "backend"),
+    [
+        ("smollm3", None, "iree"),
+        ("smollm3", "float16-weights", "tuned"),
+        ("lfm2", None, "tuned"),
+        ("phi3", None, "tuned"),
+    ],
+)
+def test_rings_convolutions_and_reread_texts_follow_a_reorder(family, scheme, backend):
+    model, texts, order = tiny(family), integers(3, 50, 3, 0), np.array([2, 0, 0])
+    module = tosakit.load(model, context=160, sequences=3)
+    exe = tosakit.compile(tosakit.quantize(module, scheme) if scheme else module, backend=backend, threads=1)
+    for new in LONG_TEXT[0, :159].split([2, 14, 1, 50, 1, 13, 1, 76, 1]):  # the ring has 80 slots
+        exe.signatures["reorder"](order)
+        new = torch.stack([new, new.flip(0) // 2, 49 - new])
+        texts = torch.cat([texts[order], new], 1)
+        expected = torch.stack([whole_text(model, text[None])[-1] for text in texts])
+        assert_agree(exe(new), expected, 1e-2 if scheme else 1e-4)
+
+
+def test_a_reorder_makes_no_copy_of_a_cache(llama):
+    module = tosakit.load(llama, context=160, sequences=2)
+    for each in (module, tosakit.optimize(tosakit.quantize(module, "float16-weights"))):
+        size, ops = each.variables["state_keys_0"].size, (op for op in each.walk() if op.origin.op == "reorder")
+        whole = {op.name for op in ops if any(x.size >= size for x in op.results)}
+        assert whole == {"tosa.variable_read", "tosa.scatter"}
+
+
 def test_a_call_that_is_refused_leaves_the_text_as_it_was(llama, three_texts):
     three_texts.reset()
     three_texts(TEXT[:, :5].repeat(3, 1))
@@ -209,9 +239,12 @@ def test_the_adapter_scores_a_text_and_refuses_what_it_cannot_give(llama, three_
 
 def test_generate_drops_no_input_and_loses_no_text(llama, three_texts):
     compiled, guided = tosakit.as_transformers(three_texts, llama), {"guidance_scale": 2.0, "max_new_tokens": 6}
-    for name, value in {"position_ids": TEXT, "inputs_embeds": floats(1, 8, 32)}.items():
+    others = {"position_ids": TEXT, "inputs_embeds": floats(1, 8, 32), "past_key_values": hf.DynamicCache()}
+    for name, value in others.items():
         with pytest.raises(tosakit.Error, match=f"takes no {name}"):
             compiled.generate(TEXT, max_new_tokens=1, **{name: value})
+    with pytest.raises(tosakit.Error, match="assisted generation"):
+        compiled.generate(TEXT, max_new_tokens=4, prompt_lookup_num_tokens=2)
     with pytest.raises(tosakit.Error, match="use_cache=False"):
         compiled.generate(TEXT, **guided)
     assert torch.equal(compiled.generate(TEXT, use_cache=False, **guided), llama.generate(TEXT, **guided))
