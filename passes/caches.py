@@ -53,11 +53,11 @@ def _redeclared(module: Module, name: str, initial: types.Array) -> Variable:
 
 def _narrowed(x: Tensor) -> Tensor:
     """A value beyond float16's range saturates, where an infinity would make every later result NaN."""
-    if (cast := made_by(x, "tosa.cast")) and cast.operands[0].dtype == _HALF:
-        return cast.operands[0]
-    if _was_narrow(x) and (move := x.producer):
-        with move.mlir.location, ir.InsertionPoint(move.mlir):
-            return _replace(move, tosa.rebuild(move, [_narrowed(move.operands[0]), *move.operands[1:]]))
+    if _was_narrow(x) and (op := x.producer):
+        if op.name == "tosa.cast":
+            return op.operands[0]
+        with op.mlir.location, ir.InsertionPoint(op.mlir):
+            return _replace(op, tosa.rebuild(op, [_narrowed(op.operands[0]), *op.operands[1:]]))
     if scatter := made_by(x, "tosa.scatter"):
         cache, slots, rows = scatter.operands
         with scatter.mlir.location, ir.InsertionPoint(scatter.mlir):

@@ -110,8 +110,9 @@ class _Compiled:
         return _Encoder(self._reader, self.main_input_name, reads_mask=not hears_whole_windows(self.config))
 
     def generate(self, *args: Any, **options: Any) -> Any:
-        known = inspect.signature(super().forward).parameters  # type: ignore[misc]
-        self._refuse_other_inputs({k: x for k, x in options.items() if k in known or isinstance(x, transformers.Cache)})
+        own = inspect.signature(super().forward).parameters  # type: ignore[misc]
+        lost = own.keys() - inspect.signature(self.forward).parameters.keys()
+        self._refuse_other_inputs({k: x for k, x in options.items() if k in lost or isinstance(x, transformers.Cache)})
         try:
             return super().generate(*args, **options)  # type: ignore[misc]
         finally:
@@ -124,9 +125,8 @@ class _Compiled:
         )
 
     def _refuse_other_inputs(self, options: dict[str, Any]) -> None:
-        usable = {self.main_input_name, *inspect.signature(self.forward).parameters}
         for name, x in options.items():
-            if isinstance(x, torch.Tensor | transformers.Cache) and name not in usable:
+            if isinstance(x, torch.Tensor | transformers.Cache) and name != self.main_input_name:
                 raise UsageError(f"a compiled model takes no {name}; it needs only the whole text, and any source")
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
